@@ -32,24 +32,30 @@ def tokens_in(unit: Unit) -> int:
 
 
 def shapes_for(
-    sequence_length: int, group_size: int, microbatch_size: int, buckets: int, most_units: int | None = None
+    sequence_length: int,
+    group_size: int,
+    microbatch_size: int,
+    buckets: int,
+    most_units: int | None = None,
+    stretch: int = 1,
 ) -> list[Shape]:
     """In order of capacity. Each holds about `microbatch_size` full-length examples.
 
-    There are `buckets` lengths up to one example's, and half as many in each doubling after that.
+    There are `buckets` lengths up to one example's, and three quarters as many in each doubling after that. A
+    lone unit's row may be `stretch` microbatches long, which spares it a last piece that is mostly padding.
     """
 
     def steps(low: int, high: int, count: int, limit: int) -> set[int]:
         ends = (low + (high - low) * number / count for number in range(1, count + 1))
         return {min(math.ceil(end / _ALIGNMENT) * _ALIGNMENT, limit) for end in ends}
 
-    tokens, longest = microbatch_size * sequence_length, min(group_size, microbatch_size) * sequence_length
+    tokens, longest = microbatch_size * sequence_length, min(group_size, stretch * microbatch_size) * sequence_length
     lengths = steps(0, sequence_length, buckets, sequence_length)
     while (low := max(lengths)) < longest:
-        lengths |= steps(low, 2 * low, max(1, buckets // 2), longest)
-    shapes = [Shape(min(tokens // length, most_units or tokens), 1, length) for length in sorted(lengths)]
-    if group_size > microbatch_size:
-        shapes.append(Shape(1, math.ceil(group_size / microbatch_size), longest))
+        lengths |= steps(low, 2 * low, max(1, buckets * 3 // 4), longest)
+    shapes = [Shape(min(max(1, tokens // length), most_units or tokens), 1, length) for length in sorted(lengths)]
+    if group_size > stretch * microbatch_size:
+        shapes.append(Shape(1, math.ceil(group_size / microbatch_size), tokens))
     return shapes
 
 

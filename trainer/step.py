@@ -27,10 +27,11 @@ class _Usual(NamedTuple):
     tokens: int
     buckets: int
     least_units: int
+    stretch: int
 
 
-_ON_CPUS = _Usual(tokens=512, buckets=8, least_units=8)
-_ON_ACCELERATORS = _Usual(tokens=4096, buckets=4, least_units=1)
+_ON_CPUS = _Usual(tokens=512, buckets=8, least_units=8, stretch=2)
+_ON_ACCELERATORS = _Usual(tokens=4096, buckets=4, least_units=1, stretch=1)
 
 
 class State(NamedTuple):
@@ -97,7 +98,8 @@ class Step:
         # Without topping up, each shape ends in a microbatch that is half empty.
         worthwhile = usual.buckets if self._top_up else max(1, expected // (2 * self.microbatch_size))
         buckets = execution.buckets or min(usual.buckets, worthwhile)
-        self.shapes = batching.shapes_for(length, group_size, self.microbatch_size, buckets, most_units)
+        stretch = 1 if execution.microbatch_size else usual.stretch
+        self.shapes = batching.shapes_for(length, group_size, self.microbatch_size, buckets, most_units, stretch)
 
     def _families(self, config: Config) -> list[int]:
         """Numbers the shapes so that a unit adds the same to the sum in any shape that has its number."""
@@ -120,7 +122,8 @@ class Step:
             return held + needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
 
         # A CPU has room to spare or to swap, so rarer shapes wait until they are needed.
-        shapes = self.shapes[-1:] if self._on_cpu else self.shapes[::-1]
+        longest = max(self.shapes, key=lambda shape: (shape.length, shape.pieces))
+        shapes = dict.fromkeys([self.shapes[-1], longest]) if self._on_cpu else self.shapes[::-1]
         yield from (peak(summation.program(shape)) for shape in shapes)
         if not self._on_cpu:
             yield peak(summation.finish.lower(summation.abstract_running).compile())

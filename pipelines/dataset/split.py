@@ -52,7 +52,8 @@ class Split:
 
     def user_id(self, user: int) -> bytes:
         """The stored hash of a user's id."""
-        _check_range("user", np.array([user]), self.users)
+        if not 0 <= user < self.users:
+            raise IndexError(f"user {user} is out of range")
         return self._user_ids[user].tobytes()
 
     def read(self, pairs: Sequence[tuple[int, int]] | np.ndarray) -> list[Example]:

@@ -27,9 +27,10 @@ def unpack(rows):
     count=st.integers(0, 25),
     hosts=st.integers(1, 3),
     family_size=st.sampled_from([1, 2, 3, 99]),
+    stretch=st.integers(1, 2),
 )
 def test_every_unit_comes_out_whole_in_a_row_of_its_own(
-    length, group_size, microbatch_size, buckets, devices, count, hosts, family_size
+    length, group_size, microbatch_size, buckets, devices, count, hosts, family_size, stretch
 ):
     rng = np.random.default_rng(count)
 
@@ -37,7 +38,7 @@ def test_every_unit_comes_out_whole_in_a_row_of_its_own(
         return rng.integers(0, 1000, 1 + rng.choice([1, length, rng.integers(1, length + 1)]))
 
     units = [tuple(example() for _ in range(rng.integers(1, group_size + 1))) for _ in range(count)]
-    shapes = batching.shapes_for(length, group_size, microbatch_size, buckets)
+    shapes = batching.shapes_for(length, group_size, microbatch_size, buckets, stretch=stretch)
     families = [index // family_size for index in range(len(shapes))]
     shares, counts = [units[host::hosts] for host in range(hosts)], []
     for share in shares:
