@@ -2,7 +2,8 @@
 
 from pipelines.dataset.errors import DataError
 from pipelines.dataset.example import Example, Message
+from pipelines.dataset.manifest import EXAMPLE_UNIT
 from pipelines.dataset.reader import Dataset, open_dataset
 from pipelines.dataset.split import Split
 
-__all__ = ["DataError", "Dataset", "Example", "Message", "Split", "open_dataset"]
+__all__ = ["EXAMPLE_UNIT", "DataError", "Dataset", "Example", "Message", "Split", "open_dataset"]

@@ -13,6 +13,7 @@ FORMAT = "usertune-dataset"
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SPLITS = ("train", "validation", "test")
+EXAMPLE_UNIT = "one example"  # the unit of data without users, in which each example is stored as a user
 
 
 class _Frozen(BaseModel):
@@ -66,6 +67,10 @@ class Manifest(_Frozen):
     @property
     def public(self) -> bool:
         return self.unit is None
+
+    @property
+    def example_level(self) -> bool:
+        return self.unit == EXAMPLE_UNIT
 
     @property
     def shards(self) -> list[Shard]:

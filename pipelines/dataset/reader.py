@@ -12,12 +12,13 @@ FULL_CHECK_BYTES = 2 << 30
 
 
 class Dataset:
-    """A prepared dataset: text grouped by user, or a public corpus."""
+    """A prepared dataset: text grouped by user, examples that are each their own unit, or a public corpus."""
 
     def __init__(self, folder: UPath, manifest: Manifest) -> None:
         self.path: str = str(folder)
         self.manifest: Manifest = manifest
         self.public: bool = manifest.public
+        self.example_level: bool = manifest.example_level
         self.unit: str | None = manifest.unit
         self.fingerprint: str = manifest.fingerprint
         self.not_covered: tuple[str, ...] = manifest.not_covered
