@@ -7,7 +7,7 @@ USERTUNE := $(BIN)/usertune
 SOURCE_CODE := accounting pipelines trainer usertune
 
 .DEFAULT_GOAL := help
-.PHONY: help install install-dev lock demo prepare plan pretrain train-uls train-els test test-slow lint
+.PHONY: help install install-dev lock demo prepare plan pretrain train-uls train-els test test-slow test-gpu lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -61,6 +61,10 @@ test: install-dev ## Run the tests
 
 test-slow: install-dev ## Run the longer checks
 	$(BIN)/pytest -m slow
+
+test-gpu: install-dev ## Run the step's checks on an NVIDIA GPU
+	$(INSTALL) --constraints $(LOCK) --editable '.[cuda]'
+	USERTUNE_TEST_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest --numprocesses auto -m gpu tests/trainer
 
 lint: install-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -3,10 +3,11 @@ import os
 import pytest
 
 # Before anything imports JAX, and inherited by the processes that tests start.
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("USERTUNE_TEST_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-# The tests' models are tiny, so compiling takes longer than running.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The tests' models are tiny, so compiling takes longer than running.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Otherwise Google's libraries ask the cloud metadata address.
 os.environ["NO_GCE_CHECK"] = "true"

@@ -64,8 +64,26 @@ def weighted_sum(ghost: Ghost, shape: tuple[int, ...], scales_U: jax.Array, kept
             total = total.at[left.ravel()].add(rows(right, scaled=True))
         else:
             narrow = left.shape[-1] < right.shape[-1]
-            total += _product("tl,tr->lr", rows(left, scaled=narrow), rows(right, scaled=not narrow))
+            left, right = rows(left, scaled=narrow), rows(right, scaled=not narrow)
+            for pair in itertools.product(_terms(left, right.dtype), _terms(right, left.dtype)):
+                total += _product("tl,tr->lr", *pair)
     return total
+
+
+def _terms(factor: jax.Array, partner: jnp.dtype) -> list[jax.Array]:
+    """Beside a bfloat16 partner, a float32 factor becomes three bfloat16 terms that add up to it exactly.
+
+    Their products are exact too, and run on the matrix units, which a float32 product cannot.
+    """
+    if factor.dtype == jnp.bfloat16 or partner != jnp.bfloat16:
+        return [factor]
+    terms = []
+    for _ in range(3):
+        # Not a cast, which the compiler may skip.
+        leading = jax.lax.reduce_precision(factor, exponent_bits=8, mantissa_bits=7)
+        terms.append(leading.astype(jnp.bfloat16))
+        factor -= leading
+    return terms
 
 
 def _is_ids(factor: jax.Array) -> bool:

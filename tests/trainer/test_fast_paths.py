@@ -48,6 +48,7 @@ def test_a_fast_path_equals_the_plain_loop(config, monkeypatch, overrides, force
     np.testing.assert_allclose(harness.total(units), expected, atol=2e-5)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype):
     clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, 1e-6).total)
@@ -60,6 +61,7 @@ def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype
         assert np.linalg.norm(np.asarray(total, np.float64)) <= 1 + 1e-3
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_nor_does_a_ghost_as_wide_as_a_vocabulary_just_above_its_floor(dtype):
     shape = {"w": (50257, 32)}

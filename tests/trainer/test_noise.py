@@ -34,6 +34,7 @@ def device_keystream(key, counters, nonce=bytes(12)):
     return np.stack(blocks, axis=-1).astype("<u4").tobytes()
 
 
+@pytest.mark.gpu
 def test_the_devices_keystream_is_rfc_8439():
     nonce = bytes.fromhex("000000090000004a00000000")
     assert device_keystream(bytes(range(32)), [1], nonce).hex() == RFC_BLOCK
@@ -89,6 +90,7 @@ def test_a_run_with_little_noise_sums_several_gaussians_of_the_right_variance(co
     assert np.corrcoef(summed, first_alone)[0, 1] == pytest.approx(harness.mechanism.noise_draws**-0.5, abs=0.05)
 
 
+@pytest.mark.gpu
 def test_gaussians_reach_past_eight_deviations_on_both_sides():
     low = np.array([0, 0, 1, 2**20, 2**31, 2**32 - 1], np.uint32)
     high = np.array([0, 2**31, 0, 0, 0, 2**31 - 1], np.uint32)

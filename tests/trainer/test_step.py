@@ -58,6 +58,7 @@ def newcomers():
     }
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @variants
 def test_one_user_moves_the_sum_by_at_most_their_share(tmp_path, config, variant, dtype):
@@ -73,6 +74,7 @@ def test_one_user_moves_the_sum_by_at_most_their_share(tmp_path, config, variant
         assert 0.99 < moved <= share * (1 + 1e-4)
 
 
+@pytest.mark.gpu
 def test_a_long_newcomer_does_not_change_how_the_others_are_rounded(config):
     settings = "execution={mesh: {data: 1}, dtype: bfloat16, microbatch_size: 32, buckets: 2}"
     harness, rng = Harness(config, "privacy.clip_norm=1e-3", settings), np.random.default_rng(0)
@@ -81,6 +83,7 @@ def test_a_long_newcomer_does_not_change_how_the_others_are_rounded(config):
     np.testing.assert_allclose(moved, harness.total([long]), atol=ROUNDING)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @variants
 def test_a_unit_with_no_finite_gradient_contributes_nothing(config, variant, poison):
