@@ -28,18 +28,21 @@ def describe(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         name: {count: sum(getattr(shard, count) for shard in manifest.splits[name]) for count in ("users", "examples")}
         for name in SPLITS
     }
-    sizes = _user_sizes(folder, manifest)
+    examples = sum(split["examples"] for split in splits.values())
+    # An example that its publisher put in two splits has one id, and is still two units.
+    sizes = +Counter({1: examples}) if manifest.example_level else _user_sizes(folder, manifest)
     return {
         "path": str(folder),
         "source": manifest.job.source,
         "public": manifest.public,
+        "level": None if manifest.public else "example" if manifest.example_level else "user",
         "unit": manifest.unit,
         "read": manifest.read,
         "kept": manifest.kept,
         "dropped": dict(manifest.dropped),
         "malformed": [row.model_dump() for row in manifest.malformed],
         "capped": dict(manifest.capped),
-        "examples": sum(split["examples"] for split in splits.values()),
+        "examples": examples,
         "users": sizes.total(),
         "splits": splits,
         "examples_per_user": _spread(sizes),

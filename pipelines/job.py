@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from upath import UPath
 
-from pipelines.dataset import DataError
+from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.example import FEATURES_FILE, features_json
 from pipelines.dataset.manifest import SPLITS, InputFile, Job, Manifest, Shard
 from pipelines.dataset.shard import store
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.inspection import describe
 from pipelines.output import check_output, publish, work_folder
-from pipelines.records import NO_DATE
+from pipelines.records import NO_DATE, NO_LABEL, NO_REFERENCE
 from pipelines.settings import Settings
 from pipelines.tally import TALLY_FILE, Tally
 
@@ -109,7 +109,9 @@ def _in_order(shards: list[Shard]) -> tuple[Shard, ...]:
 def _nothing_kept(job: Job, dropped: dict[str, int], unit: str | None) -> DataError:
     where = (job.inputs[0].path if job.inputs else "the input") + (" and the other inputs" if job.inputs[1:] else "")
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-    needs = ["text", *(["an owner"] if unit else []), *(["a date (see --date-field)"] if NO_DATE in dropped else [])]
+    missed = {NO_DATE: "a date (see --date-field)", NO_LABEL: "a label", NO_REFERENCE: "a reference"}
+    needs = ["text", *(["an owner"] if unit not in (None, EXAMPLE_UNIT) else [])]
+    needs += [need for reason, need in missed.items() if reason in dropped]
     return DataError(
         f"No usable rows in {where}: {f'dropped {reasons}' if reasons else 'there are no records'}. "
         f"Check that this is the right input, and that its rows have {' and '.join(needs)}."

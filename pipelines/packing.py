@@ -36,7 +36,8 @@ def packed(
             if result.date is None and settings.split_by == "date":
                 tally.drop(Dropped(NO_DATE, rows=result.rows))
                 continue
-            lane, item = lane_of(user, result.split, settings), _item(result)
+            placed_by = user if result.family is None else hash_user(result.family)
+            lane, item = lane_of(placed_by, result.split, settings), _item(result)
             entries.append((lane, user, item))
             rows += result.rows
             length = sum(map(len, item[0]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from upath import UPath
 
-from pipelines.dataset import DataError
+from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.manifest import Job
 from pipelines.dataset.paths import PathLike, listed, locate
 from pipelines.exclusion import read_excluded, warn_of_unmatched
@@ -48,8 +48,17 @@ def prepare(
     reader = open_source(source, listed(inputs), folder, source_options)
     if reader.unit is None and (exclude_users is not None or split_by == "example"):
         raise DataError("A public corpus has no users. Leave out --exclude-users and --split-by example.")
+    if reader.unit == EXAMPLE_UNIT and exclude_users is not None:
+        raise DataError("Example-level data has no users. Leave out --exclude-users, and remove the rows instead.")
+    if reader.unit == EXAMPLE_UNIT and split_by == "example":
+        raise DataError(
+            "--split-by example divides each user's examples, and in example-level data each example is its own "
+            "user. Use --split-by user."
+        )
     if split_by is None and (validation_from or test_from):
         split_by = "date"
+    if split_by == "date" and source == "task":
+        raise DataError("The benchmark tasks have no dates. Keep their splits, or use --split-by user.")
     holdout = 0 if split_by == "date" else PUBLIC_HOLDOUT_SHARE if reader.unit is None else USER_HOLDOUT_SHARE
     settings = Settings(
         validation_share=holdout if validation_share is None else validation_share,
@@ -84,6 +93,8 @@ def prepare(
     def when_done(tally: Tally) -> None:
         if erasures is not None:
             warn_of_unmatched(erasures, requests, tally.erased)
+        if keeps_splits and "train" not in tally.shards:
+            _log.warning("Warning: none of this data is in the split train. To divide it anew, add --split-by user.")
 
     return run_job(
         Job(source=source, settings=recorded, inputs=list_inputs(reader.files)),

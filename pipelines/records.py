@@ -20,6 +20,8 @@ BOT = "bot"
 EMPTY = "empty"
 EXCLUDED = "excluded_user"
 NO_DATE = "no_date"
+NO_LABEL = "no_label"
+NO_REFERENCE = "no_reference"
 DUPLICATE = "duplicate"
 OVER_USER_CAP = "over_user_cap"
 
@@ -35,6 +37,7 @@ class Record(NamedTuple):
     rows: int = 1  # the input records that it stands for
     label: str | None = None
     fields: Mapping[str, str] | None = None
+    family: str | None = None  # records that share it fall in one split, as the references of a table must
 
 
 class Dropped(NamedTuple):

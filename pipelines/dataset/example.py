@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pipelines.dataset.wire import field_header, field_span, nested_header
 
 FEATURES_FILE = "features.json"
+PAIR_FIELD = "text_pair"  # among an example's `fields`, the second text of a pair
 _FEATURES = ("text", "messages", "label", "fields", "date", "url")  # in the order stored
 _KEYS = {name: field_header(1, len(name)) + name.encode() for name in _FEATURES}
 _NAMES = {key: name for name, key in _KEYS.items()}
@@ -131,3 +132,8 @@ def features_json(others: Iterable[str] = ()) -> bytes:
         "pythonClassName": f"{_TFDS}.features_dict.FeaturesDict",
     }
     return (json.dumps(schema, indent=2) + "\n").encode()
+
+
+def listed_features(schema: bytes) -> list[str]:
+    """The names in what `features_json` wrote."""
+    return list(json.loads(schema)["featuresDict"]["features"])

@@ -48,7 +48,9 @@ def _write(
             in_split.append(write_shard(folder, name, number, count, groups, public=unit is None))
         written[name] = tuple(in_split)
     examples = sum(shard.examples for in_split in written.values() for shard in in_split)
-    features = store(folder / FEATURES_FILE, [features_json()])
+    everything = [text for groups in splits.values() for _, texts in groups for text in texts]
+    in_all = [name for name in Example._fields[1:] if everything and all(getattr(e, name, None) for e in everything)]
+    features = store(folder / FEATURES_FILE, [features_json(in_all)])
     job = Job(source="memory")
     write_manifest(
         folder, Manifest(unit=unit, features=features, splits=written, read=examples, kept=examples, job=job)

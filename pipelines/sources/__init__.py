@@ -7,12 +7,12 @@ from typing import Any
 
 from upath import UPath
 
-from pipelines.dataset import DataError
+from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.records import Source
 
 # Each has a module of its name, with the function open_<name>. It is imported only when it is asked for.
-SOURCES = ("table", "stackexchange", "tff", "news", "email", "tfds", "grouper")
+SOURCES = ("table", "stackexchange", "tff", "news", "email", "tfds", "grouper", "task")
 
 
 def open_source(name: str, inputs: Sequence[PathLike], out: UPath, options: dict[str, Any]) -> Source:
@@ -23,4 +23,9 @@ def open_source(name: str, inputs: Sequence[PathLike], out: UPath, options: dict
     given = {key: value for key, value in options.items() if value is not None and value is not False}
     if foreign := sorted(given.keys() - inspect.signature(opener).parameters.keys()):
         raise DataError(f"--{foreign[0].replace('_', '-')} does not apply to {name}. Leave it out.")
+    if " ".join(given.get("unit", "").lower().split()) == EXAMPLE_UNIT:
+        raise DataError(
+            f"--unit {EXAMPLE_UNIT!r} is kept for data without users. Say what one user is, or use "
+            "`prepare table --example-level`."
+        )
     return opener(inputs, out, **given)

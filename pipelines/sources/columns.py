@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from pipelines.dataset import DataError
-from pipelines.records import Dropped, Record
+from pipelines.dataset.example import PAIR_FIELD
+from pipelines.records import Dropped, Record, clean
 from pipelines.sources.fields import Field, name_key
 
 KEPT = "keep:"  # followed by a field's name, the purpose of a field that is stored as it is
@@ -41,6 +42,8 @@ def choose_fields(given: Mapping[str, str]) -> dict[str, Field]:
         pair = {"prompt": "prompt", "response": "response"} if layouts[0] in ("prompt", "response") else {}
         defaults = pair | {"url": "url"}  # stored where a file has it
     names = defaults | dict(given)
+    if "pair" in names and ("text" not in names or "conversation" in names):
+        raise DataError("--pair-field is the second of two texts, and does not go with a chat. Leave it out.")
 
     purposes: dict[str, str] = {}
     for purpose, name in names.items():
@@ -48,7 +51,7 @@ def choose_fields(given: Mapping[str, str]) -> dict[str, Field]:
             raise DataError(f"{_flag(purpose)} is empty. The field options need the name of a field.")
         other = purposes.setdefault(name_key(name), purpose)
         # A time may date and order a turn, and an id may name a user and their one conversation or page.
-        if other != purpose and {other, purpose} & (CONTENT - {"conversation"} | {"role"}) and other != "url":
+        if other != purpose and {other, purpose} & (CONTENT - {"conversation"} | {"role", "pair"}) and other != "url":
             raise DataError(f"{_flag(other)} and {_flag(purpose)} name the same field. Name two different ones.")
     return {
         purpose: Field(name, _flag(purpose), optional=purpose == "url" and "url" not in given)
@@ -58,6 +61,8 @@ def choose_fields(given: Mapping[str, str]) -> dict[str, Field]:
 
 def kept_fields(names: Sequence[str], chosen: Mapping[str, Field]) -> dict[str, Field]:
     kept = {KEPT + name: Field(name, "--keep-field") for name in sorted(set(names))}
+    if "pair" in chosen and PAIR_FIELD in names:
+        raise DataError(f"--pair-field is stored as {PAIR_FIELD!r}. Leave out --keep-field {PAIR_FIELD}.")
     for field in [*kept.values(), *([chosen["label"]] if "label" in chosen else [])]:
         if not field.key:
             raise DataError(f"{field.option} is empty. The field options need the name of a field.")
@@ -72,3 +77,9 @@ def with_notes(result: Record | Dropped, notes: Mapping[str, str] | None) -> Rec
         return result
     kept = {purpose.removeprefix(KEPT): value for purpose, value in notes.items() if purpose != "label"}
     return result._replace(label=notes.get("label") or None, fields=kept or None)
+
+
+def with_pair(result: Record | Dropped, text: str) -> Record | Dropped:
+    if isinstance(result, Dropped) or not (text := clean(text)):
+        return result
+    return result._replace(fields={**(result.fields or {}), PAIR_FIELD: text})

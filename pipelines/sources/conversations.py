@@ -31,7 +31,7 @@ class Turn(NamedTuple):
     problem: str  # why the row is malformed, if it is. It still shows who took part.
 
 
-def assemble(turns: Iterable[Turn], roles: Roles, public: bool, excluded: Set[bytes]) -> Iterator[Record | Dropped]:
+def assemble(turns: Iterable[Turn], roles: Roles, userless: bool, excluded: Set[bytes]) -> Iterator[Record | Dropped]:
     """`turns` holds every turn of some conversations, in any order."""
     conversations: dict[str, list[Turn]] = defaultdict(list)
     sizes: Counter[str] = Counter()
@@ -44,7 +44,7 @@ def assemble(turns: Iterable[Turn], roles: Roles, public: bool, excluded: Set[by
         for members in conversations.values():
             turn = members[0]
             yield from (Dropped(MALFORMED, row.line, row.problem, row.file) for row in members if row.problem)
-            if public:
+            if userless:
                 yield from _conversation(None, [row for row in members if not row.problem], roles)
             else:
                 yield from _by_customer(members, roles, excluded)

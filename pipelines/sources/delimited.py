@@ -58,15 +58,19 @@ def _rows_pattern(delimiter: bytes, skip_bom: bool) -> bytes:
 
 
 def read_delimited(
-    file: UPath, fields: Sequence[Field], encoding: str, span: Span | None = None
+    file: UPath, fields: Sequence[Field], encoding: str, span: Span | None = None, *, bare_tabs: bool = False
 ) -> Iterator[Row | Dropped]:
+    """`bare_tabs` says that if tabs divide the fields, quotes are known to be text."""
     header = _find_header(file, fields, encoding)
     if header is None:
         return
     columns = [matching(field, header.names) for field in fields]
     width = max(place for place, name in enumerate(header.names, 1) if name.strip())
     header_keys = [name_key(name) for name in header.names[:width]]
-    quoting = span.quoting if span else header.delimiter != "\t" or _quotes_are_syntax(file, header, encoding)
+    if span:
+        quoting = span.quoting
+    else:
+        quoting = header.delimiter != "\t" or (not bare_tabs and _quotes_are_syntax(file, header, encoding))
     for row in _cells(file, header, encoding, quoting, span):
         if isinstance(row, Dropped):
             yield row

@@ -18,6 +18,7 @@ class Field(NamedTuple):
     name: str
     option: str  # the command-line option that sets the name
     optional: bool = False  # a file may lack it
+    remedy: str = ""  # for a file that lacks it, if there is more to say than to use the option
 
     @property
     def key(self) -> str:
@@ -50,9 +51,8 @@ def missing_field(file: UPath, field: Field, found: Iterable[str]) -> DataError:
     if any("\0" in name or not is_unicode(name) for name in names):
         return DataError(f"{file}, line 1: the header is not readable text; {ENCODING_REMEDY}.")
     listed = ", ".join(map(quoted, names[:_FIELDS_LISTED])) + (", ..." if names[_FIELDS_LISTED:] else "")
-    return MissingField(
-        f"{file} has no field {field.name!r}. Fields found: {listed or 'none'}. Name one with {field.option}."
-    )
+    remedy = field.remedy or f"Name one with {field.option}."
+    return MissingField(f"{file} has no field {field.name!r}. Fields found: {listed or 'none'}. {remedy}")
 
 
 def is_unicode(text: str) -> bool:

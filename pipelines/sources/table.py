@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 from upath import UPath
 
-from pipelines.dataset import DataError
+from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.dates import ORDER_NOT_COVERED, depends_on, needs_order, order_shown
 from pipelines.inputs import Span, find_files, plain_name
 from pipelines.records import NO_OWNER, Dropped, Fragment, JoinedSource, Record, Source, malformed, record
 from pipelines.sources.cells import BadFile, BadRow, Cells, Values, agreed
 from pipelines.sources.chats import AGENT, CHATS_NOT_COVERED, CUSTOMER, Roles, chat, read_turns
-from pipelines.sources.columns import CONTENT, KEPT, USUAL_CONTENT, choose_fields, kept_fields, with_notes
+from pipelines.sources.columns import CONTENT, KEPT, USUAL_CONTENT, choose_fields, kept_fields, with_notes, with_pair
 from pipelines.sources.conversations import Turn, assemble
 from pipelines.sources.delimited import QUOTES_NOT_COVERED, cut_delimited, quoting_overruled, read_delimited
+from pipelines.sources.example_level import EXAMPLES_NOT_COVERED, WITHOUT_USERS, own_unit
 from pipelines.sources.fields import Field, MissingField, Row, is_unicode, name_key
 from pipelines.sources.json_lines import cut_json_lines, read_json_lines
 from pipelines.sources.parquet import cut_parquet, read_parquet
@@ -28,6 +29,7 @@ from pipelines.sources.pieces import cut_into_pieces
 _DATES_SAMPLED = 1000
 _LAYOUTS_SAMPLED = 1000
 _SHORTEST_PIECE = 20
+_NO_USER_FIELD = "Name one with --user-field. If the data has no users, --example-level protects each example alone."
 _NUMBER_OR_UUID = re.compile(r"-?\d+|[0-9a-f]{32}")
 
 
@@ -72,6 +74,8 @@ class Table(Source):
         spans = _FORMATS[_extension(part)].cut(part, list(self.fields.values()), self.encoding)
         order = self._date_order(part)
         inferred = () if self.unit is None else tuple(self._inferences(part, spans, order))
+        if self.unit == EXAMPLE_UNIT:
+            inferred = tuple(WITHOUT_USERS[sentence] for sentence in inferred)
         return [Part(part, span, order, inferred) for span in spans] or [Part(part, None, order, inferred)]
 
     def _inferences(self, file: UPath, spans: list[Span], order: str | None) -> Iterator[str]:
@@ -99,7 +103,10 @@ class Table(Source):
         user = cells.id(self.fields["user"], row["user"]) if "user" in row else None
         if user is None and "user" in row:
             return Dropped(NO_OWNER)
-        return with_notes(self._content(cells, row, user), self._notes(cells, row))
+        result = with_notes(self._content(cells, row, user), self._notes(cells, row))
+        if "pair" in row:
+            result = with_pair(result, cells.text(self.fields["pair"], row["pair"]))
+        return own_unit(result) if self.unit == EXAMPLE_UNIT else result
 
     @functools.cached_property
     def _noted(self) -> list[tuple[str, Field]]:
@@ -181,7 +188,8 @@ class TurnTable(Table, JoinedSource):
         return name if _NUMBER_OR_UUID.fullmatch(name) else cells.text(field, values)
 
     def join(self, values: Iterable[Any], excluded: Set[bytes]) -> Iterator[Record | Dropped]:
-        return assemble(map(Turn._make, values), self.roles, self.unit is None, excluded)
+        results = assemble(map(Turn._make, values), self.roles, "user" not in self.fields, excluded)
+        return map(own_unit, results) if self.unit == EXAMPLE_UNIT else results
 
 
 def open_table(
@@ -190,6 +198,7 @@ def open_table(
     *,
     user_field: str | None = None,
     text_field: str | None = None,
+    pair_field: str | None = None,
     messages_field: str | None = None,
     prompt_field: str | None = None,
     response_field: str | None = None,
@@ -204,12 +213,20 @@ def open_table(
     date_order: str | None = None,
     piece_chars: int | None = None,
     public: bool = False,
+    example_level: bool = False,
     unit: str | None = None,
     encoding: str = "utf-8",
 ) -> Table:
+    others = {"--user-field": user_field, "--unit": unit, "--public": public or None, "--piece-chars": piece_chars}
+    if example_level and (flag := next((flag for flag, value in others.items() if value is not None), None)):
+        raise DataError(
+            f"--example-level makes each record one protected example, so {flag} does not go with it. Leave one out."
+        )
+    if piece_chars is not None and pair_field is not None:
+        raise DataError("--piece-chars cuts documents, and a pair of texts stays whole. Leave it out.")
     if public and (user_field is not None or unit is not None):
         raise DataError("A --public corpus has no users. Leave out --public, or --user-field and --unit.")
-    if not public:
+    if not public and not example_level:
         user_field = "user" if user_field is None else user_field
         unit = f"value of the field {user_field!r}" if unit is None else unit.strip()
         if not unit:
@@ -222,8 +239,10 @@ def open_table(
 
     names = {"text": text_field, "messages": messages_field, "prompt": prompt_field, "response": response_field}
     names |= {"user": user_field, "conversation": conversation_field, "role": role_field, "order": order_field}
-    names |= {"date": date_field, "url": url_field, "label": label_field}
+    names |= {"date": date_field, "url": url_field, "label": label_field, "pair": pair_field}
     fields = _find_fields(files[0], {purpose: name for purpose, name in names.items() if name is not None}, encoding)
+    if "user" in fields:
+        fields["user"] = fields["user"]._replace(remedy=_NO_USER_FIELD)
     is_chat = "text" not in fields or "conversation" in fields
     customer_roles, keep = ([given] if isinstance(given, str) else list(given) for given in (customer_role, keep_field))
     if is_chat and piece_chars:
@@ -238,6 +257,11 @@ def open_table(
     }
     options["keep_field"] = keep
     options |= {"customer_role": customer_roles, "date_order": date_order, "piece_chars": piece_chars}
+    options |= {"public": public, "unit": unit, "encoding": encoding}
+    not_covered: tuple[str, ...] = CHATS_NOT_COVERED if is_chat and not public else ()
+    if example_level:
+        options["example_level"] = True
+        unit, not_covered = EXAMPLE_UNIT, EXAMPLES_NOT_COVERED
     return (TurnTable if "conversation" in fields else Table)(
         fields | kept_fields(keep, fields),
         cells.encoding,
@@ -246,8 +270,8 @@ def open_table(
         piece_chars,
         files=files,
         unit=unit,
-        not_covered=CHATS_NOT_COVERED if is_chat and not public else (),
-        options=options | {"public": public, "unit": unit, "encoding": encoding},
+        not_covered=not_covered,
+        options=options,
     )
 
 

@@ -29,7 +29,7 @@ def test_prepare_and_inspect_print_the_same_json(usertune):
         "prepare", "table", "a.csv", *FIELDS, "--out", "data", "--json", "--", "--runner=DirectRunner"
     )
     result = json.loads(out)
-    assert (code, err) == (0, "")
+    assert (code, err, result["level"]) == (0, "", "user")
     assert [result[key] for key in ("read", "kept", "dropped", "examples", "users")] == [200, 200, {}, 200, 30]
     assert sum(split["users"] for split in result["splits"].values()) == 30
     assert usertune("inspect", "data", "--json") == (0, out, "")
@@ -47,9 +47,18 @@ def test_inspect_shows_counts_reasons_places_and_spread_as_plain_text(usertune, 
     assert "\x1b" not in out
 
 
+def test_example_level_data_is_labelled_so_in_text_and_in_json(usertune):
+    _, out, _ = usertune("prepare", "table", "a.csv", "--example-level", "--text-field", "said", "--out", "data")
+    assert "example-level data: it has no users" in out.splitlines()[0]
+    assert "per user" not in out
+    result = json.loads(usertune("inspect", "data", "--json")[1])
+    assert [result[key] for key in ("level", "unit", "public", "examples")] == ["example", "one example", False, 200]
+
+
 def test_vocab_takes_a_public_corpus(usertune, tmp_path):
     _, out, _ = usertune("prepare", "table", "a.csv", "--public", "--text-field", "said", "--out", "public")
     assert "a public corpus" in out
+    assert json.loads(usertune("inspect", "public", "--json")[1])["level"] is None
     code, out, _ = usertune("vocab", "public", "--size", "155", "--out", "vocab")
     assert (code, len((tmp_path / "vocab" / "vocab.txt").read_text().splitlines())) == (0, 155)
     assert "155 tokens" in out
@@ -66,6 +75,8 @@ def test_vocab_takes_a_public_corpus(usertune, tmp_path):
         (["prepare", "tabel", "a.csv", "--out", "data"], "table, stackexchange"),
         (["prepare", "stackexchange", ".", "--out", "data"], "use the source table"),
         (["prepare", "stackexchange", ".", "--public", "--out", "data"], "--public does not apply"),
+        (["prepare", "table", "a.csv", "--text-field", "said", "--out", "data"], "no users, --example-level"),
+        (["prepare", "task", ".", "--out", "data"], "needs --task. Choose one of sst2, mnli"),
         (["inspect", "."], "unfinished"),
         (["vocab", "absent", "--out", "vocab"], "no dataset"),
     ],

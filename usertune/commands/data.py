@@ -23,7 +23,9 @@ _JOB_OPTIONS = [
 
 def register(add: Add) -> None:
     prepare = add("prepare", "Partition raw text by user. Beam options follow `--`.", _prepare, show_dataset)
-    prepare.add_argument("source", metavar="SOURCE", help="table, stackexchange, tff, news, email, tfds or grouper")
+    prepare.add_argument(
+        "source", metavar="SOURCE", help="table, stackexchange, tff, news, email, tfds, grouper or task"
+    )
     prepare.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
     prepare.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     keywords = [prepare.add_argument(flag, **how).dest for flag, how in _JOB_OPTIONS]
@@ -69,17 +71,22 @@ def _show_rebuilt(result: Result) -> str:
 def show_dataset(result: Result) -> str:
     from pipelines.dataset.errors import printable
 
-    kind = "a public corpus" if result["public"] else f"one user is one {result['unit']}"
+    has_users = result["level"] == "user"
+    kind = {
+        "user": f"one user is one {result['unit']}",
+        "example": "example-level data: it has no users, and the unit of privacy is one example",
+        None: "a public corpus",
+    }[result["level"]]
     counts = {"read": result["read"], "kept": result["kept"]}
     counts |= {f"dropped: {reason}": count for reason, count in result["dropped"].items()}
     lines = [f"{result['path']}: {kind}", "", *(f"{name:<24}{count:>12,}" for name, count in counts.items())]
 
-    columns = ["examples"] if result["public"] else ["examples", "users"]
+    columns = ["examples", "users"] if has_users else ["examples"]
     lines += ["", f"{'split':<24}" + "".join(f"{column:>12}" for column in columns)]
     for name, split in (result["splits"] | {"all": result}).items():
         lines.append(f"{name:<24}" + "".join(f"{split[column]:>12,}" for column in columns))
     lines.append("")
-    if spread := result["examples_per_user"]:
+    if has_users and (spread := result["examples_per_user"]):
         lines.append("examples per user: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
     if capped := result["capped"]:
         cut = capped.get("examples_cut_from_kept_records", 0)

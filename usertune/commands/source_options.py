@@ -28,6 +28,7 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
     ],
     ("table", "tfds"): [switch("--public", "a public corpus, without users")],
     ("table",): [
+        switch("--example-level", "private data without users: protect each example alone"),
         value("--messages-field", "NAME", "the field that holds a chat, as a list of turns"),
         value("--prompt-field", "NAME", "the field that holds the prompt of a pair"),
         value("--response-field", "NAME", "the field that holds the response of a pair"),
@@ -36,10 +37,11 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
         value("--order-field", "NAME", "with a row per turn: its number or time (default: the date, or order)"),
         repeated("--customer-role", "ROLE", "a role that marks the customer"),
         value("--label-field", "NAME", "the field that holds the class, for classification"),
+        value("--pair-field", "NAME", "the field that holds the second text, for classifying pairs"),
         repeated("--keep-field", "NAME", "store this field too"),
         value("--piece-chars", "N", "cut each text into pieces of at most this many characters", int),
     ],
-    ("table", "stackexchange", "news", "email"): [
+    ("table", "stackexchange", "news", "email", "task"): [
         value("--encoding", "NAME", "the text encoding of CSV and JSON files (default: utf-8)"),
     ],
     ("table", "stackexchange", "news", "tfds", "grouper"): [
@@ -49,6 +51,7 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
         value("--site", "NAME", "take all the files as this one site (default: by path)"),
         switch("--sentences", "make each sentence an example"),
     ],
+    ("task",): [value("--task", "NAME", "sst2, mnli, qqp, qnli, e2e or dart")],
     ("email",): [value("--aliases", "FILE", "a line for each person, with all their addresses")],
     ("tfds", "grouper"): [
         switch("--by-domain", "--user-field is a URL, and its registered domain is the user"),

@@ -64,6 +64,10 @@ _INPUTS = {
     "email": lambda: {"inbox.mbox": _mbox()},
     "tfds": lambda: {"a-train.tfrecord-00000-of-00001": b"".join(tfrecord(_example(*row)) for row in _ROWS)},
     "grouper": lambda: {"a.tfrecord-00000-of-00001": b"".join(tfrecord(_group(f"user{n}")) for n in range(30))},
+    "task": lambda: {
+        f"{name}.tsv": "".join(["sentence\tlabel\n", *(f"{text}\t{len(text) % 2}\n" for _, text in rows)]).encode()
+        for name, rows in (("train", _ROWS[::2]), ("dev", _ROWS[1::2]))
+    },
     "decontaminate": lambda: {"c4.json.gz": miniature.c4(miniature.CLEAN_PAGES + miniature.DOOMED_PAGES)},
 }
 NAMES = list(_INPUTS)
@@ -82,4 +86,6 @@ def run(name, folder, beam_options=()):
         return decontaminate(folder / "in", folder / "out", **options)
     if name == "turns":
         return prepare("table", folder / "in", folder / "out", **options, conversation_field="chat")
+    if name == "task":
+        options["task"] = "sst2"
     return prepare(name, folder / "in", folder / "out", **options, sentences=name == "stackexchange")

@@ -28,6 +28,7 @@ def test_the_help_lists_for_a_source_exactly_the_options_that_it_takes(source):
 def test_a_mistyped_encoding_or_date_order_is_one_message(source, flag, save, tmp_path, capsys):
     name = {"news": "a.jsonl", "tfds": "a.tfrecord", "grouper": "a.tfrecord"}.get(source, "a.csv")
     file = save(name, "OwnerUserId,Body\n1,hi\n")
-    assert main(["prepare", source, str(file), "--out", str(tmp_path / "out"), flag, "klingon"]) == 2
+    needed = ["--task", "e2e"] if source == "task" else []
+    assert main(["prepare", source, str(file), *needed, "--out", str(tmp_path / "out"), flag, "klingon"]) == 2
     assert f"There is no {flag} 'klingon'" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
