@@ -55,6 +55,12 @@ setup(
             "sentencepiece==0.2.1",  # later ones need a newer protobuf than Beam allows
             "tensorflow",
             "tensorflow-datasets",
+            # What t5 imports. It is itself installed apart: see requirements/no-deps.txt.
+            "babel",
+            "gin-config",
+            "rouge-score>=0.1.2",
+            "sacrebleu>=2",  # earlier ones need the same number of references for every prompt
+            "scikit-learn",
         ],
     },
 )

@@ -1,5 +1,5 @@
 # The paper's datasets: docs/paper-datasets.md. `usertune preset` skips whatever is done, in a folder or a bucket.
-.PHONY: c4 stackoverflow ccnews vocabulary install-gcp
+.PHONY: c4 stackoverflow ccnews vocabulary install-gcp install-tasks
 # Each local job takes every core, and Beam builds the workers' package inside this checkout.
 .NOTPARALLEL:
 
@@ -26,6 +26,13 @@ install-gcp: .venv/installed-gcp ## Also install what Dataflow and gs:// paths n
 
 .venv/installed-gcp: .venv/installed
 	$(INSTALL) --constraints $(LOCK) --editable '.[gcp]'
+	@touch $@
+
+install-tasks: .venv/installed-tasks ## Also install seqio and t5, which score the benchmark tasks
+
+.venv/installed-tasks: .venv/installed requirements/no-deps.txt
+	$(INSTALL) --constraints $(LOCK) --editable '.[seqio]'
+	$(INSTALL) --no-deps --requirements requirements/no-deps.txt
 	@touch $@
 
 stackoverflow ccnews c4: $(if $(filter gs://%,$(datasets)),install-gcp,install)

@@ -25,6 +25,17 @@ for command in [
     assert main(command.split()) == 0
 assert not {"tensorflow", "tensorflow_datasets"} & sys.modules.keys()
 """
+SCORE = """
+import sys
+from pipelines.dataset import Example, Message
+from pipelines.dataset.writer import write_dataset
+from pipelines.tasks.scoring import score
+
+example = Example("-", messages=(Message("user", "a"), Message("assistant", "It is . Is it")))
+write_dataset(sys.argv[1], {"test": {"ann": [example]}}, "person")
+assert score(sys.argv[1], "test", "chat", {0: "It is . Is it"})["rougeLsum"] == 100
+assert not sys.modules["tensorflow"].config.get_visible_devices("GPU")
+"""
 
 
 class MetadataService(loopback.Server):
@@ -69,3 +80,8 @@ def test_a_run_on_a_disk_asks_nobody(metadata_requests):
 
 def test_a_run_in_a_bucket_asks_only_the_bucket(metadata_requests):
     assert metadata_requests(RUN, "gs://bucket/data", "--direct_num_workers=1") == []
+
+
+@pytest.mark.slow
+def test_scoring_asks_only_the_bucket(metadata_requests):
+    assert metadata_requests(SCORE, "gs://bucket/chats") == []
