@@ -106,6 +106,8 @@ class Classification(Benchmark):
         if given in _WITHHELD:
             return [Dropped(NO_LABEL)]
         label = {str(number): name for number, name in enumerate(names)}.get(given, given)
+        if label.startswith('"'):
+            raise BadRow("the label is in quotes, which GLUE's files take as text; save the file without quoting")
         if label not in names:
             raise BadRow(f"the label is none of {self.task}'s: {', '.join(names)}, or their numbers from 0")
         first, *second = (self.cells.text(*cell) for cell in row[:-1])

@@ -104,6 +104,8 @@ def test_a_withheld_label_is_counted_and_a_foreign_one_is_malformed(read, save):
     *dropped, named, numbered = read("task", save("test.jsonl", "\n".join(map(json.dumps, rows))), task="SST-2")
     assert [row[:2] for row in dropped] == [("no_label", 0), ("no_label", 0), ("malformed", 3), ("malformed", 4)]
     assert (named.label, numbered.label) == ("positive", "negative")
+    [quoted] = read("task", save("dev.tsv", '"sentence"\t"label"\n"a"\t"1"\n'), task="sst2")
+    assert "save the file without quoting" in quoted.problem
 
 
 def test_e2e_gives_an_example_for_each_reference(read, save, tmp_path):
