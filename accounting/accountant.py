@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from accounting.composition import MAX_NOISE, MIN_NOISE
 from accounting.errors import AccountingError
@@ -15,19 +16,36 @@ NOISE_DIGITS = 5
 
 
 def epsilon(
-    *, method: Method, rate: float, group_size: int = 1, steps: int, noise_multiplier: float, delta: float
+    *,
+    method: Method,
+    rate: float,
+    group_size: int = 1,
+    steps: int,
+    noise_multiplier: float,
+    delta: float,
+    noise_schedule: Sequence[float] = (),
 ) -> float:
     """An upper bound on the user-level ε. ELS needs its true `group_size`; under ULS it does not enter."""
     # Dividing is post-processing, so any divisor gives the same ε.
-    return Mechanism(method, rate, 1, group_size, noise_multiplier, steps).epsilon(delta)
+    mechanism = Mechanism(method, rate, 1, group_size, noise_multiplier, steps, noise_schedule=tuple(noise_schedule))
+    return mechanism.epsilon(delta)
 
 
-def calibrate(*, method: Method, rate: float, group_size: int = 1, steps: int, epsilon: float, delta: float) -> float:
+def calibrate(
+    *,
+    method: Method,
+    rate: float,
+    group_size: int = 1,
+    steps: int,
+    epsilon: float,
+    delta: float,
+    noise_schedule: Sequence[float] = (),
+) -> float:
     """The least noise multiplier, to 0.1%, whose computed ε is at most `epsilon`.
 
     It has NOISE_DIGITS significant digits, so the number printed is the very one that was checked.
     """
-    mechanism = Mechanism(method, rate, 1, group_size, 1.0, steps)
+    mechanism = Mechanism(method, rate, 1, group_size, 1.0, steps, noise_schedule=tuple(noise_schedule))
     check_positive("epsilon", epsilon)
     check_delta(delta)
     if epsilon < MIN_EPSILON:

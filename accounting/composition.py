@@ -59,6 +59,7 @@ def _composed_epsilon(mechanisms: tuple["Mechanism", ...], delta: float) -> floa
 def composed_pld(mechanisms: Sequence["Mechanism"], delta: float) -> PrivacyLossDistribution:
     """A PLD whose δ(ε) is an upper bound at every ε, and tight where it is near `delta` or above."""
     check_delta(delta)
+    mechanisms = [segment for mechanism in mechanisms for segment in mechanism.segments()]
     _check_limits(mechanisms)
     steps = [mechanism.steps for mechanism in mechanisms]
     float_type, rounding_allowance = choose_precision(steps, delta)

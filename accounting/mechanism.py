@@ -1,12 +1,17 @@
 """The one immutable description of a private run, which feeds the sampler, the noise and the accountant."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from accounting.composition import composed_epsilon
+from accounting.errors import AccountingError
 from accounting.validation import check_count, check_positive, check_sampling
 
 Method = Literal["uls", "els"]
+
+MAX_SEGMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,10 @@ class Mechanism:
     independently at each step, when a uniform 64-bit integer is below floor(rate · 2⁶⁴). The true rate
     therefore never exceeds `rate`, and a lower rate or a smaller user is only more private. Each noise value
     is a sum of `noise_draws` Gaussians, for the reason that `accounting.reach` gives.
+
+    A `noise_schedule` cuts the steps into equal segments, and multiplies σ by one factor in each. With
+    `count_noise`, σ_b, each unit also adds ±½ or 0 to a count that gets noise of that deviation. The sum's
+    noise σ_g then rises until σ_g⁻² + (2σ_b)⁻² = σ⁻², which makes the two one mechanism (Andrew et al. 2021).
     """
 
     method: Method
@@ -26,6 +35,8 @@ class Mechanism:
     noise_multiplier: float
     steps: int
     noise_draws: int = 1
+    noise_schedule: tuple[float, ...] = ()
+    count_noise: float | None = None
 
     def __post_init__(self) -> None:
         check_sampling(self.method, self.rate, self.group_size, self.steps)
@@ -37,6 +48,48 @@ class Mechanism:
             object.__setattr__(self, name, float(getattr(self, name)))
         for name in ("divisor", "group_size", "steps", "noise_draws"):
             object.__setattr__(self, name, int(getattr(self, name)))
+        self._check_schedule()
+        self._check_count_noise()
+
+    def _check_schedule(self) -> None:
+        for factor in self.noise_schedule:
+            check_positive("a factor of noise_schedule", factor)
+        object.__setattr__(self, "noise_schedule", tuple(map(float, self.noise_schedule)))
+        if len(self.noise_schedule) > (most := min(MAX_SEGMENTS, self.steps)):
+            raise AccountingError(f"noise_schedule has {len(self.noise_schedule)} segments: give at most {most}.")
+
+    def _check_count_noise(self) -> None:
+        if self.count_noise is None:
+            return
+        check_positive("count_noise", self.count_noise)
+        object.__setattr__(self, "count_noise", float(self.count_noise))
+        # The margin keeps σ_g clear of rounding, and refuses only what would multiply it by 700 or more.
+        if self.count_noise <= (1 + 1e-6) * self.largest_noise / 2:
+            raise AccountingError(
+                f"count_noise is {self.count_noise:g}, which leaves no budget for the gradient: "
+                f"give more than half of σ = {self.largest_noise:g}."
+            )
+
+    @property
+    def largest_noise(self) -> float:
+        return self.noise_multiplier * max(self.noise_schedule, default=1.0)
+
+    def segments(self, steps: int | None = None) -> list["Mechanism"]:
+        """The run, or its first `steps`, as consecutive runs of one σ each."""
+        factors, last = self.noise_schedule or (1.0,), self.steps if steps is None else steps
+        edges = [min(self.steps * number // len(factors), last) for number in range(len(factors) + 1)]
+        return [
+            replace(self, noise_multiplier=self.noise_multiplier * factor, steps=end - start, noise_schedule=())
+            for factor, (start, end) in zip(factors, itertools.pairwise(edges), strict=True)
+            if end > start
+        ]
+
+    def sum_noise(self, step: int) -> float:
+        """The deviation of the noise on the sum of the gradients, at a step counted from 0."""
+        noise = self.segments(step + 1)[-1].noise_multiplier
+        if self.count_noise is None:
+            return noise
+        return (1 + 1e-9) * noise / math.sqrt(1 - (noise / (2 * self.count_noise)) ** 2)
 
     @property
     def units_per_user(self) -> int:

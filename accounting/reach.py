@@ -19,6 +19,5 @@ _REACH_OF_EACH_OF_SEVERAL = 6.0
 
 def noise_draws_needed(mechanism: Mechanism, delta: float) -> int:
     tail = step_tail(mechanism.steps, delta)
-    mixture, _ = step_mixture(mechanism, tail)
-    reach = mixture.window(tail)[1]
+    reach = max(step_mixture(segment, tail)[0].window(tail)[1] for segment in mechanism.segments())
     return 1 if reach <= _REACH_OF_ONE else math.ceil((reach / _REACH_OF_EACH_OF_SEVERAL) ** 2)

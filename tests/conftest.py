@@ -39,6 +39,18 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def families(tmp_path_factory, base):
+    """For each family, the overrides that train its tiny model on a task that suits it."""
+    llama, roberta = (tiny.write_base(tmp_path_factory.mktemp(name), name) for name in ("llama", "roberta"))
+    data = tiny.write_users(tmp_path_factory.mktemp("tasks") / "users", tiny.people(60), form=tiny.for_every_task)
+    return {
+        "gpt2": (f"model.name={base}",),
+        "llama": (f"model.name={llama}", f"data={data}", "task.kind=chat"),
+        "roberta": (f"model.name={roberta}", f"data={data}", f"task={{kind: classification, labels: {tiny.LABELS}}}"),
+    }
+
+
+@pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return tiny.write_users(tmp_path_factory.mktemp("data") / "users", tiny.people(60))
 

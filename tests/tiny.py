@@ -8,23 +8,46 @@ import numpy as np
 WORDS = [f"w{number}" for number in range(29)]
 VOCABULARY = [*WORDS, "[UNK]", "[BOS]", "[EOS]"]
 LENGTH = 16
+LABELS = ["short", "middling", "long"]
+# It starts a response with w0 and ends it with the end marker.
+TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}"
+    "{{ ' w0 ' + turn.content + ' ' + eos_token if turn.role == 'assistant' else ' ' + turn.content }}"
+    "{% endfor %}{{ ' w0' if add_generation_prompt }}"
+)
 
 
-def write_base(folder):
+def architecture_of(family):
+    from trainer.models.storage import FAMILIES
+
+    shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 26}
+    shapes = {
+        "gpt2": {"n_positions": 24, "n_embd": 16, "n_layer": 2, "n_head": 2},
+        "llama": shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True},
+        "roberta": shape | {"num_attention_heads": 2, "id2label": LABELS},
+    }
+    return FAMILIES[family](vocab_size=len(VOCABULARY), **shapes[family])
+
+
+def write_base(folder, family="gpt2"):
     """Its weights are larger than at initialisation, so that every parameter matters."""
     import tokenizers
     from upath import UPath
 
-    from trainer.models.gpt2 import Architecture
     from trainer.models.network import Network
     from trainer.models.storage import Model, write_model
     from trainer.models.tokenizer import Tokenizer
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if family != "gpt2":
+        words.add_special_tokens(["[BOS]", "[EOS]"])
+    if family == "roberta":
+        words.post_processor = tokenizers.processors.RobertaProcessing(("[EOS]", 31), ("[BOS]", 30))
     words.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "[BOS]", "eos_token": "[EOS]"}))
-    architecture = Architecture(vocab_size=len(VOCABULARY), n_positions=24, n_embd=16, n_layer=2, n_head=2)
+    declared = {"bos_token": "[BOS]", "eos_token": "[EOS]"} | ({"chat_template": TEMPLATE} if family == "llama" else {})
+    (folder / "tokenizer_config.json").write_text(json.dumps(declared))
+    architecture = architecture_of(family)
     network, rng = Network(architecture), np.random.default_rng(0)
     weights = {
         name: weight + 0.15 * rng.standard_normal(weight.shape, np.float32)
@@ -48,10 +71,22 @@ def people(count, seed=0, prefix="user"):
     }
 
 
-def write_users(folder, train, unit="person"):
+def for_every_task(text):
+    """Its first third asks and the rest answers, and its length is its label."""
+    from pipelines.dataset import Example, Message
+
+    words = text.split()
+    cut = len(words) // 3
+    turns = Message("user", " ".join(words[:cut]) or "w1"), Message("assistant", " ".join(words[cut:]))
+    return Example(text, messages=turns, label=LABELS[min(len(words) // 8, 2)])
+
+
+def write_users(folder, train, unit="person", form=lambda text: text):
     from pipelines.dataset.writer import write_dataset
 
-    write_dataset(folder, {"train": train, "validation": people(12, seed=1, prefix="held-out")}, unit)
+    splits = {"train": train, "validation": people(12, seed=1, prefix="held-out")}
+    formed = {name: {user: list(map(form, texts)) for user, texts in users.items()} for name, users in splits.items()}
+    write_dataset(folder, formed, unit)
     return folder
 
 

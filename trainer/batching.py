@@ -7,7 +7,7 @@ gradients are added before it is clipped.
 import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,15 @@ class Shape(NamedTuple):
     units: int
     pieces: int
     length: int
+
+
+def given(tokens: Any) -> Any:
+    """Marks tokens as inputs that are not predicted, by making them negative. Doing it again unmarks them."""
+    return ~tokens
+
+
+def unmarked(tokens: np.ndarray) -> np.ndarray:
+    return np.where(tokens < 0, given(tokens), tokens)
 
 
 def tokens_in(unit: Unit) -> int:
@@ -100,22 +109,25 @@ def blank(shape: Shape) -> Rows:
 
 
 def pack(units: Sequence[Unit], shape: Shape, by_token: bool = False) -> Rows:
-    """The weights make a unit's loss the mean, over its examples, of each one's mean over its tokens.
+    """The weights make a unit's loss the mean, over its examples, of each one's mean over its targets.
 
     `by_token` weighs a unit's tokens equally instead, as suits a corpus cut at arbitrary places.
     """
     rows = blank(shape)
     for row, unit in enumerate(units):
-        # Padding repeats the unit's first prediction, so it cannot fail where the unit would not.
-        rows.tokens[row], rows.targets[row] = unit[0][:2]
+        if not unit:
+            continue
+        # Padding repeats the unit's first input, so it cannot fail where the unit would not.
+        rows.tokens[row] = unmarked(unit[0][:1])
+        targets = [np.count_nonzero(example[1:] >= 0) for example in unit]
         piece = start = 0
-        for example in unit:
+        for example, own_targets in zip(unit, targets, strict=True):
             size = len(example) - 1
             if start + size > shape.length:
                 piece, start = piece + 1, 0
             place = row, piece, slice(start, start + size)
-            rows.tokens[place], rows.targets[place] = example[:-1], example[1:]
+            rows.tokens[place], rows.targets[place] = unmarked(example[:-1]), np.maximum(example[1:], 0)
             rows.positions[place] = np.arange(size)
-            rows.weights[place] = 1 / (tokens_in(unit) if by_token else size * len(unit))
+            rows.weights[place] = (example[1:] >= 0) / (sum(targets) if by_token else own_targets * len(unit))
             start += size
     return rows

@@ -9,7 +9,7 @@ import numpy as np
 import accounting
 from accounting import Mechanism, Method
 from pipelines.dataset import Split
-from trainer.config import PrivacyConfig
+from trainer.config import PlanningConfig, PrivacyConfig
 from trainer.errors import TrainingError
 from trainer.sampling import pooled_counts
 
@@ -35,6 +35,7 @@ def calibrated(method: Method, privacy: PrivacyConfig, split: Split, steps: int)
         log.warning(
             "Warning: the noise is for %g times the users. The ε below is the true one.", privacy.population_factor
         )
+    schedule = privacy.noise_schedule or ()
     noise_multiplier = privacy.noise_multiplier or accounting.calibrate(
         method=method,
         rate=divisor / round(population * privacy.population_factor),
@@ -42,8 +43,15 @@ def calibrated(method: Method, privacy: PrivacyConfig, split: Split, steps: int)
         steps=steps,
         epsilon=privacy.planning.left_of(privacy.epsilon or 0.0),
         delta=delta,
+        noise_schedule=schedule,
     )
-    mechanism = Mechanism(method, divisor / population, divisor, group_size, noise_multiplier, steps)
+    mechanism = Mechanism(
+        method, divisor / population, divisor, group_size, noise_multiplier, steps, noise_schedule=schedule
+    )
+    if privacy.clipping == "adaptive":
+        # Andrew et al.'s twentieth, but never so little that the gradient's noise rises by more than 3.3%.
+        usual = max(divisor / 20, 2 * mechanism.largest_noise)
+        mechanism = dataclasses.replace(mechanism, count_noise=privacy.count_noise or usual)
     draws = accounting.noise_draws_needed(mechanism, delta)
     # Past the limit ε is about 1,000 or more. Then, as with a fixed seed, the release says that it has no guarantee.
     worthwhile = draws <= accounting.MAX_NOISE_DRAWS and privacy.seed is None
@@ -51,18 +59,22 @@ def calibrated(method: Method, privacy: PrivacyConfig, split: Split, steps: int)
 
 
 def read_for_free(privacy: PrivacyConfig) -> list[str]:
-    count, surveyed = "training users" if privacy.method == "uls" else "pooled examples", bool(privacy.planning.charges)
+    members = f"training {privacy.level}s"
+    count = members if privacy.method == "uls" else "pooled examples"
     paid_for = [population for charge in privacy.planning.charges for population in charge.populations]
     stated = privacy.population not in (None, *paid_for)
     reads = {
         f"The number of {count} set the sampling rate, which reveals it.": not privacy.population,
         f"A stated number of {count} set the sampling rate, and is taken to be public.": stated,
-        "The number of training users set δ, which reveals it.": privacy.delta is None,
+        f"The number of {members} set δ, which reveals it.": privacy.delta is None,
         "The group size is the median number of examples per user.": _group_size_is_median(privacy),
-        "Planning is charged as listed. Other plans that were made on this data are not.": surveyed,
     }
-    disclosed = [sentence for sentence, applies in reads.items() if applies]
-    return disclosed + [_UNCHARGED_PLANNING[what] for what in privacy.planning.uncharged]
+    return [sentence for sentence, applies in reads.items() if applies]
+
+
+def left_out_of_planning(planning: PlanningConfig) -> list[str]:
+    others = ["Planning is charged as listed. Other plans that were made on this data are not."]
+    return (others if planning.charges else []) + [_UNCHARGED_PLANNING[what] for what in planning.uncharged]
 
 
 def _sizes(method: Method, privacy: PrivacyConfig, split: Split, group_size: int) -> tuple[int, int]:
@@ -88,4 +100,5 @@ def _sizes(method: Method, privacy: PrivacyConfig, split: Split, group_size: int
 
 
 def _group_size_is_median(privacy: PrivacyConfig) -> bool:
-    return privacy.group_size == "median" or (privacy.group_size is None and privacy.method == "els")
+    unset = privacy.group_size is None and privacy.method == "els" and privacy.level == "user"
+    return privacy.group_size == "median" or unset

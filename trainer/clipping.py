@@ -1,6 +1,7 @@
 """Normalised clipping, g / max(‖g‖, C): no unit moves the sum by more than 1."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,22 +20,35 @@ _ROUNDING_SHARE = 2.0**-19
 
 class Clipped(NamedTuple):
     total: Gradients
+    # The largest of a unit's blocks' norms.
     norms_U: jax.Array
 
 
+class Clip(NamedTuple):
+    """The gradient is one block, or `per_layer` one for each module. Each of K blocks is clipped to 1 / √K."""
+
+    norm: float | jax.Array
+    per_layer: bool = False
+
+    def block_of(self, name: str) -> str:
+        return name.rpartition(".")[0] if self.per_layer else ""
+
+
 def clip_and_sum(
-    gradients_U: Mapping[str, jax.Array | Ghost], shapes: Mapping[str, tuple[int, ...]], clip_norm: float
+    gradients_U: Mapping[str, jax.Array | Ghost], shapes: Mapping[str, tuple[int, ...]], clip: Clip
 ) -> Clipped:
-    """Takes one gradient per unit, along the first axis. A non-finite one contributes zero."""
+    """Takes one gradient per unit, along the first axis. One with any non-finite part contributes zero."""
     # The barrier stops the compiler from computing the norm and the sum from differently rounded copies.
     gradients_U = jax.lax.optimization_barrier(gradients_U)
-    parts = [_squared_norms(gradient) for gradient in gradients_U.values()]
-    squares_U, uncancelled_U = (sum(column) for column in zip(*parts, strict=True))
-    norms_U = jnp.sqrt(jnp.maximum(squares_U + _ROUNDING_SHARE * uncancelled_U, _LEAST_TRUSTED_SHARE * uncancelled_U))
-    finite_U = jnp.isfinite(squares_U + uncancelled_U)
-    scales_U = 1 / jnp.maximum(norms_U, clip_norm)
+    blocks = collections.defaultdict(list)
+    for name, gradient in gradients_U.items():
+        blocks[clip.block_of(name)].append(gradient)
+    norms = {block: _norms(members) for block, members in blocks.items()}
+    norms_KxU = jnp.stack(list(norms.values()))
+    finite_U = jnp.isfinite(norms_KxU).all(axis=0)
 
     def total(name: str, gradient: jax.Array | Ghost) -> jax.Array:
+        scales_U = len(blocks) ** -0.5 / jnp.maximum(norms[clip.block_of(name)], clip.norm)
         if isinstance(gradient, Ghost):
             return ghost.weighted_sum(gradient, shapes[name], scales_U, finite_U)
         spread = (slice(None), *[None] * (gradient.ndim - 1))
@@ -42,7 +56,13 @@ def clip_and_sum(
         return jnp.sum(jnp.where(finite_U[spread], gradient * scales_U[spread], 0), axis=0)
 
     totals = {name: total(name, gradient) for name, gradient in gradients_U.items()}
-    return Clipped(totals, jnp.where(finite_U, norms_U, jnp.nan))
+    return Clipped(totals, jnp.where(finite_U, norms_KxU.max(axis=0), jnp.nan))
+
+
+def _norms(gradients_U: Sequence[jax.Array | Ghost]) -> jax.Array:
+    squares_U, uncancelled_U = (sum(column) for column in zip(*map(_squared_norms, gradients_U), strict=True))
+    norms_U = jnp.sqrt(jnp.maximum(squares_U + _ROUNDING_SHARE * uncancelled_U, _LEAST_TRUSTED_SHARE * uncancelled_U))
+    return jnp.where(jnp.isfinite(squares_U + uncancelled_U), norms_U, jnp.nan)
 
 
 def _squared_norms(gradient: jax.Array | Ghost) -> tuple[jax.Array, jax.Array]:

@@ -11,6 +11,11 @@ from trainer.errors import TrainingError
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Factor = Annotated[float, Field(ge=0.01, le=100)]
+Selection = Literal["random", "longest", "shortest", "highest_perplexity", "lowest_perplexity", "random_chunk"]
+
+# Far smaller norms underflow when squared in float32, and would escape clipping.
+LEAST_CLIP_NORM, MOST_CLIP_NORM = 1e-6, 1e12
 
 
 class Section(BaseModel):
@@ -45,11 +50,53 @@ class ModelConfig(Section):
         return self
 
 
+class TaskConfig(Section):
+    kind: Literal["text", "chat", "classification"] = "text"
+    labels: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    template: str | None = None
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _as_datasets_spell_them(cls, labels: Any) -> Any:
+        """YAML reads the labels 0 and true as a number and a boolean."""
+        if not isinstance(labels, list):
+            return labels
+        return [str(label).lower() if isinstance(label, int) else label for label in labels]
+
+    @model_validator(mode="after")
+    def _fits_the_kind(self) -> Self:
+        if (self.kind == "classification") != bool(self.labels):
+            raise ValueError("`kind: classification` and `labels` go together, since labels never come from the data")
+        if self.labels and len({label.casefold() for label in self.labels}) < len(self.labels):
+            raise ValueError("`labels` names one twice")
+        if self.template and self.kind != "chat":
+            raise ValueError("`template` needs `kind: chat`")
+        return self
+
+
+# Each method's keys, with their defaults. None leaves it to the model or to another key.
+_TUNING_KEYS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "lora": {"rank": 8, "alpha": None, "targets": None},
+    "adapter": {"bottleneck": 16, "layer_norms": False},
+    "compacter": {"bottleneck": 96, "factors": 8, "rank": 1, "layer_norms": False},
+    "rgp": {"rank": 8, "targets": None},
+}
+
+
 class TuningConfig(Section):
-    method: Literal["full", "lora"] = "full"
-    rank: Count = 8
+    method: Literal["full", "lora", "adapter", "compacter", "rgp"] = "full"
+    rank: Count | None = None
     alpha: Positive | None = None
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    bottleneck: Count | None = None
+    factors: Count | None = None
+    layer_norms: bool | None = None
+
+    @property
+    def in_effect(self) -> dict[str, Any]:
+        """The method's own keys, with defaults filled in."""
+        return {key: getattr(self, key) or default for key, default in _TUNING_KEYS[self.method].items()}
 
 
 class PlanningCharge(Section):
@@ -99,8 +146,14 @@ class PrivacyConfig(Section):
     cohort_size: Count | None = None
     batch_size: Count | None = None
     group_size: Count | Literal["median"] | None = None
-    # Far smaller norms underflow when squared in float32, and would escape clipping.
-    clip_norm: Annotated[float, Field(ge=1e-6, le=1e12)] = 1.0
+    clip_norm: Annotated[float, Field(ge=LEAST_CLIP_NORM, le=MOST_CLIP_NORM)] = 1.0
+    clipping: Literal["flat", "per_layer", "adaptive"] = "flat"
+    clip_quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    clip_rate: Annotated[float, Field(gt=0, le=10)] = 0.2
+    count_noise: Positive | None = None
+    noise_schedule: Annotated[tuple[Factor, ...], Field(min_length=1)] | None = None
+    selection: Selection = "random"
+    level: Literal["user", "example"] = "user"
     seed: Seed | None = None
     population: Annotated[int, Field(ge=1, le=2**53)] | None = None
     population_factor: Annotated[float, Field(ge=1, le=1e6)] = 1.0
@@ -112,6 +165,8 @@ class PrivacyConfig(Section):
             raise ValueError("uls needs `cohort_size`, the expected number of users in a step")
         if self.method == "els" and not self.batch_size:
             raise ValueError("els needs `batch_size`, the expected number of examples in a step")
+        if self.method == "els" and self.selection == "random_chunk":
+            raise ValueError("`selection: random_chunk` needs uls, since els samples whole records")
         if self.method == "none":
             if not (self.batch_size or self.cohort_size):
                 raise ValueError("give `batch_size`, the number of sequences in a step")
@@ -174,7 +229,20 @@ class ExecutionConfig(Section):
 class Config(Section):
     data: str
     model: ModelConfig
+    task: TaskConfig = TaskConfig()
     tuning: TuningConfig = TuningConfig()
     privacy: PrivacyConfig
     training: TrainingConfig
     execution: ExecutionConfig = ExecutionConfig()
+
+    @field_validator("privacy")
+    @classmethod
+    def _selection_suits_the_task(cls, privacy: PrivacyConfig, info: ValidationInfo) -> PrivacyConfig:
+        kind = info.data["task"].kind if "task" in info.data else "text"
+        if privacy.selection == "random_chunk" and kind != "text":
+            raise ValueError(
+                f"`selection: random_chunk` cuts across records, which `task.kind: {kind}` must keep whole"
+            )
+        if privacy.selection.endswith("perplexity") and kind == "classification":
+            raise ValueError("a classifier gives no perplexity, so choose another `selection`")
+        return privacy

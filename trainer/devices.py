@@ -88,6 +88,10 @@ def abstract(mesh: Mesh, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> d
     }
 
 
+def abstract_scalar(mesh: Mesh) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((), np.float32, sharding=NamedSharding(mesh, PartitionSpec()))
+
+
 def bytes_on_each(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 

@@ -1,112 +1,62 @@
-"""Scores a release and its starting model on held-out text. The scores are not private."""
+"""Scores a release and its starting model on held-out data. The scores are not private."""
 
-import functools
 import logging
 import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from pipelines.dataset import Split, open_dataset
-from trainer import allocator, batching, devices
-from trainer.batching import Unit
-from trainer.config import MeshConfig
 from trainer.errors import TrainingError
-from trainer.files import PathLike, write_json
-from trainer.models.gpt2 import Architecture
-from trainer.models.network import Network, Rows, Weights
-from trainer.models.storage import Model, read_model, starting_point
-from trainer.plan import Plan
-from trainer.run_folder import RunFolder
+from trainer.files import PathLike
+from trainer.held_out import HeldOut, limit_from, open_held_out
+from trainer.models.network import Network
+from trainer.models.storage import Model
+from trainer.scoring import Score, Scorer, mean_loss
+from trainer.tasks import spread
 
 log = logging.getLogger("usertune")
 
-DEFAULT_MAX_EXAMPLES = 2000
-_TOKENS_PER_MICROBATCH = 512
-_BUCKETS = 4
+_EXAMPLES_AT_ONCE = 1024
 
 
 def evaluate(
     path: PathLike, split: str = "validation", data: PathLike | None = None, max_examples: int | None = None
 ) -> dict[str, Any]:
-    run = RunFolder(path)
-    plan = run.read_plan()
-    if plan is None or not run.is_finished():
-        raise TrainingError(f"{path} is not a finished run. Give the --out of a train command that has ended.")
-    if max_examples is not None and max_examples < 0:
-        raise TrainingError("--max-examples cannot be negative. Give 0 to score them all.")
-    dataset = open_dataset(str(data or plan.data))
-    if data is None and dataset.fingerprint != plan.fingerprint:
-        raise TrainingError(f"{plan.data} has changed since training. Pass --data to score on it anyway.")
-    held_out = dataset.split(split)
-    if held_out.examples == 0:
-        raise TrainingError(f"{dataset.path} has no {split} examples. Choose another --split or --data.")
-    allocator.keep_freed_memory()
-    tuned, length = read_model(run.release), plan.config.model.sequence_length
-    limit = DEFAULT_MAX_EXAMPLES if max_examples is None else max_examples or held_out.examples
-    units = _openings(held_out, tuned, length, limit)
-    base_loss = mean_loss(_base_of(plan), units, length, "Scoring the starting model")
-    loss = mean_loss(tuned, units, length, "Scoring the release")
-    scores = {
-        "loss": loss,
-        "base_loss": base_loss,
-        "perplexity": _perplexity(loss),
-        "base_perplexity": _perplexity(base_loss),
-        "split": split,
-        "examples": len(units),
-        "examples_in_split": held_out.examples,
-        "tokens": sum(map(batching.tokens_in, units)),
-    }
-    write_json(run.private / f"evaluation-{split}.json", scores | {"fingerprint": dataset.fingerprint})
-    return scores
+    limit = limit_from(max_examples)
+    held_out = open_held_out(path, split, data)
+    examples, length = _openings(held_out, limit), held_out.task.length
+    before = _scores(held_out.base(), examples, length, "Scoring the starting model")
+    after = _scores(held_out.release, examples, length, "Scoring the release")
+    result: dict[str, Any] = {}
+    for prefix, scores in (("", after), ("base_", before)):
+        result[f"{prefix}loss"] = loss = mean_loss(scores)
+        result[f"{prefix}perplexity"] = math.exp(min(loss, math.log(sys.float_info.max) - 1))
+        if held_out.release.architecture.labels:
+            right = [score.last_guess == example[-1] for score, example in zip(scores, examples, strict=True)]
+            result[f"{prefix}accuracy"] = 100 * float(np.mean(right))
+    result |= {"split": split, "examples": len(examples), "examples_in_split": held_out.split.examples}
+    result |= {"tokens": sum(score.targets for score in after)}
+    held_out.keep("evaluation", result)
+    return result
 
 
-def mean_loss(model: Model, units: Sequence[Unit], length: int, title: str) -> float:
-    """The cross-entropy per token, in nats."""
-    mesh = devices.make_mesh(MeshConfig())
-    weights = devices.place(mesh, model.weights)
-    shapes = batching.shapes_for(length, 1, max(1, _TOKENS_PER_MICROBATCH // length), _BUCKETS)
-    tokens, total = sum(map(batching.tokens_in, units)), 0.0
+def _scores(model: Model, examples: Sequence[np.ndarray], length: int, title: str) -> list[Score]:
+    scorer = Scorer(Network(model.architecture), length)
     quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
-    with tqdm(total=tokens, desc=title, unit="token", unit_scale=True, disable=quiet) as bar:
-        for rows in batching.microbatches(units, shapes, mesh.size):
-            real = rows.weights > 0
-            each_token_once = devices.place_rows(mesh, rows._replace(weights=real.astype(np.float32)))
-            total += float(_summed_loss(model.architecture, weights, each_token_once))
-            bar.update(int(real.sum()))
-    return total / tokens
+    return list(
+        tqdm(scorer(scorer.place(model.weights), examples), title, len(examples), unit="example", disable=quiet)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _summed_loss(architecture: Architecture, weights: Weights, rows: Rows) -> jax.Array:
-    only_piece = jax.tree.map(lambda array: array[:, 0], rows)
-    return jnp.sum(jax.vmap(Network(architecture).row_loss, in_axes=(None, 0))(weights, only_piece))
-
-
-def _openings(split: Split, model: Model, length: int, limit: int) -> list[Unit]:
-    """The start of each of up to `limit` examples, evenly spread over the split."""
-    count = min(limit, split.examples)
-    units: list[Unit] = []
-    for start in range(0, count, DEFAULT_MAX_EXAMPLES):
-        numbers = [i * split.examples // count for i in range(start, min(count, start + DEFAULT_MAX_EXAMPLES))]
-        encoded = model.tokenizer.encode([example.text for example in split.read_flat(numbers)])
-        units += [(tokens[: length + 1].copy(),) for tokens in encoded]
-    return units
-
-
-def _base_of(plan: Plan) -> Model:
-    config = plan.config
-    found_again = config.model.model_copy(update={"name" if config.model.name else "tokenizer": plan.base.reference})
-    base, _ = starting_point(found_again, config.training.init_seed, plan.base.revision)
-    if base.digest() != plan.base.digest:
-        raise TrainingError(f"{plan.base.reference} has changed since training, so it gives no base loss. Restore it.")
-    return base
-
-
-def _perplexity(loss: float) -> float:
-    return math.exp(min(loss, math.log(sys.float_info.max) - 1))
+def _openings(held_out: HeldOut, limit: int) -> list[np.ndarray]:
+    """The first window of each of up to `limit` examples, evenly spread over the split."""
+    task, numbers, examples = held_out.task, spread(held_out.split.examples, limit), []
+    for start in range(0, len(numbers), _EXAMPLES_AT_ONCE):
+        encoded = task.encode(held_out.split.read_flat(numbers[start : start + _EXAMPLES_AT_ONCE]))
+        examples += [task.window(tokens) for tokens in encoded if len(tokens)]
+    if not examples:
+        raise TrainingError(f"None of these {len(numbers)} examples has {task.NEEDS}. Raise --max-examples.")
+    return examples

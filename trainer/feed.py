@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +11,9 @@ import numpy as np
 from pipelines.dataset import Split
 from trainer.batching import Unit
 from trainer.config import ModelConfig
-from trainer.models.tokenizer import Tokenizer
-from trainer.sampling import Draw, Sampler
+from trainer.sampling import Draw
 from trainer.secret import Secret
+from trainer.tasks import Text
 
 Item = TypeVar("Item")
 
@@ -27,32 +27,25 @@ class Batch(NamedTuple):
     cursors: np.ndarray | None = None
 
 
-def drawn_batches(
-    split: Split, sampler: Sampler, tokenizer: Tokenizer, config: ModelConfig, secret: Secret, first_step: int
-) -> Iterator[Batch]:
-    for step in itertools.count(first_step):
-        yield Batch(read_units(split, sampler(step), tokenizer, config, secret, step))
-
-
 def read_units(
-    split: Split, draws: list[Draw], tokenizer: Tokenizer, config: ModelConfig, secret: Secret, step: int
+    split: Split, draws: list[Draw], task: Text, config: ModelConfig, secret: Secret, step: int
 ) -> list[Unit]:
+    """A unit for each draw. It lacks the examples that the task cannot use, and so may be empty."""
+
     def window(tokens: np.ndarray, user: int, example: int) -> np.ndarray:
-        spare = len(tokens) - config.sequence_length - 1
-        start = 0
-        if spare > 0 and config.window == "random":
-            word = secret.stream("window", step, split.user_id(user), example).words(1)[0]
-            start = int(word) % (spare + 1)
-        return tokens[start : start + config.sequence_length + 1].copy()
+        def at_random(options: int) -> int:
+            return int(secret.stream("window", step, split.user_id(user), example).words(1)[0]) % options
+
+        return task.window(tokens, at_random) if config.window == "random" else task.window(tokens)
 
     pairs = [(draw.user, example) for draw in draws for example in draw.examples]
     windows: list[np.ndarray] = []
     for start in range(0, len(pairs), _EXAMPLES_AT_ONCE):
         some = pairs[start : start + _EXAMPLES_AT_ONCE]
-        encoded = tokenizer.encode([example.text for example in split.read(some)])
+        encoded = task.encode(split.read(some))
         windows += [window(tokens, *pair) for tokens, pair in zip(encoded, some, strict=True)]
     remaining = iter(windows)
-    return [tuple(itertools.islice(remaining, len(draw.examples))) for draw in draws]
+    return [tuple(filter(len, itertools.islice(remaining, len(draw.examples)))) for draw in draws]
 
 
 def ahead(items: Iterable[Item], count: int) -> Generator[Item, None, None]:

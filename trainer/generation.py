@@ -1,19 +1,24 @@
-"""Continues a prompt, a token at a time, over a cache of keys and values."""
+"""Continues a prompt, answers it, or classifies it, as suits the model."""
 
-import functools
 import math
+from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from pipelines.dataset import Example, Message
+from trainer.batching import given
+from trainer.decoding import MAX_BEAMS, Search, decode
 from trainer.errors import TrainingError
-from trainer.files import PathLike
-from trainer.models.attention import Cache, over_cache
-from trainer.models.gpt2 import Architecture
+from trainer.files import PathLike, read_json
+from trainer.models.chat_template import USER
 from trainer.models.locate import MODEL_FILES, locate
-from trainer.models.network import Network, Weights
-from trainer.models.storage import read_model
+from trainer.models.network import Network
+from trainer.models.storage import Model, read_model
+from trainer.release import TASK_MARK
+from trainer.scoring import Scorer
+from trainer.tasks import Chat, Classification
+
+_MOST_SAMPLES = 10_000
 
 
 def generate(
@@ -23,45 +28,40 @@ def generate(
     temperature: float = 0.0,
     samples: int = 1,
     seed: int | None = None,
+    beams: int = 1,
+    chat: bool | None = None,
 ) -> list[str]:
-    """Each text includes the prompt, and ends at the end marker or the model's last position."""
-    if max_new_tokens < 1 or samples < 1 or not 0 <= temperature < math.inf or (seed or 0) < 0:
-        raise TrainingError("--max-new-tokens and --samples start at 1, and --temperature and --seed at 0.")
-    model = read_model(locate(str(run), MODEL_FILES).folder)
-    start = model.tokenizer.encode([prompt])[0][:-1].tolist()
-    limit = model.architecture.n_positions
+    """A continuation includes its prompt. Each text ends at the end marker or the model's last position."""
+    check_search(max_new_tokens, beams)
+    if not 1 <= samples <= _MOST_SAMPLES or not 0 <= temperature < math.inf or (seed or 0) < 0:
+        raise TrainingError(f"--samples runs from 1 to {_MOST_SAMPLES:,}, and --temperature and --seed start at 0.")
+    if beams > 1 and temperature:
+        raise TrainingError("--beams searches for the likeliest text, and --temperature samples. Give one of them.")
+    folder = locate(str(run), MODEL_FILES).folder
+    model = read_model(folder)
+    tokenizer, limit = model.tokenizer, model.architecture.sizes.positions
+    if labels := model.architecture.labels:
+        return classify(model, Classification(tokenizer, limit, labels), [Example(prompt)]) * samples
+    search = Search(max_new_tokens, {tokenizer.end}, beams, temperature, seed)
+    if chat is None:
+        chat = read_json(folder / "config.json").get(TASK_MARK) == "chat"
+    if chat:
+        task = Chat(tokenizer, limit)
+        (start,), search = task.prompts([[Message(USER, prompt)]]), search._replace(stops=task.stops)
+    else:
+        start = tokenizer.encode([prompt])[0][:-1]
     if len(start) > limit:
         raise TrainingError(f"The prompt has {len(start):,} tokens, and the model allows {limit:,}. Shorten it.")
-    capacity = min(limit, len(start) + max_new_tokens - 1)
-    weights, generator = jax.device_put(model.weights), np.random.default_rng(seed)
-
-    def sample() -> str:
-        tokens, seen = list(start), 0
-        cache: Cache = []
-        while len(tokens) <= capacity:
-            new, positions = np.array(tokens[seen:]), np.arange(seen, len(tokens))
-            logits_V, cache = _advance(model.architecture, capacity, weights, cache, new, positions)
-            scores_V = np.asarray(logits_V, np.float64)[: model.tokenizer.size]
-            # The largest of the logits plus Gumbel noise is a draw from their softmax.
-            token = int(np.argmax(scores_V + temperature * generator.gumbel(size=scores_V.shape)))
-            if token == model.tokenizer.end:
-                break
-            seen = len(tokens)
-            tokens.append(token)
-        return model.tokenizer.decode(tokens[1:])
-
-    return [sample() for _ in range(samples)]
+    answers = decode(model, [start] * samples, search)
+    return [tokenizer.decode(new).strip() if chat else tokenizer.decode([*start[1:], *new]) for new in answers]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _advance(
-    architecture: Architecture,
-    capacity: int,
-    weights: Weights,
-    cache: Cache,
-    tokens_S: jax.Array,
-    positions_S: jax.Array,
-) -> tuple[jax.Array, Cache]:
-    decoder = Network(architecture).bind(weights)
-    hidden_SxD = decoder(tokens_S, positions_S, over_cache(cache, positions_S, capacity))
-    return jnp.squeeze(decoder.logits(hidden_SxD[-1:])), cache
+def check_search(max_new_tokens: int, beams: int) -> None:
+    if max_new_tokens < 1 or not 1 <= beams <= MAX_BEAMS:
+        raise TrainingError(f"--max-new-tokens starts at 1, and --beams runs from 1 to {MAX_BEAMS}.")
+
+
+def classify(model: Model, task: Classification, examples: Sequence[Example]) -> list[str]:
+    labels, scorer = model.architecture.labels or (), Scorer(Network(model.architecture), task.length)
+    unlabelled = [np.append(given(tokens), 0) for tokens in task.inputs(examples)]
+    return [labels[score.last_guess] for score in scorer(scorer.place(model.weights), unlabelled)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trainer.clipping import Clipped, Gradients, clip_and_sum
+from trainer.clipping import Clip, Clipped, Gradients, clip_and_sum
 from trainer.ghost import Ghost
 from trainer.models import taps
 from trainer.models.network import Rows, Weights
@@ -15,7 +15,7 @@ RowLoss = Callable[[Weights, Rows], jax.Array]
 
 
 class Tally(NamedTuple):
-    """Sums over units, for the private log. They are not noised, and never reach the release."""
+    """Sums over units, without noise: for the private log, and for the count that adaptive clipping noises."""
 
     units: Any
     tokens: Any
@@ -26,7 +26,7 @@ class Tally(NamedTuple):
 
 
 def clip_units(
-    loss: RowLoss, weights: Weights, rows: Rows, clip_norm: float, ghosts: Mapping[str, tuple[taps.Use, ...]]
+    loss: RowLoss, weights: Weights, rows: Rows, clip: Clip, ghosts: Mapping[str, tuple[taps.Use, ...]]
 ) -> tuple[jax.Array, Clipped]:
     """The units' losses and their clipped sum, from one backward pass. `rows` is [units, pieces, length].
 
@@ -42,21 +42,21 @@ def clip_units(
     of_each_unit = jax.vmap(jax.value_and_grad(tapped_loss), in_axes=(None, 0))
     losses_U, gradients_U = _over_pieces(lambda piece: of_each_unit(weights | probes, piece), rows)
     gradients_U |= {name: Ghost(taps.factors_from(gradients_U[name])) for name in ghosts}
-    return losses_U, clip_and_sum(gradients_U, jax.tree.map(jnp.shape, weights), clip_norm)
+    return losses_U, clip_and_sum(gradients_U, jax.tree.map(jnp.shape, weights), clip)
 
 
 def private_sum(
-    loss: RowLoss, weights: Weights, rows: Rows, clip_norm: float, ghosts: Mapping[str, tuple[taps.Use, ...]]
+    loss: RowLoss, weights: Weights, rows: Rows, clip: Clip, ghosts: Mapping[str, tuple[taps.Use, ...]]
 ) -> tuple[Gradients, Tally]:
-    losses_U, (total, norms_U) = clip_units(loss, weights, rows, clip_norm, ghosts)
+    losses_U, (total, norms_U) = clip_units(loss, weights, rows, clip, ghosts)
     real_U = _real(rows)
     counted_U = real_U & jnp.isfinite(norms_U)
     return total, Tally(
         units=jnp.sum(counted_U),
-        tokens=jnp.sum(rows.weights > 0),
+        tokens=_tokens(rows),
         loss=jnp.sum(losses_U, where=counted_U),
         norm=jnp.sum(norms_U, where=counted_U),
-        clipped=jnp.sum(counted_U & (norms_U > clip_norm)),
+        clipped=jnp.sum(counted_U & (norms_U > clip.norm)),
         non_finite=jnp.sum(real_U & ~counted_U),
     )
 
@@ -68,8 +68,14 @@ def plain_sum(loss: RowLoss, weights: Weights, rows: Rows) -> tuple[Gradients, T
         return jnp.sum(jax.vmap(loss, in_axes=(None, 0))(weights, piece))
 
     value, total = _over_pieces(lambda piece: jax.value_and_grad(summed_loss)(weights, piece), rows)
-    counts = jnp.sum(_real(rows)), jnp.sum(rows.weights > 0)
+    counts = jnp.sum(_real(rows)), _tokens(rows)
     return total, Tally(*counts, loss=value, norm=0, clipped=0, non_finite=0)
+
+
+def _tokens(rows: Rows) -> jax.Array:
+    """Those that are only given count too. Padding stands at position 0, with no weight and no successor."""
+    later = rows.positions > 0
+    return jnp.sum(later | jnp.roll(later, -1, axis=-1) | (rows.weights > 0))
 
 
 def _real(rows: Rows) -> jax.Array:

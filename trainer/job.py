@@ -9,9 +9,11 @@ from trainer import devices, memory
 from trainer.config import Config
 from trainer.errors import TrainingError
 from trainer.models.network import Network
-from trainer.models.storage import Model, starting_point
+from trainer.models.starting import starting_point
+from trainer.models.storage import Model
 from trainer.plan import Plan, check_same_settings, make_plan
 from trainer.step import Step
+from trainer.tasks import Text, task_for
 from trainer.verification import ancestry
 
 
@@ -23,6 +25,7 @@ class Job:
     plan: Plan
     dataset: Dataset
     base: Model
+    task: Text
     network: Network
     mesh: Mesh
     step: Step
@@ -34,14 +37,15 @@ def open_job(config: Config, plan: Plan | None, fit_memory: bool = True) -> Job:
     if plan:
         check_same_settings(plan, config, dataset.fingerprint)
     revision = plan.base.revision if plan else None
-    base, location = starting_point(config.model, config.training.init_seed, revision)
-    network = Network(base.architecture, config.tuning)
+    base, location = starting_point(config, revision)
+    network, task = Network(base.architecture, config.tuning), task_for(config, base.tokenizer)
     if plan is None:
         ancestor = ancestry(location) if config.model.name else None
         plan = make_plan(config, dataset, base, location, ancestor)
+        task.check(dataset.split("train"), config.data)
     elif base.digest() != plan.base.digest:
         raise TrainingError(
             f"{location.reference} is not the model that this run began with. Restore it, or train into a new --out."
         )
     step = (memory.fitted_step if fit_memory else Step)(network, mesh, config, plan.charge.mechanism)
-    return Job(config, plan, dataset, base, network, mesh, step)
+    return Job(config, plan, dataset, base, task, network, mesh, step)

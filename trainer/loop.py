@@ -1,6 +1,7 @@
 """Runs a plan's remaining steps, with checkpoints."""
 
 import contextlib
+import itertools
 import logging
 import math
 import signal
@@ -20,8 +21,8 @@ from trainer.errors import TrainingError
 from trainer.job import Job
 from trainer.reporting import StepLog, write_records
 from trainer.run_folder import RunFolder
-from trainer.sampling import private_sampler
 from trainer.secret import Secret
+from trainer.selection import private_units
 from trainer.step import State
 
 log = logging.getLogger("usertune")
@@ -49,11 +50,12 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
             with hosts.together():
                 batch = next(batches)
             waited = time.monotonic() - asked_at
+            clip_norm = float(state.clip_norm) if mechanism else None
             state, tally = job.step(state, frozen, batch.units, secret, done - 1)
             tally = jax.device_get(tally)
             if not mechanism and not math.isfinite(tally.loss):
                 raise TrainingError(f"Training diverged at step {done}. Lower `training.learning_rate`.")
-            step_log.add(done, tally, waited)
+            step_log.add(done, tally, waited, clip_norm)
             overdue = time.monotonic() - saver.last_began >= execution.checkpoint_seconds
             overdue, stop = hosts.gather(np.array([overdue, told_to_stop.is_set()], np.int32)).max(axis=0)
             if overdue or stop or done % (execution.checkpoint_steps or steps) == 0 or done == steps:
@@ -107,13 +109,13 @@ def _catching_sigterm() -> Iterator[threading.Event]:
 
 
 def _batches(job: Job, secret: Secret, progress: Progress) -> Iterator[feed.Batch]:
-    config, tokenizer, split = job.config, job.base.tokenizer, job.dataset.split("train")
+    config, split = job.config, job.dataset.split("train")
     size, seed, share = job.step.divisor, config.training.init_seed, hosts.own_share()
-    if job.plan.charge.mechanism:
-        sampler = private_sampler(split, job.plan.charge.mechanism, secret, share)
-    elif job.dataset.public:
+    if job.dataset.public and config.task.kind == "text":
         cursors = np.array(progress.cursors or [(0, 0)] * size, np.int32)
-        return shuffling.packed_batches(split, tokenizer, config.model.sequence_length, seed, cursors, share)
+        return shuffling.packed_batches(split, job.base.tokenizer, config.model.sequence_length, seed, cursors, share)
+    if mechanism := job.plan.charge.mechanism:
+        units_at = private_units(split, mechanism, secret, config, job.base, share)
     else:
-        sampler = shuffling.shuffled_sampler(split, size, seed, share)
-    return feed.drawn_batches(split, sampler, tokenizer, config.model, secret, progress.step)
+        units_at = shuffling.shuffled_units(split, job.task, config, secret, size, share)
+    return (feed.Batch(units_at(step)) for step in itertools.count(progress.step))

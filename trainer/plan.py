@@ -2,12 +2,13 @@
 
 import logging
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from pipelines.dataset import Dataset
-from trainer.calibration import calibrated, read_for_free
+from trainer.calibration import calibrated, left_out_of_planning, read_for_free
 from trainer.config import Config
 from trainer.errors import TrainingError
 from trainer.models.locate import Location
@@ -18,19 +19,31 @@ log = logging.getLogger("usertune")
 
 FORMAT_VERSION = 1
 
+_PEOPLE_NOT_COVERED = {
+    "user": (
+        "A person with several accounts counts as several users, and is protected less.",
+        "People who share an account, or whose ids differ only in case or formatting, count as one user: "
+        "the guarantee is for them together.",
+        "People quoted or described in other users' text are not protected.",
+    ),
+    "example": (
+        "The guarantee is for single examples, not for users: a person who wrote or appears in several is "
+        "protected less, and with many not at all.",
+    ),
+}
 _NEVER_COVERED = (
-    "A person with several accounts counts as several users, and is protected less.",
-    "People who share an account, or whose ids differ only in case or formatting, count as one user: "
-    "the guarantee is for them together.",
-    "People quoted or described in other users' text are not protected.",
     "The accounting assumes real arithmetic; training uses floating point.",
     "Choosing this run, or its settings, by scores on private data is not charged.",
     "The pretrained model, its vocabulary and any data declared public are taken to hold no private text.",
 )
+_ADAPTIVE_KEYS = ("clip_quantile", "clip_rate", "count_noise")
 _UNUSED_KEYS = {
     "uls": ("batch_size",),
     "els": ("cohort_size",),
-    "none": ("epsilon", "noise_multiplier", "delta", "clip_norm", "population", "population_factor"),
+    "none": (
+        *("epsilon", "noise_multiplier", "delta", "population", "population_factor"),
+        *("clip_norm", "clipping", "noise_schedule", "selection"),
+    ),
 }
 
 
@@ -72,17 +85,11 @@ def make_plan(config: Config, dataset: Dataset, model: Model, base: Location, an
     privacy, split = config.privacy, dataset.split("train")
     if split.examples == 0:
         raise TrainingError(f"{config.data} has no training examples. Prepare it with smaller held-out shares.")
-    for key in _UNUSED_KEYS[privacy.method]:
-        if key in privacy.model_fields_set and getattr(privacy, key) is not None:
-            log.warning("Warning: `privacy.%s` has no effect with the method %s.", key, privacy.method)
+    _warn_of_unused_keys(config)
     fields: dict[str, Any] = {"kind": "public" if dataset.public else "non_private"}
     not_covered = [*(ancestor.not_covered if ancestor else ()), *model.tokenizer.not_covered, *dataset.not_covered]
     if privacy.method != "none":
-        if dataset.public:
-            raise TrainingError(
-                f"{config.data} is a public corpus, with no users to protect. "
-                "Set privacy.method=none, or prepare the data with --user-field."
-            )
+        check_level(config, dataset, config.data)
         mechanism, delta = calibrated(privacy.method, privacy, split, config.training.steps)
         fields = {
             "kind": "training",
@@ -90,7 +97,8 @@ def make_plan(config: Config, dataset: Dataset, model: Model, base: Location, an
             "epsilon": mechanism.epsilon(delta),
             "delta": delta,
         }
-        not_covered += [*read_for_free(privacy), *_NEVER_COVERED]
+        not_covered += [*read_for_free(privacy), *_PEOPLE_NOT_COVERED[privacy.level], *_NEVER_COVERED]
+    not_covered += left_out_of_planning(privacy.planning)
     own = Charge(id=secrets.token_hex(16), unit=dataset.unit, fixed_seed=privacy.seed is not None, **fields)
     planning = [
         Charge(kind="planning", delta=0, **charge.model_dump(exclude={"populations"}))
@@ -114,6 +122,35 @@ def make_plan(config: Config, dataset: Dataset, model: Model, base: Location, an
         charges=charges,
         not_covered=list(dict.fromkeys(not_covered)),
     )
+
+
+def check_level(config: Config, dataset: Dataset, name: str) -> None:
+    """Nobody gets the weaker guarantee without asking for it."""
+    if dataset.public:
+        raise TrainingError(
+            f"{name} is a public corpus, with no users to protect. "
+            "Set privacy.method=none, or prepare the data with --user-field or --example-level."
+        )
+    if dataset.example_level and config.privacy.level == "user":
+        raise TrainingError(
+            f"{name} has no users, so it can protect only single examples. "
+            "Set privacy.level=example to accept that, or prepare the data with --user-field."
+        )
+    if not dataset.example_level and config.privacy.level == "example":
+        raise TrainingError(f"{name} has users, whom training protects whole. Remove `privacy.level`.")
+
+
+def _warn_of_unused_keys(config: Config) -> None:
+    def warn(section: str, keys: Iterable[str], cause: str) -> None:
+        given = getattr(config, section).model_dump(exclude_unset=True, exclude_none=True)
+        for key in filter(given.__contains__, keys):
+            log.warning("Warning: `%s.%s` has no effect with %s.", section, key, cause)
+
+    privacy, tuning = config.privacy, config.tuning
+    warn("privacy", _UNUSED_KEYS[privacy.method], f"the method {privacy.method}")
+    warn("privacy", () if privacy.clipping == "adaptive" else _ADAPTIVE_KEYS, f"{privacy.clipping} clipping")
+    foreign = [key for key, _ in tuning if key != "method" and key not in tuning.in_effect]
+    warn("tuning", foreign, f"the method {tuning.method}")
 
 
 def check_same_settings(plan: Plan, config: Config, fingerprint: str) -> None:

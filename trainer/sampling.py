@@ -4,6 +4,7 @@ A step's draw is a function of the secret and the step number, so a resume repla
 are keyed by that user's id and use that user's data alone.
 """
 
+import functools
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
@@ -25,6 +26,8 @@ class Draw(NamedTuple):
 
 
 Sampler = Callable[[int], list[Draw]]
+# A user's number -> a value for each of their examples. The lowest are used.
+Ranking = Callable[[int], np.ndarray]
 
 
 def threshold(rate: float) -> int:
@@ -53,15 +56,25 @@ def shuffled_examples(split: Split, user: int, secret: Secret, purpose: str, *la
     return np.argsort(secret.stream(purpose, *labels, split.user_id(user)).words(int(split.examples_per_user[user])))
 
 
-def private_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: slice = slice(None)) -> Sampler:
+def private_sampler(
+    split: Split, mechanism: Mechanism, secret: Secret, share: slice = slice(None), ranking: Ranking | None = None
+) -> Sampler:
     """Every host flips the same coins, and keeps its own `share` of the units."""
     group_size, rate = mechanism.group_size, mechanism.rate
+
+    @functools.cache
+    def best(user: int) -> list[int]:
+        assert ranking
+        breaking_ties = shuffled_examples(split, user, secret, "pool")
+        return breaking_ties[np.argsort(ranking(user)[breaking_ties], kind="stable")[:group_size]].tolist()
 
     def choose(user: int, purpose: str, *labels: int) -> list[int]:
         """Up to G of a user's examples, without replacement."""
         count = int(split.examples_per_user[user])
         if count <= group_size:
             return list(range(count))
+        if ranking:
+            return best(user)
         return shuffled_examples(split, user, secret, purpose, *labels)[:group_size].tolist()
 
     def sample_users(step: int) -> list[Draw]:

@@ -2,16 +2,19 @@
 
 import collections
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pipelines.dataset import Split
-from trainer.batching import tokens_in
-from trainer.feed import Batch
+from trainer.batching import Unit, tokens_in
+from trainer.config import Config
+from trainer.feed import Batch, read_units
 from trainer.models.tokenizer import Tokenizer
-from trainer.sampling import Draw, Sampler
+from trainer.sampling import Draw
+from trainer.secret import Secret
+from trainer.tasks import Text
 
 _ROUNDS = 6
 _DOCUMENTS_AT_ONCE = 4
@@ -34,17 +37,22 @@ def shuffled(place: int, size: int, seed: int) -> int:
             return item
 
 
-def shuffled_sampler(split: Split, batch_size: int, seed: int, share: slice = slice(None)) -> Sampler:
+def shuffled_units(
+    split: Split, task: Text, config: Config, secret: Secret, batch_size: int, share: slice = slice(None)
+) -> Callable[[int], list[Unit]]:
     starts = np.concatenate([[0], np.cumsum(split.examples_per_user)])
 
-    def sample(step: int) -> list[Draw]:
+    def units_at(step: int) -> list[Unit]:
         places = range(step * batch_size, (step + 1) * batch_size)[share]
-        numbers = np.array([shuffled(place, split.examples, seed) for place in places], np.int64)
+        numbers = [shuffled(place, split.examples, config.training.init_seed) for place in places]
+        if not split.users:
+            return [(task.window(tokens),) for tokens in task.encode(split.read_flat(numbers)) if len(tokens)]
         users = np.searchsorted(starts, numbers, side="right") - 1
-        examples = numbers - starts[users]
-        return [Draw(user, (example,)) for user, example in zip(users.tolist(), examples.tolist(), strict=True)]
+        examples = np.array(numbers, np.int64) - starts[users]
+        draws = [Draw(user, (example,)) for user, example in zip(users.tolist(), examples.tolist(), strict=True)]
+        return read_units(split, draws, task, config.model, secret, step)
 
-    return sample
+    return units_at
 
 
 def packed_batches(

@@ -1,8 +1,8 @@
 """What a run has cost up to its last checkpoint."""
 
-import dataclasses
 from typing import Any
 
+from accounting import composed_epsilon
 from trainer import checkpoints
 from trainer.errors import TrainingError
 from trainer.files import PathLike
@@ -17,7 +17,7 @@ def spent(path: PathLike) -> dict[str, Any]:
     own, steps = plan.charge, plan.config.training.steps
     done = steps if run.is_finished() else checkpoints.latest(run.checkpoints, own.id).step
     if own.mechanism and own.delta:
-        so_far = dataclasses.replace(own.mechanism, steps=done).epsilon(own.delta) if done else 0.0
+        so_far = composed_epsilon(own.mechanism.segments(done), own.delta) if done else 0.0
         own = own.model_copy(update={"epsilon": so_far})
     cost = total_cost([*plan.charges[:-1], own])
     return cost.model_dump() | {"steps_done": done, "steps": steps, "final_epsilon": plan.cost.epsilon}

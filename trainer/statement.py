@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from upath import UPath
 
 from accounting import Mechanism, Query, epsilon_of_queries, noise_draws_needed
+from pipelines.dataset import EXAMPLE_UNIT
 from trainer.errors import TrainingError
 from trainer.files import read_versioned
 
@@ -59,15 +60,20 @@ class Cost(BaseModel):
     guarantee: bool
     why_no_guarantee: list[str]
     unit: str | None
+    level: Literal["user", "example"] | None
     epsilon: float | None
     delta: float | None
+
+    @property
+    def neighbours(self) -> str:
+        return "add or remove " + ("one example" if self.level == "example" else "all the data of one user")
 
 
 class Statement(Cost):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format_version: int = FORMAT_VERSION
-    adjacency: str = "add or remove all the data of one user"
+    adjacency: str
     charges: list[Charge]
     not_covered: list[str]
     settings: dict[str, Any]
@@ -102,10 +108,12 @@ def total_cost(charges: Sequence[Charge]) -> Cost:
         "Its δ adds up to 1 or more.": delta >= 1,
     }
     accounted = bool(private) and not exposed
+    unit = next((charge.unit for charge in private + exposed), None)
     return Cost(
         guarantee=not any(flaws.values()),
         why_no_guarantee=[flaw for flaw, present in flaws.items() if present],
-        unit=next((charge.unit for charge in private + exposed), None),
+        unit=unit,
+        level=None if unit is None else "example" if unit == EXAMPLE_UNIT else "user",
         epsilon=epsilon if accounted else None,
         delta=delta if accounted else None,
     )

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from accounting import Mechanism
 from trainer import batching, devices, hosts, tactics
+from trainer.adaptive_clipping import next_clip_norm
 from trainer.batching import Unit
 from trainer.clipping import Gradients
 from trainer.config import Config
@@ -39,6 +40,7 @@ class State(NamedTuple):
 
     weights: Weights
     optimizer: Any
+    clip_norm: Any
 
 
 class Step:
@@ -46,28 +48,31 @@ class Step:
 
     def __init__(self, network: Network, mesh: Mesh, config: Config, mechanism: Mechanism | None) -> None:
         self._network, self._mesh, self._mechanism, self._dtype = network, mesh, mechanism, config.execution.dtype
-        self._optimizer = make_optimizer(config.training)
+        self._optimizer, self._privacy = make_optimizer(config.training), config.privacy
         self._on_cpu = mesh.devices.flat[0].platform == "cpu"
-        # A unit's rounding changes with its shape. Below true float32, which accelerators' products are, that is
-        # enough for one user to move the others' gradients by pushing them into other shapes.
-        self._top_up = mechanism is None or (self._on_cpu and self._dtype == "float32")
+        self._top_up = mechanism is None or self._rounding_is_negligible()
         self.divisor = mechanism.divisor if mechanism else plain_batch_size(config)
         self.remat = bool(config.execution.remat)
         self._choose_shapes(config)
         self.families = self._families(config)
-        self.sum = Summation(network, mesh, config, config.privacy.clip_norm if mechanism else None)
-        weights = self.sum.abstract_trainable
-        shardings = devices.shardings_of(mesh, State(weights, jax.eval_shape(self._optimizer.init, weights)))
+        self.sum = Summation(network, mesh, config, private=mechanism is not None)
+        weights = devices.abstract(mesh, {name: network.shapes[name] for name in network.kept_names}, "float32")
+        clip_norm = devices.abstract_scalar(mesh)
+        shardings = devices.shardings_of(mesh, State(weights, jax.eval_shape(self._optimizer.init, weights), clip_norm))
         self._new_optimizer = jax.jit(self._optimizer.init, out_shardings=shardings.optimizer)
-        self.abstract_state = State(weights, jax.eval_shape(self._new_optimizer, weights))
+        self.abstract_state = State(weights, jax.eval_shape(self._new_optimizer, weights), clip_norm)
+        of_step = jax.eval_shape(network.method.for_step, weights | self.sum.abstract_frozen, np.int32(0))
+        self._for_step = jax.jit(network.method.for_step, out_shardings=devices.shardings_of(mesh, of_step))
+        self._abstract_of_step = jax.eval_shape(self._for_step, weights | self.sum.abstract_frozen, np.int32(0))
         self.update = jax.jit(self._update, out_shardings=shardings, donate_argnums=0)
 
     def first_state(self, weights: Weights) -> State:
-        trainable = devices.place(self._mesh, {name: weights[name] for name in self._network.trainable_names})
-        return State(trainable, self._new_optimizer(trainable))
+        kept = devices.place(self._mesh, {name: weights[name] for name in self._network.kept_names})
+        clip_norm = devices.place(self._mesh, np.array(self._privacy.clip_norm, np.float32))
+        return State(kept, self._new_optimizer(kept), clip_norm)
 
     def frozen(self, weights: Weights) -> Weights:
-        names = set(self._network.shapes) - set(self._network.trainable_names)
+        names = self._network.frozen_names
         return devices.place(self._mesh, {name: weights[name].astype(self._dtype, copy=False) for name in names})
 
     def __call__(
@@ -76,15 +81,21 @@ class Step:
         """`units` are this host's share of the step's."""
         own_devices, by_token = len(self._mesh.local_devices), self._mechanism is None
         microbatches = batching.microbatches(units, self.shapes, own_devices, by_token, self.families, hosts.gather)
-        gradients, tally = self.sum(state.weights, frozen, microbatches)
+        weights = frozen | state.weights
+        of_step = self._for_step(weights, np.int32(number)) if self._abstract_of_step else {}
+        sums, tally = self.sum(*self._network.parted(weights | of_step), state.clip_norm, microbatches)
         if mechanism := self._mechanism:
-            gradients = add_noise(gradients, mechanism.noise_multiplier, secret, number, mechanism.noise_draws)
-        return self.update(state, gradients), tally
+            sums = add_noise(sums, mechanism.sum_noise(number), secret, number, mechanism.noise_draws)
+            if mechanism.count_noise:
+                clip_norm = next_clip_norm(state.clip_norm, tally, mechanism, self._privacy, secret, number)
+                state = state._replace(clip_norm=clip_norm)
+        return self.update(state, sums, of_step), tally
 
-    def _update(self, state: State, sums: Gradients) -> State:
+    def _update(self, state: State, sums: Gradients, of_step: Weights) -> State:
         mean = {name: total / self.divisor for name, total in sums.items()}
+        mean = self._network.method.kept_gradients(mean, of_step)
         updates, optimizer = self._optimizer.update(mean, state.optimizer, state.weights)
-        return State(optax.apply_updates(state.weights, updates), optimizer)  # type: ignore[arg-type]
+        return state._replace(weights=optax.apply_updates(state.weights, updates), optimizer=optimizer)  # type: ignore[arg-type]
 
     def _choose_shapes(self, config: Config) -> None:
         length, execution, mechanism = config.model.sequence_length, config.execution, self._mechanism
@@ -101,6 +112,15 @@ class Step:
         stretch = 1 if execution.microbatch_size else usual.stretch
         self.shapes = batching.shapes_for(length, group_size, self.microbatch_size, buckets, most_units, stretch)
 
+    def _rounding_is_negligible(self) -> bool:
+        """A unit's rounding changes with its shape, so one user could move others by pushing them into other shapes.
+
+        That matters below true float32, which accelerators' products are; where a tiny clip norm, or a layer's own,
+        scales up a gradient that is all rounding; and where it can carry a norm across a threshold that is counted.
+        """
+        privacy = self._privacy
+        return self._on_cpu and self._dtype == "float32" and privacy.clipping == "flat" and privacy.clip_norm >= 1e-3
+
     def _families(self, config: Config) -> list[int]:
         """Numbers the shapes so that a unit adds the same to the sum in any shape that has its number."""
         if not self._top_up:
@@ -114,8 +134,8 @@ class Step:
 
     def peaks(self) -> Iterator[int]:
         """The bytes on one device during each of the step's programs, which this compiles."""
-        state, summation = self.abstract_state, self.sum
-        held = devices.bytes_on_each((state, summation.abstract_frozen, summation.abstract_running))
+        state, summation, of_step = self.abstract_state, self.sum, self._abstract_of_step
+        held = devices.bytes_on_each((state, summation.abstract_frozen, summation.abstract_running, of_step))
 
         def peak(program: jax.stages.Compiled) -> int:
             needs: Any = program.memory_analysis()
@@ -127,9 +147,9 @@ class Step:
         yield from (peak(summation.program(shape)) for shape in shapes)
         if not self._on_cpu:
             yield peak(summation.finish.lower(summation.abstract_running).compile())
-            yield peak(self.update.lower(state, state.weights).compile())
+            yield peak(self.update.lower(state, summation.abstract_trainable, of_step).compile())
         if self._mechanism and not self._on_cpu:
-            largest = max(state.weights.values(), key=lambda weight: weight.size)
+            largest = max(summation.abstract_trainable.values(), key=lambda weight: weight.size)
             key_8, deviation = np.zeros(8, np.uint32), np.float32(1)
             yield peak(noise_program(largest.sharding).lower(largest, key_8, deviation).compile())
 

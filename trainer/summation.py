@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer import batching, devices, tactics
 from trainer.batching import Shape
+from trainer.clipping import Clip
 from trainer.config import Config
 from trainer.devices import ALL_DEVICES, DATA, FSDP
 from trainer.gradients import Tally, plain_sum, private_sum
@@ -24,14 +25,13 @@ class Sums(NamedTuple):
 
 
 class Summation:
-    """With a `clip_norm`, each unit's gradient is clipped before it is added."""
+    """If `private`, each unit's gradient is clipped before it is added."""
 
-    def __init__(self, network: Network, mesh: Mesh, config: Config, clip_norm: float | None) -> None:
-        self._network, self._mesh, self._config, self._clip_norm = network, mesh, config, clip_norm
+    def __init__(self, network: Network, mesh: Mesh, config: Config, private: bool) -> None:
+        self._network, self._mesh, self._config, self._private = network, mesh, config, private
         self._programs: dict[Shape, jax.stages.Compiled] = {}
         self._axes = {name: devices.split_axis(mesh, shape) for name, shape in network.shapes.items()}
-        specs = {name: devices.spec_of(mesh, shape) for name, shape in network.shapes.items()}
-        trainable = {name: specs.pop(name) for name in network.trainable_names}
+        trainable, frozen = network.parted({name: devices.spec_of(mesh, one) for name, one in network.shapes.items()})
         # A running sum has one more axis than its parameter, along which the devices' sums lie.
         running = Sums(
             {name: PartitionSpec(DATA, *spec) if spec else ALL_DEVICES for name, spec in trainable.items()},
@@ -49,11 +49,12 @@ class Summation:
         )
         self.finish = jax.jit(on_each_device(self._finish, (running,), final))
         self._add_rows = jax.jit(
-            on_each_device(self._add, (running, trainable, specs, ALL_DEVICES), running), donate_argnums=0
+            on_each_device(self._add, (running, trainable, frozen, PartitionSpec(), ALL_DEVICES), running),
+            donate_argnums=0,
         )
         self.abstract_running = jax.eval_shape(self.start)
         self.abstract_trainable = devices.abstract(mesh, {name: network.shapes[name] for name in trainable}, "float32")
-        frozen_shapes = {name: network.shapes[name] for name in specs}
+        frozen_shapes = {name: network.shapes[name] for name in frozen}
         self.abstract_frozen = devices.abstract(mesh, frozen_shapes, config.execution.dtype)
 
     def program(self, shape: Shape) -> jax.stages.Compiled:
@@ -63,16 +64,17 @@ class Summation:
             rows = jax.tree.map(
                 lambda array: jax.ShapeDtypeStruct(whole, array.dtype, sharding=sharding), batching.blank(shape)
             )
-            arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, rows
+            clip_norm = devices.abstract_scalar(self._mesh)
+            arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, clip_norm, rows
             self._programs[shape] = self._add_rows.lower(*arguments).compile()
         return self._programs[shape]
 
-    def __call__(self, trainable: Weights, frozen: Weights, microbatches: Iterable[Rows]) -> Sums:
+    def __call__(self, trainable: Weights, frozen: Weights, clip_norm: jax.Array, microbatches: Iterable[Rows]) -> Sums:
         running = self.start()
         for rows in microbatches:
             units, pieces, length = rows.tokens.shape
             add = self.program(Shape(units // len(self._mesh.local_devices), pieces, length))
-            running = add(running, trainable, frozen, devices.place_rows(self._mesh, rows))
+            running = add(running, trainable, frozen, clip_norm, devices.place_rows(self._mesh, rows))
         return self.finish(running)
 
     def _zeros(self) -> Sums:
@@ -84,7 +86,7 @@ class Summation:
         gradients = {name: own_part(name) for name in self._network.trainable_names}
         return Sums(gradients, Tally(*(jnp.zeros(1) for _ in Tally._fields)))
 
-    def _add(self, running: Sums, trainable: Weights, frozen: Weights, rows: Rows) -> Sums:
+    def _add(self, running: Sums, trainable: Weights, frozen: Weights, clip_norm: jax.Array, rows: Rows) -> Sums:
         cast = {name: weight.astype(self._config.execution.dtype) for name, weight in trainable.items()}
         trainable, frozen = self._whole(cast), self._whole(frozen)
         situation = self._network, self._config, Shape(*rows.tokens.shape), self._mesh.devices.flat[0]
@@ -92,10 +94,11 @@ class Summation:
         def loss(weights: Weights, row: Rows) -> jax.Array:
             return self._network.row_loss(frozen | weights, row, tactics.tactics_for(*situation))
 
-        if self._clip_norm is None:
-            gradients, tally = plain_sum(loss, trainable, rows)
+        if self._private:
+            clip = Clip(clip_norm, per_layer=self._config.privacy.clipping == "per_layer")
+            gradients, tally = private_sum(loss, trainable, rows, clip, tactics.ghosts_for(*situation))
         else:
-            gradients, tally = private_sum(loss, trainable, rows, self._clip_norm, tactics.ghosts_for(*situation))
+            gradients, tally = plain_sum(loss, trainable, rows)
         for name, gradient in gradients.items():
             if (axis := self._axes[name]) is not None:
                 gradients[name] = jax.lax.psum_scatter(

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from trainer import ghost
 from trainer.batching import Shape
 from trainer.config import Config
@@ -45,7 +43,7 @@ def ghosts_for(network: Network, config: Config, shape: Shape, device: Any) -> d
     }
 
 
-def _attention(config: Config, device: Any) -> Callable[[jax.Array], Attend]:
+def _attention(config: Config, device: Any) -> Callable[..., Attend]:
     longest, choice = config.model.sequence_length, config.execution.attention
     has_splash = device.platform == "tpu" and device.device_kind not in ("TPU v2", "TPU v3")
     if has_splash and (choice == "fused" or (choice == "auto" and longest >= _FUSED_FROM_LENGTH)):

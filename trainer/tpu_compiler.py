@@ -17,7 +17,7 @@ from trainer import devices, memory
 from trainer.config import Config
 from trainer.errors import TrainingError
 from trainer.models.network import Network
-from trainer.models.storage import architecture_of
+from trainer.models.starting import architecture_of
 
 log = logging.getLogger("usertune")
 
@@ -43,7 +43,7 @@ def compile_step(config: Config, topology: str) -> dict[str, Any]:
             f"--topology {topology} is not a slice. Give one of {', '.join(_MEMORY)} and its chips, as in v3:4x4."
         )
     mechanism, limit = _mechanism_shaped_like(config), _MEMORY[match[1]] << 30
-    network = Network(architecture_of(config.model), config.tuning)
+    network = Network(architecture_of(config), config.tuning)
     chips = _describe(topology)
     mesh = devices.make_mesh(config.execution.mesh, chips)
     if config.execution.compilation_cache:

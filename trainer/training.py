@@ -113,6 +113,6 @@ def _shared_secret(job: Job, run: RunFolder, only_copy: bool) -> Secret:
 def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: Confirm) -> None:
     confirm_claim()
     # The weights come from the last checkpoint, so the key can go before anything is released.
-    trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.trainable_names)
+    trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.kept_names)
     run.destroy_key()
-    write_release(run, job.plan, job.base, trained)
+    write_release(run, job, trained)

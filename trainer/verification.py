@@ -98,10 +98,11 @@ def _check_arithmetic(release: UPath, statement: Statement) -> list[Charge]:
     if len({charge.id for charge in checked}) < len(checked):
         raise TrainingError(f"{path} gives two charges the same id. Do not rely on this release.")
     cost = total_cost(statement.charges)
-    for name in ("guarantee", "unit", "epsilon", "delta"):
-        stated, implied = getattr(statement, name), getattr(cost, name)
-        numbers = isinstance(stated, float) and isinstance(implied, float)
-        if not (math.isclose(stated, implied) if numbers else stated == implied):
+    implications = cost.model_dump(exclude={"why_no_guarantee"}) | {"adjacency": cost.neighbours}
+    for name, implied in implications.items():
+        stated = getattr(statement, name)
+        close = isinstance(stated, float) and isinstance(implied, float) and math.isclose(stated, implied)
+        if not close and stated != implied:
             raise TrainingError(
                 f"{path} states {name} = {stated}, but its charges give {implied}. Do not rely on this release."
             )

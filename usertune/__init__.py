@@ -16,7 +16,19 @@ if TYPE_CHECKING:
     from pipelines.presets import preset
     from pipelines.rebuild import rebuild
     from pipelines.seqio_bridge import seqio_task, seqio_vocabulary
-    from usertune.api import evaluate, generate, plan, scaling_grid, scaling_query, spent, train, verify, vocab
+    from usertune.api import (
+        evaluate,
+        generate,
+        personalize,
+        plan,
+        scaling_grid,
+        scaling_query,
+        score,
+        spent,
+        train,
+        verify,
+        vocab,
+    )
 
 _HOMES = {
     "calibrate": "accounting",
@@ -27,12 +39,14 @@ _HOMES = {
     "fetch": "pipelines.fetching",
     "generate": "usertune.api",
     "inspect": "pipelines.inspection",
+    "personalize": "usertune.api",
     "plan": "usertune.api",
     "prepare": "pipelines.prepare",
     "preset": "pipelines.presets",
     "rebuild": "pipelines.rebuild",
     "scaling_grid": "usertune.api",
     "scaling_query": "usertune.api",
+    "score": "usertune.api",
     "seqio_task": "pipelines.seqio_bridge",
     "seqio_vocabulary": "pipelines.seqio_bridge",
     "spent": "usertune.api",
@@ -51,12 +65,14 @@ __all__ = [
     "fetch",
     "generate",
     "inspect",
+    "personalize",
     "plan",
     "prepare",
     "preset",
     "rebuild",
     "scaling_grid",
     "scaling_query",
+    "score",
     "seqio_task",
     "seqio_vocabulary",
     "spent",

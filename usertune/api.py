@@ -106,11 +106,46 @@ def generate(
     temperature: float = 0.0,
     samples: int = 1,
     seed: int | None = None,
+    beams: int = 1,
+    chat: bool | None = None,
 ) -> dict[str, Any]:
-    """Continues a prompt with a run, a release or a hub model. Temperature 0 takes the likeliest tokens."""
+    """Continues a prompt with a run, a release or a hub model. A chat model answers it, and a classifier labels it."""
     from trainer import generation
 
-    return {"texts": generation.generate(run, prompt, max_new_tokens, temperature, samples, seed)}
+    return {"texts": generation.generate(run, prompt, max_new_tokens, temperature, samples, seed, beams, chat)}
+
+
+def score(
+    run: Path,
+    *,
+    split: str = "validation",
+    data: Path | None = None,
+    max_examples: int | None = None,
+    beams: int = 1,
+    max_new_tokens: int = 96,
+) -> dict[str, Any]:
+    """The accuracy, or the BLEU and ROUGE, of a finished run and its starting model."""
+    from usertune import task_scores
+
+    return task_scores.score(run, split, data, max_examples, max_new_tokens, beams)
+
+
+def personalize(
+    run: Path,
+    *,
+    split: str = "validation",
+    data: Path | None = None,
+    users: int = 100,
+    examples_per_user: int = 32,
+    steps: int = 4,
+    learning_rate: float | None = None,
+    tuning: str = "lora",
+) -> dict[str, Any]:
+    """Tunes a finished run on half of each held-out user's examples, and scores the other half before and after."""
+    from trainer import personalization
+
+    options = personalization.Options(users, examples_per_user, steps, learning_rate, tuning)
+    return personalization.personalize(run, split, data, options)
 
 
 def verify(run: Path, *more_runs: Path) -> dict[str, Any]:

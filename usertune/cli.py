@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from usertune.commands import Run, Show, accounting, corpus, data, demo, fetch, planning, scaling, training
+from usertune.commands import Run, Show, accounting, corpus, data, demo, fetch, planning, scaling, training, trying
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -30,7 +30,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         parser.set_defaults(run=run, show=show)
         return parser
 
-    for family in (data, corpus, fetch, accounting, planning, training, scaling, demo):
+    for family in (data, corpus, fetch, accounting, planning, training, trying, scaling, demo):
         family.register(add)
     return root, commands.choices
 

@@ -13,7 +13,7 @@ from trainer import devices
 from trainer.batching import Unit
 from trainer.config import Config
 from trainer.models.network import Network, Weights
-from trainer.models.storage import starting_point
+from trainer.models.starting import starting_point
 
 # Sorted rows are rounded up to this, or nearly every microbatch would need compiling.
 _LENGTH_MULTIPLE = 16
@@ -22,7 +22,7 @@ _LENGTH_MULTIPLE = 16
 class JaxPrivacyStep:
     def __init__(self, config: Config, microbatch_size: int, by_length: bool) -> None:
         devices.use_compilation_cache()
-        base, _ = starting_point(config.model, 0)
+        base, _ = starting_point(config)
         network = Network(base.architecture, config.tuning)
         self._frozen = jax.device_put(base.weights | network.initial(network.added_names, 0))
         self._weights = {name: self._frozen.pop(name) for name in network.trainable_names}

@@ -86,7 +86,7 @@ def draw(config: Config) -> list[Unit]:
     split, mechanism = job.dataset.split("train"), job.plan.charge.mechanism
     assert mechanism
     draws = next(draws for draws in map(private_sampler(split, mechanism, secret), itertools.count()) if draws[UNITS:])
-    return feed.read_units(split, draws, job.base.tokenizer, config.model, secret, 0)
+    return feed.read_units(split, draws, job.task, config.model, secret, 0)
 
 
 def in_own_process(function: Any, *arguments: Any) -> Any:

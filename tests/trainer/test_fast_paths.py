@@ -9,14 +9,15 @@ import optax
 import pytest
 
 from tests import tiny
+from tests.trainer import combinations
 from tests.trainer.harness import Harness
 from trainer import batching, memory, tactics
 from trainer.batching import Shape
-from trainer.clipping import clip_and_sum
+from trainer.clipping import Clip, clip_and_sum
 from trainer.config import TuningConfig
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
-from trainer.ghost import Ghost
+from trainer.ghost import Ghost, weighted_sum
 from trainer.models import attention, fused_attention
 from trainer.models.gpt2 import Architecture
 from trainer.models.network import Network
@@ -31,11 +32,15 @@ PATHS = {
     "ghost-remat-scan": ((GHOST, "execution.remat=true"), {"scan": True}),
     "direct-chunks": ((DIRECT,), {"logit_chunks": 5}),
     "lora-remat-scan-chunks": ((*LORA, "execution.remat=true"), {"scan": True, "logit_chunks": 3}),
+    "llama-ghost-scan": (("llama", GHOST), {"scan": True}),
+    "roberta-ghost-scan": (("roberta", GHOST), {"scan": True}),
+    "lora-on-one-layer-scan": ((*LORA, "tuning.targets=[h.1.attn.c_attn]"), {"scan": True}),
 }
 
 
 @pytest.mark.parametrize(("overrides", "forced"), PATHS.values(), ids=PATHS)
-def test_a_fast_path_equals_the_plain_loop(config, monkeypatch, overrides, forced):
+def test_a_fast_path_equals_the_plain_loop(config, families, monkeypatch, overrides, forced):
+    overrides = combinations.resolved(overrides, families)
     usual = tactics.tactics_for
     monkeypatch.setattr(tactics, "tactics_for", lambda *situation: usual(*situation)._replace(**forced))
     harness, rng = (
@@ -44,6 +49,10 @@ def test_a_fast_path_equals_the_plain_loop(config, monkeypatch, overrides, force
     )
     # Few distinct tokens, so that the tied table's two uses overlap.
     units = [tuple(rng.integers(0, 6, rng.integers(13, tiny.LENGTH + 2)) for _ in range(3)) for _ in range(3)]
+    if harness.job.config.task.labels:
+        units = [
+            tuple(np.append(batching.given(example[:-1] + 2), example[-1] % 3) for example in unit) for unit in units
+        ]
     expected = sum(gradient / np.linalg.norm(gradient) for gradient in harness.reference_gradients(units))
     np.testing.assert_allclose(harness.total(units), expected, atol=2e-5)
 
@@ -51,7 +60,9 @@ def test_a_fast_path_equals_the_plain_loop(config, monkeypatch, overrides, force
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype):
-    clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, 1e-6).total)
+    clip = jax.jit(
+        lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, Clip(1e-6)).total
+    )
     rng = np.random.default_rng(0)
     for _ in range(300):
         left, right = rng.standard_normal((1, 8, 8)), rng.standard_normal((1, 8, 12))
@@ -65,7 +76,7 @@ def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_nor_does_a_ghost_as_wide_as_a_vocabulary_just_above_its_floor(dtype):
     shape = {"w": (50257, 32)}
-    clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, shape, 1e-6).total)
+    clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, shape, Clip(1e-6)).total)
     rng = np.random.default_rng(0)
     for _ in range(25):
         left, right = (
@@ -75,6 +86,16 @@ def test_nor_does_a_ghost_as_wide_as_a_vocabulary_just_above_its_floor(dtype):
         left[..., 0] = -1
         right[:, 4:] *= -1 - rng.uniform(0.032, 0.036)
         assert np.linalg.norm(np.asarray(clip(jnp.asarray(left, dtype), jnp.asarray(right, dtype))["w"], float)) <= 1
+
+
+@pytest.mark.gpu
+def test_a_bfloat16_ghost_is_summed_as_precisely_as_a_float32_one():
+    rng = np.random.default_rng(0)
+    left, right = (jnp.asarray(rng.standard_normal((3, 8, size)), jnp.bfloat16) for size in (16, 24))
+    scales = rng.uniform(0.1, 1, 3).astype(np.float32)
+    total = jax.jit(weighted_sum, static_argnums=1)(Ghost((Factors(left, right),)), (16, 24), scales, np.ones(3, bool))
+    expected = np.einsum("u,utl,utr->lr", scales, np.asarray(left, float), np.asarray(right, float))
+    assert np.linalg.norm(total - expected) < 5e-7 * np.linalg.norm(expected)
 
 
 def test_a_long_newcomer_does_not_change_how_users_whose_tokens_cancel_are_clipped(config):
@@ -102,7 +123,7 @@ def test_below_float32_a_units_shape_follows_from_its_own_length(config):
 
 def test_ghosts_are_multiplied_at_the_highest_precision_from_one_copy():
     def clip(left, right):
-        return clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, 1.0)
+        return clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, Clip(1.0))
 
     program = jax.jit(clip).lower(np.ones((2, 4, 8), np.float32), np.ones((2, 4, 12), np.float32)).as_text()
     assert program.count("stablehlo.dot_general") == program.count("precision = [HIGHEST, HIGHEST]") == 3
@@ -116,14 +137,17 @@ def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
     assert "h.0.attn.c_proj.weight" not in long
 
 
-def test_the_tpu_kernel_equals_plain_attention():
+@pytest.mark.parametrize(("causal", "heads"), [(True, 2), pytest.param(False, 1, marks=pytest.mark.slow)])
+def test_the_tpu_kernel_equals_plain_attention(causal, heads):
     positions = jnp.concatenate([jnp.arange(size) for size in (100, 7, 128, 1, 60)])
-    queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, 1, 128), np.float32)
+    queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, heads, 128), np.float32)
 
     @functools.partial(jax.jit, static_argnums=0)
     def output_and_gradients(kernel):
-        output, backward = jax.vjp(functools.partial(kernel(positions), 0), queries, keys, values)
-        return jnp.stack([output, *backward(values)])
+        output, backward = jax.vjp(
+            functools.partial(kernel(positions, causal=causal), 0), queries, keys[:, :1], values[:, :1]
+        )
+        return jnp.concatenate([output, *backward(values)], axis=1)
 
     splash = functools.partial(fused_attention.on_tpu, longest=128, interpret=True)
     np.testing.assert_allclose(output_and_gradients(splash), output_and_gradients(attention.within_examples), atol=1e-4)

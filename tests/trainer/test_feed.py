@@ -12,6 +12,7 @@ from trainer.config import ModelConfig
 from trainer.models.tokenizer import Tokenizer
 from trainer.sampling import Draw
 from trainer.secret import Secret
+from trainer.tasks import Text
 
 
 @pytest.mark.parametrize(("window", "starts"), [("random", range(6)), ("start", [0])])
@@ -19,7 +20,9 @@ def test_a_long_example_gives_a_window(tmp_path, base, window, starts):
     text, tokenizer = " ".join(tiny.WORDS[:8]), Tokenizer(UPath(base))
     split = open_dataset(tiny.write_users(tmp_path / "data", {"one": [text]})).split("train")
     config = ModelConfig(name="any", sequence_length=4, window=window)
-    units = [feed.read_units(split, [Draw(0, (0,))], tokenizer, config, Secret.from_seed(0), n) for n in range(80)]
+    units = [
+        feed.read_units(split, [Draw(0, (0,))], Text(tokenizer, 4), config, Secret.from_seed(0), n) for n in range(80)
+    ]
     whole = [tokenizer.begin, *range(8), tokenizer.end]
     assert {tuple(unit[0][0]) for unit in units} == {tuple(whole[start : start + 5]) for start in starts}
 

@@ -12,6 +12,7 @@ from upath import UPath
 
 import usertune
 from tests import tiny
+from trainer import decoding
 from trainer.errors import TrainingError
 from trainer.models.locate import MODEL_FILES, locate
 from trainer.models.network import Network
@@ -108,6 +109,19 @@ def test_greedy_generation_equals_transformers(base, prompt):
     expected = load(base).generate(**start, max_new_tokens=9, do_sample=False)[0].tolist()
     words = [tiny.VOCABULARY[token] for token in expected[1:] if token != tokenizer.eos_token_id]
     assert usertune.generate(base, prompt, max_new_tokens=9)["texts"] == [" ".join(words)]
+
+
+@pytest.mark.parametrize(("family", "beams"), [("gpt2", 3), ("llama", 1), ("llama", 4)])
+def test_a_batch_of_beam_searches_equals_transformers(families, monkeypatch, family, beams):
+    folder, rng = families[family][0].partition("=")[2], np.random.default_rng(0)
+    prompts = [rng.integers(0, 29, rng.integers(1, 11)) for _ in range(13)]
+    monkeypatch.setattr(decoding, "_BEAMS_AT_ONCE_ON_CPUS", 5 * beams)
+    stops, theirs = [3, 12, 20, 31], load(folder)
+    answers = decoding.decode(read_model(UPath(folder)), prompts, decoding.Search(9, stops, beams))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        whole = theirs.generate(torch.tensor(prompt[None]), max_new_tokens=9, num_beams=beams, eos_token_id=stops)
+        assert answer == [token for token in whole[0, len(prompt) :].tolist() if token not in stops]
+    assert min(map(len, answers)) < max(map(len, answers)) == 9
 
 
 def test_sampling_follows_its_seed_and_stops_at_the_last_position(base):

@@ -16,6 +16,7 @@ from upath import UPath
 
 import usertune
 from tests import tiny
+from tests.trainer import combinations
 from tests.trainer.interruption import interrupt
 from trainer import checkpoints, claim
 from trainer.errors import TrainingError
@@ -77,6 +78,23 @@ def test_every_kind_of_run_resumes_exactly(tmp_path, config, overrides):
     assert_same_weights(tmp_path / "resumed", tmp_path / "straight")
 
 
+@pytest.mark.parametrize("combination", combinations.ALL)
+def test_every_method_resumes_exactly(tmp_path, config, families, combination):
+    overrides = *combinations.resolved(combination, families), "privacy.seed=1"
+    usertune.train(config, *overrides, out=interrupt(config, *overrides, out=tmp_path / "resumed"))
+    usertune.train(config, *overrides, out=tmp_path / "straight")
+    assert_same_weights(tmp_path / "resumed", tmp_path / "straight")
+    resumed, straight = (
+        [
+            json.loads(line)["clip_norm"]
+            for path in sorted(tmp_path.glob(f"{run}/private/metrics/*"))
+            for line in path.open()
+        ]
+        for run in ("resumed", "straight")
+    )
+    assert resumed == straight
+
+
 def test_a_resume_may_change_the_execution(tmp_path, config):
     run = interrupt(config, "privacy.seed=1", out=tmp_path / "resumed")
     usertune.train(config, "privacy.seed=1", "execution.mesh={data: 2, fsdp: 4}", out=run)
@@ -97,6 +115,8 @@ def test_a_resume_may_change_nothing_else(tmp_path, config, base):
         "training.learning_rate=0.5": "`training.learning_rate`",
         "privacy.noise_multiplier=2": "`privacy.noise_multiplier`",
         "privacy.seed=0": "`privacy.seed`",
+        "privacy.selection=longest": "`privacy.selection`",
+        "privacy.clipping=adaptive": "`privacy.clipping`",
         "model.window=start": "`model.window`",
         f"data={other_data}": "not the dataset",
         f"model.name={other_model}": "not the model",

@@ -9,6 +9,7 @@ from scipy import stats
 
 from pipelines.dataset import open_dataset
 from tests import tiny
+from tests.trainer import combinations
 from tests.trainer.harness import Harness
 
 ULS = ("privacy.group_size=3",)
@@ -24,20 +25,38 @@ VARIANTS = {
     "uls-lora": ULS + LORA,
     "els-lora": ELS + LORA,
 }
-variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+variants = pytest.mark.parametrize(
+    "variant", [*(pytest.param(one, id=name) for name, one in VARIANTS.items()), *combinations.ALL], indirect=True
+)
 # The sum is read back from float32 weights.
 ROUNDING = 2e-5
+
+
+@pytest.fixture
+def variant(request, families):
+    return combinations.resolved(request.param, families)
+
+
+def blocks_of(gradient, per_layer):
+    layers = itertools.groupby(sorted(gradient), lambda name: name.rpartition(".")[0] if per_layer else "")
+    return [tiny.flat({name: gradient[name] for name in names}) for _, names in layers]
 
 
 @variants
 def test_the_clipped_sum_equals_a_plain_loop_over_units(config, variant):
     probe = Harness(config, *variant)
     units = probe.draw()
-    gradients = list(probe.reference_gradients(units))
-    norms = np.linalg.norm(gradients, axis=1)
+    probe.noised_sum([])
+    per_layer = probe.job.config.privacy.clipping == "per_layer"
+    gradients = [blocks_of(gradient, per_layer) for gradient in probe.named_reference_gradients(units)]
+    assert (len(gradients[0]) > 1) == per_layer
+    norms = np.array([max(map(np.linalg.norm, blocks)) for blocks in gradients])
     clip_norm = float(np.mean(np.sort(norms)[len(norms) // 2 :][:2]))
     harness = Harness(config, *variant, f"privacy.clip_norm={clip_norm}")
-    expected = sum(gradient / max(norm, clip_norm) for gradient, norm in zip(gradients, norms, strict=True))
+    expected = sum(
+        np.concatenate([block / max(np.linalg.norm(block), clip_norm) for block in blocks]) / np.sqrt(len(blocks))
+        for blocks in gradients
+    )
     np.testing.assert_allclose(harness.total(units), expected, atol=ROUNDING)
     assert 0 < harness.tally.clipped == np.sum(norms > clip_norm) < len(units) == harness.tally.units
 
@@ -64,10 +83,14 @@ def newcomers():
 def test_one_user_moves_the_sum_by_at_most_their_share(tmp_path, config, variant, dtype):
     harness = Harness(config, *variant, "privacy.clip_norm=1e-3", f"execution.dtype={dtype}", rate=1.0)
     others = tiny.people(7)
-    without = harness.draw(dataset=open_dataset(tiny.write_users(tmp_path / "without", others)))
+
+    def draw(name, users):
+        return harness.draw(dataset=open_dataset(tiny.write_users(tmp_path / name, users, form=tiny.for_every_task)))
+
+    without = draw("without", others)
     before = harness.total(without)
     for name, texts in newcomers().items():
-        units = harness.draw(dataset=open_dataset(tiny.write_users(tmp_path / name, others | {name: texts})))
+        units = draw(name, others | {name: texts})
         share = len(units) - len(without)
         assert share == (1 if harness.mechanism.method == "uls" else min(3, len(texts)))
         moved = np.linalg.norm(harness.total(units) - before)
@@ -85,7 +108,9 @@ def test_a_long_newcomer_does_not_change_how_the_others_are_rounded(config):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@variants
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS.values(), (*ULS, *LORA, "privacy.clipping=per_layer")], ids=[*VARIANTS, "per-layer"]
+)
 def test_a_unit_with_no_finite_gradient_contributes_nothing(config, variant, poison):
     harness = Harness(config, *variant)
     # Only examples of more than 12 tokens reach the poisoned position.
@@ -114,6 +139,9 @@ def test_one_and_eight_devices_give_the_same_update(config, variant, mesh):
     units = [unit for step in range(3) for unit in one.draw(step)]
     np.testing.assert_allclose(tiny.flat(eight.noised_sum(units)), tiny.flat(one.noised_sum(units)), atol=ROUNDING)
     assert eight.tally.units == len(units)
+    np.testing.assert_allclose(eight.state.clip_norm, one.state.clip_norm, rtol=1e-6)
+    if one.carriers:
+        np.testing.assert_allclose(tiny.flat(eight.state.weights), tiny.flat(one.state.weights), atol=1e-3)
 
 
 @pytest.mark.parametrize("mesh", ["{data: 1}", *MESHES.values()])

@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from trainer.models.attention import visible_within_examples
+from trainer.models.attention import visible_in_row
 from trainer.models.layers import Attend
 
 _TPU_BLOCK = 128
 
 
-def on_gpu(positions_S: jax.Array) -> Attend:
+def on_gpu(positions_S: jax.Array, causal: bool = True) -> Attend:
     """cuDNN's kernel. It takes bfloat16, on Ampere or later."""
-    visible_SxS = visible_within_examples(positions_S)
+    visible_SxS = visible_in_row(positions_S, causal)
 
     def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(queries, keys, values, mask=visible_SxS[None], implementation="cudnn")
@@ -19,13 +19,14 @@ def on_gpu(positions_S: jax.Array) -> Attend:
     return attend
 
 
-def on_tpu(positions_S: jax.Array, longest: int, interpret: bool = False) -> Attend:
+def on_tpu(positions_S: jax.Array, longest: int, causal: bool = True, interpret: bool = False) -> Attend:
     """Splash attention, which skips the blocks further apart than the `longest` example."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     length, spare = positions_S.size, -positions_S.size % _TPU_BLOCK
     examples = jnp.cumsum(jnp.pad(positions_S, (0, spare)) == 0, dtype=jnp.int32)
-    band = splash.LocalMask((examples.size, examples.size), window_size=(longest - 1, 0), offset=0)
+    window = longest - 1, 0 if causal else longest - 1
+    band = splash.LocalMask((examples.size, examples.size), window_size=window, offset=0)
 
     def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         _, heads, width = queries.shape

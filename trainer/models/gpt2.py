@@ -1,4 +1,4 @@
-"""GPT-2. Attribute names follow transformers, so that a parameter's path is its name in a checkpoint."""
+"""GPT-2, in all its sizes."""
 
 import functools
 from typing import Any, Literal, Self
@@ -6,17 +6,17 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from trainer.models.layers import Attend, Embedding, LayerNorm, Linear, recomputed, through_blocks
+from trainer.models import family
+from trainer.models.layers import DEVIATION, Attend, Embedding, LayerNorm, Linear, Stacking, recomputed, through_blocks
 
-_DEVIATION = 0.02
 
-
-class Architecture(BaseModel):
-    """The part of config.json that decides the computation. A variant that we do not compute is refused."""
-
-    model_config = ConfigDict(frozen=True)
+class Architecture(family.Architecture):
+    TRANSFORMERS_CLASS = "GPT2LMHeadModel"
+    PREFIX = "transformer."
+    LORA_TARGETS = ("c_attn",)
+    BLOCK_OUTPUTS = ("c_proj",)
 
     model_type: Literal["gpt2"] = "gpt2"
     vocab_size: PositiveInt = 50257
@@ -38,19 +38,23 @@ class Architecture(BaseModel):
             raise ValueError("n_embd is not a multiple of n_head")
         return self
 
-    def for_transformers(self) -> dict[str, Any]:
-        return {"architectures": ["GPT2LMHeadModel"], "dtype": "float32", **self.model_dump()}
+    @property
+    def sizes(self) -> family.Sizes:
+        return family.Sizes(self.n_layer, self.n_embd, self.n_head, self.n_positions)
+
+    def build(self) -> "Gpt2":
+        return Gpt2(self)
 
 
 def _residual_deviation(architecture: Architecture) -> float:
-    return _DEVIATION / (2 * architecture.n_layer) ** 0.5
+    return DEVIATION / (2 * architecture.n_layer) ** 0.5
 
 
 class Attention(nnx.Module):
     def __init__(self, architecture: Architecture, layer: int) -> None:
         width = architecture.n_embd
-        self.c_attn = Linear(width, 3 * width, _DEVIATION)
-        self.c_proj = Linear(width, width, _residual_deviation(architecture))
+        self.c_attn = Linear(width, 3 * width, inputs_first=True)
+        self.c_proj = Linear(width, width, _residual_deviation(architecture), inputs_first=True)
         self.heads, self.layer = architecture.n_head, layer
 
     def __call__(self, x_SxD: jax.Array, attend: Attend) -> jax.Array:
@@ -63,8 +67,8 @@ class FeedForward(nnx.Module):
     def __init__(self, architecture: Architecture) -> None:
         width = architecture.n_embd
         inner = architecture.n_inner or 4 * width
-        self.c_fc = Linear(width, inner, _DEVIATION)
-        self.c_proj = Linear(inner, width, _residual_deviation(architecture))
+        self.c_fc = Linear(width, inner, inputs_first=True)
+        self.c_proj = Linear(inner, width, _residual_deviation(architecture), inputs_first=True)
         self.approximate = architecture.activation_function != "gelu"
 
     def __call__(self, x_SxD: jax.Array) -> jax.Array:
@@ -83,25 +87,17 @@ class Block(nnx.Module):
         return x_SxD + self.mlp(self.ln_2(x_SxD))
 
 
-class Decoder(nnx.Module):
-    CHECKPOINT_PREFIX = "transformer."
-    LORA_TARGETS = ("c_attn",)
-
+class Gpt2(family.Transformer):
     def __init__(self, architecture: Architecture) -> None:
-        self.wte = Embedding(architecture.vocab_size, architecture.n_embd, _DEVIATION, tied=True)
-        self.wpe = Embedding(architecture.n_positions, architecture.n_embd, _DEVIATION / 2)
+        self.wte = Embedding(architecture.vocab_size, architecture.n_embd, DEVIATION, tied=True)
+        self.wpe = Embedding(architecture.n_positions, architecture.n_embd, DEVIATION / 2)
         self.h = nnx.List([Block(architecture, layer) for layer in range(architecture.n_layer)])
         self.ln_f = LayerNorm(architecture.n_embd, architecture.layer_norm_epsilon)
 
-    def __call__(
-        self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, remat: bool = False, scan: bool = False
-    ) -> jax.Array:
+    def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
         x_SxD = self.wte(tokens_S) + self.wpe(positions_S)
-        return self.ln_f(through_blocks(list(self.h), x_SxD, attend, remat, scan))
+        return self.ln_f(through_blocks(list(self.h), x_SxD, attend, stacking))
 
     @property
     def output_table(self) -> Any:
         return self.wte.weight.get_value()
-
-    def logits(self, x_SxD: jax.Array) -> jax.Array:
-        return (x_SxD @ self.output_table.T).astype(jnp.float32)

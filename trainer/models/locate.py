@@ -7,7 +7,10 @@ from upath import UPath
 from trainer.errors import TrainingError
 from trainer.files import is_local
 
-TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "privacy.json"]
+TOKENIZER_FILES = [
+    *("tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "privacy.json"),
+]
 MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.safetensors.index.json"]
 
 

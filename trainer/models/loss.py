@@ -22,11 +22,11 @@ def output_loss(table: Any, x_SxD: jax.Array, targets_S: jax.Array, weights_S: j
 
 
 def _loss(table: Any, x_SxD: jax.Array, targets_S: jax.Array, weights_S: jax.Array) -> jax.Array:
-    return jnp.sum(weights_S * _cross_entropy(taps.apply("score", table, x_SxD).astype(jnp.float32), targets_S))
+    return jnp.sum(weights_S * cross_entropy(taps.apply("score", table, x_SxD).astype(jnp.float32), targets_S))
 
 
 @jax.custom_vjp
-def _cross_entropy(logits_SxV: jax.Array, targets_S: jax.Array) -> jax.Array:
+def cross_entropy(logits_SxV: jax.Array, targets_S: jax.Array) -> jax.Array:
     """Its own backward pass goes over the logits once, where autodiff would go three times."""
     return _cross_entropy_forward(logits_SxV, targets_S)[0]
 
@@ -43,7 +43,7 @@ def _cross_entropy_backward(kept: Any, scale_S: jax.Array) -> tuple[jax.Array, N
     return (jnp.exp(logits_SxV - normaliser_S[:, None]) - wanted_SxV) * scale_S[:, None], None
 
 
-_cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
+cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
 @jax.custom_vjp

@@ -1,4 +1,4 @@
-"""A decoder's structure, apart from its weights, which travel as a flat dict by name."""
+"""A model's structure, apart from its weights, which travel as a flat dict by name."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -9,18 +9,18 @@ import numpy as np
 from flax import nnx
 
 from trainer.config import TuningConfig
-from trainer.models import lora
 from trainer.models.attention import within_examples
-from trainer.models.gpt2 import Architecture, Decoder
-from trainer.models.layers import Attend
-from trainer.models.loss import output_loss
+from trainer.models.family import CLASSIFIER, Architecture, Transformer
+from trainer.models.layers import Attend, Stacking
 from trainer.models.taps import Use
+from trainer.models.tuning import method_for
+from trainer.models.tuning.adapters import add_adapters
 
 Weights = dict[str, Any]
 
 
 class Rows(NamedTuple):
-    """Packed examples: the last axis runs along a row. Padding has weight 0."""
+    """Packed examples: the last axis runs along a row. Padding, and tokens that are only given, have weight 0."""
 
     tokens: Any
     positions: Any
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 class Tactics(NamedTuple):
     """Ways to compute the same loss."""
 
-    attention: Callable[[jax.Array], Attend] = within_examples
+    attention: Callable[..., Attend] = within_examples
     remat: bool = False
     scan: bool = False
     logit_chunks: int = 1
@@ -41,22 +41,32 @@ _PLAIN = Tactics()
 
 
 class Network:
+    """The loss takes the `trainable_names` and the `frozen_names`. The optimizer updates the `kept_names`, which
+    are the trainable ones under every method but RGP."""
+
     def __init__(self, architecture: Architecture, tuning: TuningConfig | None = None) -> None:
-        self.architecture = architecture
-        decoder = Decoder(architecture)
-        self.base_names = tuple(_by_name(decoder))
-        if tuning and tuning.method == "lora":
-            lora.attach(decoder, tuning)
-        self._parameters = _by_name(decoder)
-        self._graph = nnx.graphdef(decoder)
+        self.architecture, self.method = architecture, method_for(architecture, tuning or TuningConfig())
+        model = architecture.build()
+        if architecture.adapter_bottleneck:
+            add_adapters(model, architecture, architecture.adapter_bottleneck)
+        self.base_names = tuple(_by_name(model))
+        self.method.attach(model)
+        self._graph, self._slots = nnx.graphdef(model), _by_name(model)
+        self._parameters = self.method.parameters({name: slot for name, (_, slot) in self._slots.items()})
         self.shapes: dict[str, tuple[int, ...]] = {
-            name: parameter.get_value().shape for name, (_, parameter) in self._parameters.items()
+            name: one.get_value().shape for name, one in self._parameters.items()
         }
-        self.uses: dict[str, tuple[Use, ...]] = {
-            name: parameter.uses for name, (_, parameter) in self._parameters.items()
-        }
-        self.added_names = tuple(name for name in self.shapes if name not in self.base_names)
-        self.trainable_names = self.added_names or self.base_names
+        self.uses: dict[str, tuple[Use, ...]] = {name: one.uses for name, one in self._parameters.items()}
+        self.added_names = self._without(self.base_names)
+        self.trainable_names = tuple(
+            name for name in self.shapes if name.startswith(CLASSIFIER) or self.method.trains(name)
+        )
+        self.kept_names = self.method.kept(self.trainable_names)
+        self.frozen_names = self._without([*self.trainable_names, *self.kept_names])
+
+    def _without(self, names: Iterable[str]) -> tuple[str, ...]:
+        left_out = set(names)
+        return tuple(name for name in self.shapes if name not in left_out)
 
     def count(self, names: Iterable[str]) -> int:
         return sum(int(np.prod(self.shapes[name])) for name in names)
@@ -65,27 +75,39 @@ class Network:
         """First values. They are public, and the same on every host and mesh."""
         weights = {}
         for name in names:
-            parameter = self._parameters[name][1]
+            parameter = self._parameters[name]
             generator = np.random.default_rng([seed, *hashlib.sha256(name.encode()).digest()])
             standard = generator.standard_normal(self.shapes[name], np.float32)
             weights[name] = parameter.mean + parameter.deviation * standard
         return weights
 
-    def bind(self, weights: Mapping[str, Any]) -> Decoder:
-        flat = [(path, nnx.Param(weights[name])) for name, (path, _) in self._parameters.items()]
+    def parted(self, weights: Weights) -> tuple[Weights, Weights]:
+        """The trainable weights, and the frozen ones."""
+        trainable = {name: weights[name] for name in self.trainable_names}
+        return trainable, {name: weights[name] for name in self.frozen_names}
+
+    def bind(self, weights: Mapping[str, Any]) -> Transformer:
+        filled = self.method.fill(weights)
+        flat = [(path, nnx.Param(filled[name])) for name, (path, _) in self._slots.items()]
         return nnx.merge(self._graph, nnx.from_flat_state(flat))
 
-    def logits(self, weights: Weights, tokens_S: jax.Array, positions_S: jax.Array) -> jax.Array:
-        decoder = self.bind(weights)
-        return decoder.logits(decoder(tokens_S, positions_S, within_examples(positions_S)))
+    def logits(
+        self, weights: Weights, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics = _PLAIN
+    ) -> jax.Array:
+        model = self.bind(weights)
+        return model.logits(self._hidden(model, tokens_S, positions_S, tactics))
 
     def row_loss(self, weights: Weights, row: Rows, tactics: Tactics = _PLAIN) -> jax.Array:
         """The weighted sum of one row's cross-entropies."""
-        decoder = self.bind(weights)
-        x_SxD = decoder(row.tokens, row.positions, tactics.attention(row.positions), tactics.remat, tactics.scan)
-        return output_loss(decoder.output_table, x_SxD, row.targets, row.weights, tactics.logit_chunks)
+        model = self.bind(weights)
+        x_SxD = self._hidden(model, row.tokens, row.positions, tactics)
+        return model.loss(x_SxD, row.targets, row.weights, tactics.logit_chunks)
+
+    def _hidden(self, model: Transformer, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics) -> jax.Array:
+        attend = tactics.attention(positions_S, causal=not self.architecture.labels)
+        return model(tokens_S, positions_S, attend, Stacking(tactics.remat, tactics.scan))
 
 
-def _by_name(decoder: Decoder) -> dict[str, tuple[Any, Any]]:
-    flat = nnx.to_flat_state(nnx.state(decoder))
+def _by_name(model: Transformer) -> dict[str, tuple[Any, Any]]:
+    flat = nnx.to_flat_state(nnx.state(model))
     return {".".join(map(str, path)): (path, parameter) for path, parameter in flat}

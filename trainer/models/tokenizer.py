@@ -1,8 +1,10 @@
 """Text to tokens and back, without importing transformers."""
 
+import copy
+import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -12,6 +14,11 @@ from trainer.errors import TrainingError
 from trainer.files import read_json
 
 _GPT2_BOUNDARY = "<|endoftext|>"
+# GPT-2 and RoBERTa leave theirs undeclared.
+_USUAL_MARKERS = (
+    {"eos_token": _GPT2_BOUNDARY},
+    {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+)
 # What the vocabulary's corpus took from private data, which every model that uses it must disclose.
 _NOT_COVERED = "usertune_not_covered"
 _PROBE = "Tokenizers  differ:\tCASE, café, ﬁ, 你好, 12345, they're\r\n unbelievably_joinedWords!?"
@@ -23,30 +30,50 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         declared = _declarations(folder)
-        self._special = _special_tokens(folder, declared, self._backend)
+        self.markers = _special_tokens(folder, declared, self._backend)
+        self.chat_template = _chat_template(folder, declared)
         self.not_covered = [str(sentence) for sentence in declared.get(_NOT_COVERED, ())]
         self._definition = self._backend.to_str()
         # A user who types a marker has written text, not the marker.
         self._backend.encode_special_tokens = True
         ids: dict[str, int] = self._backend.get_vocab()
-        self.begin, self.end = ids[self._special["bos_token"]], ids[self._special["eos_token"]]
+        self.begin, self.end = ids[self.markers["bos_token"]], ids[self.markers["eos_token"]]
         self.size = max(ids.values()) + 1
+        self.marker_ids = {
+            number for number, token in self._backend.get_added_tokens_decoder().items() if token.special
+        }
+
+    def with_chat_template(self, template: str) -> Self:
+        twin = copy.copy(self)
+        twin.chat_template = template
+        return twin
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens between the begin and end markers."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array([self.begin, *encoding.ids, self.end], np.int32) for encoding in encodings]
 
+    def encode_with_markers(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        """For a template's text, in which a marker is one. It adds none."""
+        return self._reader_of_markers.encode_batch(list(texts), add_special_tokens=False)
+
+    @functools.cached_property
+    def _reader_of_markers(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self._definition)
+        backend.post_processor = None  # It would trim the offsets.
+        return backend
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(list(tokens))
 
     def behaviour(self) -> list[Any]:
         """Tells tokenizers apart, whatever the spelling of their files."""
-        return [sorted(self._backend.get_vocab().items()), self.encode([_PROBE])[0].tolist()]
+        return [sorted(self._backend.get_vocab().items()), self.encode([_PROBE])[0].tolist(), self.chat_template]
 
     def files(self) -> dict[str, bytes]:
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special}
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.markers}
         config |= {"model_input_names": ["input_ids", "attention_mask"]}
+        config |= {"chat_template": self.chat_template} if self.chat_template else {}
         config |= {_NOT_COVERED: self.not_covered} if self.not_covered else {}
         return {
             "tokenizer.json": self._definition.encode(),
@@ -78,13 +105,23 @@ def _declarations(folder: UPath) -> dict[str, Any]:
     return declared
 
 
+def _chat_template(folder: UPath, declared: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").is_file():
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    if isinstance(template := declared.get("chat_template"), list):
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template
+
+
 def _special_tokens(folder: UPath, declared: dict[str, Any], backend: tokenizers.Tokenizer) -> dict[str, Any]:
     special = {
         role: token["content"] if isinstance(token, dict) else token
         for role in ("bos_token", "eos_token", "unk_token", "pad_token")
         if (token := declared.get(role))
     }
-    special.setdefault("eos_token", _GPT2_BOUNDARY)
+    if "eos_token" not in special:
+        known = (usual for usual in _USUAL_MARKERS if backend.token_to_id(usual["eos_token"]) is not None)
+        special = next(known, _USUAL_MARKERS[0]) | special
     special.setdefault("bos_token", special["eos_token"])
     for role in ("bos_token", "eos_token"):
         if backend.token_to_id(special[role]) is None:

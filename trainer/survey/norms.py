@@ -12,12 +12,14 @@ from tqdm import tqdm
 from pipelines.dataset import Split
 from trainer import batching, feed, tactics
 from trainer.batching import Shape, Unit
+from trainer.clipping import Clip
 from trainer.config import Config
 from trainer.gradients import clip_units
 from trainer.models.network import Network, Rows, Weights
 from trainer.models.storage import Model
 from trainer.sampling import Draw, shuffled_examples
 from trainer.secret import Secret
+from trainer.tasks import task_for
 
 log = logging.getLogger("usertune")
 
@@ -31,7 +33,7 @@ def user_norms(
     """[group sizes, users]. A smaller group is part of each larger one, so that their ratio is steady."""
     largest = max(group_sizes)
     draws = [Draw(user, tuple(shuffled_examples(split, user, secret, "survey")[:largest].tolist())) for user in users]
-    groups = feed.read_units(split, draws, model.tokenizer, config.model, secret, 0)
+    groups = feed.read_units(split, draws, task_for(config, model.tokenizer), config.model, secret, 0)
     wanted = [[(user, min(size, len(group))) for user, group in enumerate(groups)] for size in group_sizes]
     distinct = sorted({prefix for row in wanted for prefix in row})
     norms = unit_norms([groups[user][:count] for user, count in distinct], largest, model, config)
@@ -42,15 +44,16 @@ def user_norms(
 def unit_norms(units: Sequence[Unit], group_size: int, model: Model, config: Config) -> np.ndarray:
     """Each depends on its unit alone, down to the rounding, since its own length decides its shape."""
     network, length, device = Network(model.architecture, config.tuning), config.model.sequence_length, jax.devices()[0]
-    frozen = jax.device_put(model.weights | network.initial(network.added_names, config.training.init_seed))
-    trainable = {name: frozen.pop(name) for name in network.trainable_names}
+    weights = jax.device_put(model.weights | network.initial(network.added_names, config.training.init_seed))
+    trainable, frozen = network.parted(weights | jax.jit(network.method.for_step)(weights, np.int32(0)))
 
     @functools.partial(jax.jit, static_argnums=0)
     def norms_of(shape: Shape, trainable: Weights, frozen: Weights, rows: Rows) -> jax.Array:
         def loss(weights: Weights, row: Rows) -> jax.Array:
             return network.row_loss(frozen | weights, row, tactics.tactics_for(network, config, shape, device))
 
-        return clip_units(loss, trainable, rows, 1.0, tactics.ghosts_for(network, config, shape, device))[1].norms_U
+        ghosts = tactics.ghosts_for(network, config, shape, device)
+        return clip_units(loss, trainable, rows, Clip(1.0), ghosts)[1].norms_U
 
     microbatch_size = config.execution.microbatch_size or max(1, _TOKENS_AT_ONCE // length)
     shapes = batching.shapes_for(length, group_size, microbatch_size, _BUCKETS)

@@ -17,10 +17,13 @@ from pipelines.dataset import Dataset, open_dataset
 from trainer import allocator, devices
 from trainer.config import Config, PlanningCharge, PlanningConfig
 from trainer.errors import TrainingError
-from trainer.models.storage import Model, starting_point
+from trainer.models.starting import starting_point
+from trainer.models.storage import Model
+from trainer.plan import check_level
 from trainer.secret import Secret
 from trainer.survey import measure
 from trainer.survey.norms import user_norms
+from trainer.tasks import task_for
 from trainer.verification import ancestry
 
 log = logging.getLogger("usertune")
@@ -66,7 +69,9 @@ def surveyed(
     split = dataset.split("train")
     if dataset.unit is None or split.users < 2:
         raise TrainingError(f"{data} has no training users to plan for. Prepare it with --user-field.")
-    model, location = starting_point(config.model, config.training.init_seed)
+    check_level(config, dataset, data)
+    model, location = starting_point(config)
+    task_for(config, model.tokenizer).check(split, data)
     ancestor = ancestry(location) if config.model.name else None
     earlier = tuple(charge.id for charge in (ancestor.charges if ancestor else ()) if charge.kind != "public")
     record = record.owing(PlanningConfig(after=earlier))
@@ -116,6 +121,6 @@ def surveyed(
 
 def _subject(dataset: Dataset, model: Model, config: Config) -> str:
     settings = config.model_dump(
-        include={"model": {"sequence_length", "window"}, "tuning": True}, exclude_defaults=True
+        include={"model": {"sequence_length", "window"}, "task": True, "tuning": True}, exclude_defaults=True
     )
     return hashlib.sha256(json.dumps([dataset.fingerprint, model.digest(), settings]).encode()).hexdigest()

@@ -55,8 +55,12 @@ def _show(result: Result) -> str:
     facts, cost = result["facts"], result["planning_epsilon"]
     norms = ", ".join(f"{size}: {norm:.3g}" for size, norm in facts["norms"].items())
     lines = [
-        f"From {_READINGS[result['reading']]}: {facts['users']:,} users, with a median of "
-        f"{facts['median_examples']:,} examples.",
+        f"From {_READINGS[result['reading']]}: {facts['users']:,} "
+        + (
+            "examples, each protected alone. That is not a guarantee for users."
+            if result["level"] == "example"
+            else f"users, with a median of {facts['median_examples']:,} examples."
+        ),
         *([] if result["reading"] == "counts" else [f"Gradient norm by group size: {norms}."]),
         f"ε = {result['epsilon']:g} at δ = {round_up(result['delta']):g}. Planning has spent {round_up(cost):g}.",
         "",
@@ -69,8 +73,8 @@ def _show(result: Result) -> str:
     for name, other in result["what_if"].items():
         best = other[other["recommended"]]
         lines.append(
-            f"With {name.replace('_', ' ')}: {other['recommended'].upper()}, G = {best['group_size']}, "
-            f"{_size(best):,} a step, and {best['expected_noise'] / noise:.0%} of the noise."
+            f"With {name.replace('_', ' ').replace('user', result['level'])}: {other['recommended'].upper()}, "
+            f"G = {best['group_size']}, {_size(best):,} a step, and {best['expected_noise'] / noise:.0%} of the noise."
         )
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     return "\n".join(

@@ -1,4 +1,4 @@
-"""train, spent, compile, evaluate, generate and verify."""
+"""train, spent, compile and verify."""
 
 import argparse
 import re
@@ -29,20 +29,6 @@ def register(add: Add) -> None:
     compiler.add_argument("overrides", nargs="*", metavar="key=value", help="such as execution.mesh.fsdp=4")
     compiler.add_argument("--topology", required=True, help="a generation and its chips, such as v3:4x4 or v5e:8x8")
 
-    evaluate = add("evaluate", "score a run and its starting model on held-out data", _evaluate, _show_scores)
-    evaluate.add_argument("path", metavar="RUN")
-    evaluate.add_argument("--split", choices=("train", "validation", "test"), default="validation")
-    evaluate.add_argument("--data", metavar="DIR", help="another dataset than the run's own")
-    evaluate.add_argument("--max-examples", type=int, metavar="N", help="default 2,000; 0 scores them all")
-
-    generate = add("generate", "continue a prompt", _generate, _show_texts)
-    generate.add_argument("path", metavar="RUN", help="a run, a release or a hub name")
-    generate.add_argument("--prompt", default="")
-    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N")
-    generate.add_argument("--temperature", type=float, default=0.0, help="default 0: the likeliest tokens")
-    generate.add_argument("--samples", type=int, default=1, metavar="N")
-    generate.add_argument("--seed", type=int)
-
     verify = add("verify", "recompute ε and check the files' hashes; add up several runs", _verify, _show_proof)
     verify.add_argument("paths", nargs="+", metavar="RUN", help="a run or its release")
 
@@ -64,20 +50,11 @@ def _compile(args: argparse.Namespace) -> Result:
     return compile_step(config, args.topology)
 
 
-def _evaluate(args: argparse.Namespace) -> Result:
-    return api.evaluate(args.path, split=args.split, data=args.data, max_examples=args.max_examples)
-
-
-def _generate(args: argparse.Namespace) -> Result:
-    options = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "samples", "seed")}
-    return api.generate(args.path, args.prompt, **options)
-
-
 def _verify(args: argparse.Namespace) -> Result:
     return api.verify(*args.paths, *args.passthrough)
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -87,7 +64,9 @@ def guarantee_of(result: Result) -> str:
     if not result["guarantee"]:
         return f"No guarantee. {' '.join(result['why_no_guarantee'])}"
     epsilon, delta = round_up(result["epsilon"]), round_up(result["delta"])
-    return f"ε = {epsilon:g}, δ = {delta:g} for each user ({_inert(result['unit'])})."
+    if result["level"] == "example":
+        return f"ε = {epsilon:g}, δ = {delta:g} for each single example. That is not a guarantee for users."
+    return f"ε = {epsilon:g}, δ = {delta:g} for each user ({inert(result['unit'])})."
 
 
 def _show_training(result: Result) -> str:
@@ -110,20 +89,6 @@ def _show_memory(result: Result) -> str:
         f"The step {'fits' if result['fits'] else 'does not fit'}: it needs {needed:.2f} GiB on each device, "
         f"which has {capacity:g} ({result['bytes_per_chip'] / 2**30:.2f} GiB a chip). It was compiled, not run."
     )
-
-
-def _show_scores(result: Result) -> str:
-    return (
-        f"On {result['examples']:,} of {result['examples_in_split']:,} {result['split']} examples "
-        f"({result['tokens']:,} tokens):\n"
-        f"  starting model  loss {result['base_loss']:.4f}  perplexity {result['base_perplexity']:.2f}\n"
-        f"  release         loss {result['loss']:.4f}  perplexity {result['perplexity']:.2f}\n"
-        "Scores are outside the guarantee: keep them as private as the data."
-    )
-
-
-def _show_texts(result: Result) -> str:
-    return "\n---\n".join(map(_inert, result["texts"]))
 
 
 def _show_proof(result: Result) -> str:

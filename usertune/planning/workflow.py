@@ -24,7 +24,8 @@ _DEFAULT_CONFIG = {
     "tuning": {"method": "lora", "rank": 4},
     "training": {"optimizer": "adam", "learning_rate": 0.01},
 }
-_KEPT_PRIVACY_KEYS = ("seed", "population_factor")
+_KEPT_PRIVACY_KEYS = ("seed", "population_factor", "level")
+_UNPLANNED_KEYS = ("selection", "clipping", "noise_schedule")
 # A δ from the noisy count would itself be random, and the one stated would not be a bound.
 _DELTA_OF_A_PRIVATE_PLAN = 1e-6
 
@@ -54,6 +55,7 @@ def make_plan(
         "method": chosen.method,
         "config": str(file.path),
         "reading": options.reading,
+        "level": config.privacy.level,
         "epsilon": options.epsilon,
         "delta": comparison.delta,
         "planning_epsilon": record.spent.epsilon,
@@ -62,7 +64,7 @@ def make_plan(
             "ten_times_the_users": compare(facts.times(WHAT_IF_USERS), options, left, factor).described(),
             "four_times_the_compute": compare(facts, more_compute, left, factor).described(),
         },
-        "warnings": list(advice.warnings(record, options, facts, chosen, factor)),
+        "warnings": [*advice.warnings(record, options, facts, chosen, factor), *_left_out(source)],
     }
 
 
@@ -76,6 +78,15 @@ def _base(options: Options, source: ConfigSource, overrides: Sequence[str]) -> t
     privacy = settings["privacy"] if isinstance(settings.get("privacy"), dict) else {}
     settings["privacy"] = {key: privacy[key] for key in (*_KEPT_PRIVACY_KEYS, "delta", "planning") if key in privacy}
     return settings, load_config(settings, ["privacy.method=none", "privacy.batch_size=1"])
+
+
+def _left_out(source: ConfigSource | None) -> list[str]:
+    given = read_settings(source or {}).get("privacy")
+    return [
+        f"The plan is made without `privacy.{key}`, and leaves it out. You can set it when you train."
+        for key in _UNPLANNED_KEYS
+        if isinstance(given, dict) and key in given
+    ]
 
 
 def _facts(record: Record, options: Options, config: Config) -> tuple[Record, Facts]:

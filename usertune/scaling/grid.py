@@ -15,7 +15,7 @@ from trainer.config_file import ConfigSource, load_config, read_settings
 from trainer.errors import TrainingError
 from trainer.files import files_under, write_json
 from trainer.models.network import Network
-from trainer.models.storage import architecture_of
+from trainer.models.starting import architecture_of
 from trainer.run_folder import RunFolder
 from usertune.scaling.surface import FILE_NAME, Curves, left_out_errors
 
@@ -79,7 +79,7 @@ def _grid_in(settings: dict[str, Any]) -> Grid:
 
 
 def _size(config: Config) -> int:
-    network = Network(architecture_of(config.model))
+    network = Network(architecture_of(config))
     return network.count(network.base_names)
 
 

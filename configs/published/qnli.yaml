@@ -1,0 +1,7 @@
+# Yu et al. 2021: 50 epochs of 104,743 examples. Not run at full size; see docs/results.md.
+data: data/qnli
+model: {name: FacebookAI/roberta-base, sequence_length: 128}
+task: {kind: classification, labels: [entailment, not_entailment]}
+tuning: {method: lora, rank: 16}
+privacy: {method: els, level: example, epsilon: 6.7, delta: 1e-6, batch_size: 2000, clip_norm: 10}
+training: {steps: 2618, learning_rate: 0.001}

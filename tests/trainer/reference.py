@@ -1,0 +1,65 @@
+"""Each unit's gradient from transformers' own models, an example at a time, in float64.
+
+The tuning methods are written out again here from their definitions.
+"""
+
+import functools
+
+import numpy as np
+
+
+def gradients(job, weights, units):
+    import torch
+    import transformers
+
+    architecture, names = job.base.architecture, job.network.trainable_names
+    loader = getattr(transformers, architecture.TRANSFORMERS_CLASS)
+    model = loader.from_pretrained(job.config.model.name).double().eval()
+    if architecture.labels:
+        # The tiny vocabulary has no padding token, and uses that number for a word.
+        model.roberta.embeddings.word_embeddings.padding_idx = None
+    leaves = {name: torch.tensor(np.asarray(one, np.float64), requires_grad=True) for name, one in weights.items()}
+    for name, module in model.named_modules():
+        if any(leaf.startswith(f"{name.removeprefix(architecture.PREFIX)}.adapter.") for leaf in leaves):
+            module.register_forward_hook(functools.partial(_adapted, leaves, name.removeprefix(architecture.PREFIX)))
+    for unit in units:
+        tuned = {architecture.stored_name(name): _tuned(job, leaves, name) for name in job.base.weights}
+        forward = functools.partial(torch.func.functional_call, model, tuned)
+        loss = sum(_loss(forward, example, architecture.labels) for example in unit) / len(unit)
+        found = torch.autograd.grad(loss, [leaves[name] for name in names])
+        yield {name: gradient.numpy() for name, gradient in zip(names, found, strict=True)}
+
+
+def _loss(forward, example, labels):
+    import torch
+
+    inputs = torch.tensor([[token if token >= 0 else -token - 1 for token in example[:-1].tolist()]])
+    targets = torch.tensor([token if token >= 0 else -100 for token in example[1:].tolist()])
+    if labels:
+        logits = forward(inputs, {"position_ids": 2 + torch.arange(len(targets))[None]}).logits
+        return torch.nn.functional.cross_entropy(logits, targets[-1:])
+    return torch.nn.functional.cross_entropy(forward(inputs).logits[0], targets)
+
+
+def _tuned(job, leaves, name):
+    layer, tuning = name.removesuffix(".weight"), job.config.tuning
+    if f"{layer}.lora.down" in leaves:
+        update = leaves[f"{layer}.lora.down"] @ leaves[f"{layer}.lora.up"] * tuning.alpha / tuning.rank
+    elif f"{layer}.rgp.change" in leaves:
+        left, right, by_left, by_right = (leaves[f"{layer}.rgp.{part}"] for part in ("L", "R", "dL", "dR"))
+        update = leaves[f"{layer}.rgp.change"] - left @ right + (left + by_left) @ (right + by_right)
+    else:
+        return leaves[name]
+    return leaves[name] + (update if job.base.architecture.model_type == "gpt2" else update.T)
+
+
+def _adapted(leaves, layer, module, inputs, x):
+    import torch
+
+    def matrix(name):
+        if name in leaves:
+            return leaves[name]
+        factors = zip(leaves["compacter.rules"], leaves[f"{name}.left"], leaves[f"{name}.right"], strict=True)
+        return sum(torch.kron(rule, left @ right) for rule, left, right in factors)
+
+    return x + torch.nn.functional.gelu(x @ matrix(f"{layer}.adapter.down")) @ matrix(f"{layer}.adapter.up")

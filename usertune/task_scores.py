@@ -1,0 +1,28 @@
+"""Decodes with the trainer, and then takes the task's metrics from seqio and t5."""
+
+from typing import Any
+
+from pipelines.tasks import scoring
+from trainer.files import PathLike
+from trainer.generation import check_search
+from trainer.held_out import limit_from, open_held_out
+from trainer.prediction import predict
+
+
+def score(
+    run: PathLike, split: str, data: PathLike | None, max_examples: int | None, max_new_tokens: int, beams: int
+) -> dict[str, Any]:
+    check_search(max_new_tokens, beams)
+    limit = limit_from(max_examples)
+    scoring.require_scoring()
+    held_out = open_held_out(run, split, data)
+    predictions = predict(held_out, limit, max_new_tokens, beams)
+    path = held_out.keep("predictions", {"release": predictions.release, "base": predictions.base})
+    kind: Any = held_out.plan.config.task.kind
+    tuned, base = (
+        scoring.score(held_out.dataset.path, split, kind, one) for one in (predictions.release, predictions.base)
+    )
+    result: dict[str, Any] = tuned | {f"base_{name}": value for name, value in base.items()}
+    result |= {"split": split, "inputs": len(predictions.release), "inputs_in_split": predictions.inputs_in_split}
+    held_out.keep("scores", result | {"beams": beams, "max_new_tokens": max_new_tokens})
+    return result | {"predictions": path}
