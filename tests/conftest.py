@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 import pytest
@@ -7,7 +8,10 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("USERTUNE_TEST_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # The tests' models are tiny, so compiling takes longer than running.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        # Halves it again. XLA aborts on a flag that it no longer knows.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Otherwise Google's libraries ask the cloud metadata address.
 os.environ["NO_GCE_CHECK"] = "true"

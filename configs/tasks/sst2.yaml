@@ -3,5 +3,5 @@ data: data/sst2
 model: {name: FacebookAI/roberta-base, sequence_length: 64}
 task: {kind: classification, labels: [negative, positive]}
 tuning: {method: lora, rank: 4, alpha: 16}
-privacy: {method: els, level: example, epsilon: 8, delta: 1e-5, batch_size: 160, clip_norm: 0.1}
+privacy: {method: els, level: example, epsilon: 8, delta: 1e-5, batch_size: 160, clip_norm: 4}
 training: {steps: 100, learning_rate: 0.003, warmup_steps: 10, decay: linear}
