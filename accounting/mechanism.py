@@ -52,6 +52,8 @@ class Mechanism:
         self._check_count_noise()
 
     def _check_schedule(self) -> None:
+        if not isinstance(self.noise_schedule, tuple | list):
+            raise AccountingError(f"noise_schedule is {self.noise_schedule!r}: give a list of factors.")
         for factor in self.noise_schedule:
             check_positive("a factor of noise_schedule", factor)
         object.__setattr__(self, "noise_schedule", tuple(map(float, self.noise_schedule)))

@@ -28,8 +28,8 @@ def shared_compilations(tmp_path_factory, worker_id):
     session = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
     settings = {
         "jax_compilation_cache_dir": str(session / "compiled"),
-        # Only a bounded cache locks its files.
-        "jax_compilation_cache_max_size": 2**30,
+        # A bounded cache rereads its whole folder at each write. This one has no lock: a torn entry is compiled again.
+        "jax_compilation_cache_max_size": -1,
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in settings.items():

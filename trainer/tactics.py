@@ -49,7 +49,9 @@ def _attention(config: Config, device: Any) -> Callable[..., Attend]:
     if has_splash and (choice == "fused" or (choice == "auto" and longest >= _FUSED_FROM_LENGTH)):
         return functools.partial(fused_attention.on_tpu, longest=longest)
     if choice != "fused":
-        return functools.partial(attention.within_examples, longest=longest)
+        group_size = config.privacy.group_size if config.privacy.method == "uls" else None
+        most_examples = group_size if isinstance(group_size, int) else None
+        return functools.partial(attention.within_examples, longest=longest, most_examples=most_examples)
     if device.platform == "gpu" and config.execution.dtype == "bfloat16":
         return fused_attention.on_gpu
     raise TrainingError(

@@ -18,7 +18,12 @@ NEVER_VALID = [math.nan, math.inf, -1, 0, True, "1", None]
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *((field.name, value) for field in dataclasses.fields(Mechanism) for value in NEVER_VALID),
+        *(
+            (field.name, value)
+            for field in dataclasses.fields(Mechanism)
+            for value in NEVER_VALID
+            if value is not field.default
+        ),
         ("method", "ULS"),
         ("rate", 1.0000001),
         ("divisor", 8.0),

@@ -25,7 +25,6 @@ from trainer.models.taps import Factors
 
 LORA = ("tuning.method=lora", "tuning.rank=2", "tuning.alpha=3")
 GHOST, DIRECT = "execution.clipping=ghost", "execution.clipping=direct"
-# Rows of three examples are long enough for banded attention.
 PATHS = {
     "ghost": ((GHOST,), {}),
     "direct": ((DIRECT,), {}),
@@ -135,6 +134,26 @@ def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
     short, long = (tactics.ghosts_for(network, settings, Shape(4, 1, n), jax.devices()[0]) for n in (64, 1024))
     assert {"wte.weight", "h.0.attn.c_proj.weight"} <= set(short)
     assert "h.0.attn.c_proj.weight" not in long
+
+
+@pytest.mark.parametrize(
+    ("sizes", "hints"),
+    [
+        ((8, 3, 1), {}),
+        ((8, 3, 1, 8, 5, 1, 1), {"longest": 8}),
+        ((8, 2, 7), {"longest": 8, "most_examples": 3}),
+        ((8, 8, 1, 1), {"longest": 8, "most_examples": 3}),
+    ],
+    ids=["whole", "banded", "slots", "slots-with-padding"],
+)
+def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(sizes, hints):
+    positions = np.concatenate([np.arange(size) for size in sizes])
+    queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, 4, 8), np.float32)
+    parts = queries, keys[:, :2], values[:, :2]
+    mixed = jax.jit(lambda *parts: attention.within_examples(jnp.array(positions), **hints)(0, *parts))(*parts)
+    for end, size in list(zip(np.cumsum(sizes), sizes, strict=True))[: hints.get("most_examples")]:
+        alone = jax.nn.dot_product_attention(*(part[end - size : end] for part in parts), is_causal=True)
+        np.testing.assert_allclose(mixed[end - size : end], alone, atol=1e-5)
 
 
 @pytest.mark.parametrize(("causal", "heads"), [(True, 2), pytest.param(False, 1, marks=pytest.mark.slow)])

@@ -116,7 +116,7 @@ def test_a_batch_of_beam_searches_equals_transformers(families, monkeypatch, fam
     folder, rng = families[family][0].partition("=")[2], np.random.default_rng(0)
     prompts = [rng.integers(0, 29, rng.integers(1, 11)) for _ in range(13)]
     monkeypatch.setattr(decoding, "_BEAMS_AT_ONCE_ON_CPUS", 5 * beams)
-    stops, theirs = [3, 12, 20, 31], load(folder)
+    stops, theirs = [5, 18, 27, 31], load(folder)
     answers = decoding.decode(read_model(UPath(folder)), prompts, decoding.Search(9, stops, beams))
     for prompt, answer in zip(prompts, answers, strict=True):
         whole = theirs.generate(torch.tensor(prompt[None]), max_new_tokens=9, num_beams=beams, eos_token_id=stops)

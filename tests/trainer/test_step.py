@@ -131,9 +131,18 @@ def test_a_unit_with_no_finite_gradient_contributes_nothing(config, variant, poi
 MESHES = {"8x1": "{data: 8}", "2x4": "{data: 2, fsdp: 4}"}
 
 
-@pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
 @variants
-def test_one_and_eight_devices_give_the_same_update(config, variant, mesh):
+def test_one_and_eight_devices_give_the_same_update(config, variant):
+    assert_same_update_as_on_one_device(config, variant, MESHES["2x4"])
+
+
+@pytest.mark.slow
+@variants
+def test_so_do_eight_devices_that_each_hold_all_the_weights(config, variant):
+    assert_same_update_as_on_one_device(config, variant, MESHES["8x1"])
+
+
+def assert_same_update_as_on_one_device(config, variant, mesh):
     one, eight = Harness(config, *variant), Harness(config, *variant, f"execution.mesh={mesh}")
     assert (one.job.mesh.size, eight.job.mesh.size) == (1, 8)
     units = [unit for step in range(3) for unit in one.draw(step)]

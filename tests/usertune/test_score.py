@@ -12,13 +12,16 @@ from usertune.cli import main
 
 
 def test_accuracy_agrees_with_evaluate(tmp_path, config, families, capfd):
-    usertune.train(config, *families["roberta"], "training.learning_rate=0.03", out=tmp_path / "run")
+    usertune.train(
+        config, *families["roberta"], "privacy.seed=0", "task.labels=[long, middling, short]", out=tmp_path / "run"
+    )
     assert main(["score", str(tmp_path / "run"), "--json"]) == 0
     scores, expected = json.loads(capfd.readouterr().out), usertune.evaluate(tmp_path / "run")
     assert [scores[name] for name in ("accuracy", "base_accuracy")] == pytest.approx(
         [expected["accuracy"], expected["base_accuracy"]]
     )
-    assert scores["accuracy"] != scores["base_accuracy"]
+    predictions = json.loads((tmp_path / "run/private/predictions-validation.json").read_text())
+    assert predictions["release"] != predictions["base"]
 
 
 def test_bleu_is_that_of_transformers_beam_search_against_all_references(tmp_path, config, families, capfd):

@@ -23,14 +23,43 @@ def _visible_so_far(positions: jax.Array, earlier: int = 0) -> jax.Array:
     return (back >= 0) & (back <= positions[..., None])
 
 
-def within_examples(positions_S: jax.Array, longest: int | None = None, causal: bool = True) -> Attend:
-    """Attention in a row of examples, none above `longest`. Each starts where its position is 0."""
-    if causal and longest and positions_S.size > 2.5 * longest:
-        return _banded(positions_S, longest)
-    visible_SxS = visible_in_row(positions_S, causal)
+def within_examples(
+    positions_S: jax.Array, longest: int | None = None, causal: bool = True, most_examples: int | None = None
+) -> Attend:
+    """Attention in a row of examples, none above `longest`. Each starts where its position is 0.
 
-    def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        return jax.nn.dot_product_attention(queries, keys, values, mask=visible_SxS[None])
+    Of three layouts, it takes the one with the fewest scores.
+    """
+    length = positions_S.size
+    if causal and longest:
+        banded = 2.5 * longest * length  # Two blocks for each token, and their copies.
+        if most_examples and most_examples * longest**2 < min(length**2, banded):
+            return _in_slots(positions_S, most_examples, longest)
+        if banded < length**2:
+            return _banded(positions_S, longest)
+    visible_SxS = visible_in_row(positions_S, causal)
+    return lambda _, queries, keys, values: _mixed(queries, keys, values, visible_SxS)
+
+
+def _mixed(queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array) -> jax.Array:
+    """jax.nn.dot_product_attention, with the heads first, which takes a fifth less time on a CPU."""
+    _, heads, width = queries.shape
+    keys, values = (jnp.repeat(shared, heads // keys.shape[1], axis=1).swapaxes(0, 1) for shared in (keys, values))
+    scaled = (queries * width**-0.5).swapaxes(0, 1)
+    scores_HxSxC = jnp.matmul(scaled, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    shares_HxSxC = jax.nn.softmax(jnp.where(visible_SxC, scores_HxSxC, -jnp.inf))
+    return (shares_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
+
+
+def _in_slots(positions_S: jax.Array, slots: int, size: int) -> Attend:
+    """Gives each example a slot. What follows it there comes later, and so is not seen. Padding reads the last slot."""
+    starts_G = jnp.flatnonzero(positions_S == 0, size=slots)
+    places_GxL = jnp.minimum(starts_G[:, None] + jnp.arange(size), positions_S.size - 1)
+    slots_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, slots - 1)
+
+    def attend(_: int, *parts: jax.Array) -> jax.Array:
+        mixed = jax.vmap(_mixed, (0, 0, 0, None))(*(part[places_GxL] for part in parts), np.tri(size, dtype=bool))
+        return mixed[slots_S, positions_S]
 
     return attend
 
@@ -43,10 +72,10 @@ def _banded(positions_S: jax.Array, size: int) -> Attend:
     def with_previous(array: jax.Array) -> jax.Array:
         return jnp.concatenate([jnp.roll(blocks(array), 1, axis=0), blocks(array)], axis=1)
 
-    visible = _visible_so_far(blocks(positions_S), earlier=size)[:, None]
+    visible = _visible_so_far(blocks(positions_S), earlier=size)
 
     def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        mixed = jax.nn.dot_product_attention(blocks(queries), with_previous(keys), with_previous(values), mask=visible)
+        mixed = jax.vmap(_mixed)(blocks(queries), with_previous(keys), with_previous(values), visible)
         return mixed.reshape(-1, *queries.shape[1:])[: len(queries)]
 
     return attend
