@@ -14,6 +14,7 @@ import usertune
 from pipelines.dataset import Example
 from tests import tiny
 from trainer.errors import TrainingError
+from trainer.models import new_head
 from trainer.models.locate import MODEL_FILES, locate
 from trainer.models.network import Network
 from trainer.models.storage import read_model, write_model
@@ -81,6 +82,19 @@ def test_roberta_matches_and_keeps_its_head_only_for_the_same_labels(tmp_path, b
     assert not relabelled.weights["classifier.out_proj.bias"].any()
     assert_same_logits(relabelled, exported(relabelled, tmp_path / "exported"), tokens, 1e-4)
     assert transformers.AutoConfig.from_pretrained(tmp_path / "exported").id2label == dict(enumerate("abc"))
+
+
+def test_a_new_head_is_centred_and_scaled_and_its_rounding_is_not_part_of_the_digest(families):
+    folder = families["roberta"][0].partition("=")[2]
+    model, theirs = read_model(UPath(folder), "ab"), transformers.RobertaModel.from_pretrained(folder)
+    with torch.no_grad():
+        firsts = [theirs(torch.tensor(one[None]))[0][0, 0] for one in model.tokenizer.encode(new_head._SENTENCES)]
+    inputs = np.stack(firsts) @ model.weights["classifier.dense.weight"].T + model.weights["classifier.dense.bias"]
+    np.testing.assert_allclose(inputs.mean(axis=0), 0, atol=1e-3)
+    assert inputs.std() == pytest.approx(0.5, rel=0.4)
+    digest = model.digest()
+    model.weights["classifier.dense.bias"] += 1e-6
+    assert model.digest() == digest
 
 
 def from_the_hub(name):

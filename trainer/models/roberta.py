@@ -109,8 +109,11 @@ class Roberta(family.Transformer):
         self.encoder = nnx.Dict(layer=nnx.List(blocks))
         self.classifier = nnx.Dict(dense=Linear(width, width), out_proj=Linear(width, len(architecture.labels)))
 
+    def encode(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
+        return through_blocks(list(self.encoder["layer"]), self.embeddings(tokens_S, positions_S), attend, stacking)
+
     def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
-        x_SxD = through_blocks(list(self.encoder["layer"]), self.embeddings(tokens_S, positions_S), attend, stacking)
+        x_SxD = self.encode(tokens_S, positions_S, attend, stacking)
         firsts_S = jnp.arange(len(tokens_S)) - positions_S
         return jnp.tanh(self.classifier["dense"](x_SxD[firsts_S]))
 

@@ -18,6 +18,7 @@ from trainer.files import read_json, write_json
 from trainer.models import gpt2, llama, roberta
 from trainer.models.family import CLASSIFIER, Architecture
 from trainer.models.network import Network
+from trainer.models.new_head import new_head
 from trainer.models.tokenizer import Tokenizer
 
 FAMILIES: dict[str, type[Architecture]] = {
@@ -35,12 +36,14 @@ class Model:
     architecture: Architecture
     tokenizer: Tokenizer
     weights: dict[str, np.ndarray]
+    # Computed from the others, with this machine's rounding.
+    derived: frozenset[str] = frozenset()
 
     def digest(self) -> str:
         """Of the contents rather than the files, whose spelling changes with the libraries."""
         settings = [self.architecture.model_dump(exclude_defaults=True), self.tokenizer.behaviour()]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for name in sorted(self.weights):
+        for name in sorted(self.weights.keys() - self.derived):
             digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
 
@@ -56,15 +59,18 @@ def read_model(folder: UPath, labels: Sequence[str] | None = None, seed: int = 0
         )
     network = Network(architecture)
     weights = _read_weights(folder, architecture, network.shapes)
-    head = [name for name in network.shapes if name.startswith(CLASSIFIER)]
-    if labels and (stored != architecture or not weights.keys() >= set(head)):
-        weights |= network.initial(head, seed)
+    head = frozenset(name for name in network.shapes if name.startswith(CLASSIFIER))
+    derived = head if labels and (stored != architecture or not weights.keys() >= head) else frozenset()
     for name, shape in network.shapes.items():
+        if name in derived:
+            continue
         if name not in weights:
             raise TrainingError(f"{folder} lacks the weight {name} of shape {shape} that config.json implies.")
         if not np.isfinite(weights[name]).all():
             raise TrainingError(f"{folder}: the weight {name} is not finite. Start from another model.")
-    return Model(architecture, tokenizer, weights)
+    if derived:
+        weights |= new_head(network, tokenizer, weights, seed)
+    return Model(architecture, tokenizer, weights, derived)
 
 
 def with_labels(architecture: Architecture, labels: Sequence[str] | None) -> Architecture:
