@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pipelines.dataset import Example, Message, Split
+from pipelines.dataset import PAIR_FIELD, Example, Message, Split
 from trainer.batching import given, unmarked
 from trainer.config import Config
 from trainer.errors import TrainingError
@@ -151,7 +151,7 @@ class Classification(Text):
     def inputs(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """As RoBERTa was pretrained: <s> A </s>, or <s> A </s></s> B </s>. The longer text is cut first."""
         firsts = super().encode(examples)
-        seconds = self.tokenizer.encode([(example.fields or {}).get("text_pair", "") for example in examples])
+        seconds = self.tokenizer.encode([(example.fields or {}).get(PAIR_FIELD, "") for example in examples])
         return [self._joined(one[1:-1], two[1:-1]) for one, two in zip(firsts, seconds, strict=True)]
 
     def _joined(self, one: np.ndarray, two: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Reads prepared datasets. It imports neither Beam nor TensorFlow, so a training host can use it."""
 
 from pipelines.dataset.errors import DataError
-from pipelines.dataset.example import Example, Message
+from pipelines.dataset.example import PAIR_FIELD, Example, Message
 from pipelines.dataset.manifest import EXAMPLE_UNIT
 from pipelines.dataset.reader import Dataset, open_dataset
 from pipelines.dataset.split import Split
 
-__all__ = ["EXAMPLE_UNIT", "DataError", "Dataset", "Example", "Message", "Split", "open_dataset"]
+__all__ = ["EXAMPLE_UNIT", "PAIR_FIELD", "DataError", "Dataset", "Example", "Message", "Split", "open_dataset"]
