@@ -56,9 +56,10 @@ def _in_slots(positions_S: jax.Array, slots: int, size: int) -> Attend:
     starts_G = jnp.flatnonzero(positions_S == 0, size=slots)
     places_GxL = jnp.minimum(starts_G[:, None] + jnp.arange(size), positions_S.size - 1)
     slots_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, slots - 1)
+    in_each_slot = jax.vmap(functools.partial(_mixed, visible_SxC=jnp.tri(size, dtype=bool)))
 
-    def attend(_: int, *parts: jax.Array) -> jax.Array:
-        mixed = jax.vmap(_mixed, (0, 0, 0, None))(*(part[places_GxL] for part in parts), np.tri(size, dtype=bool))
+    def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        mixed = in_each_slot(queries[places_GxL], keys[places_GxL], values[places_GxL])
         return mixed[slots_S, positions_S]
 
     return attend

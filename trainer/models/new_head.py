@@ -7,6 +7,7 @@ Under the usual initialisation a gradient is nearly all that constant, which use
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.models.attention import within_examples
@@ -46,7 +47,7 @@ def new_head(network: Network, tokenizer: Tokenizer, weights: Weights, seed: int
     @jax.jit
     def first_outputs(weights: Weights) -> jax.Array:
         model: Any = network.bind(weights)
-        attend = within_examples(positions_S, causal=False)
+        attend = within_examples(jnp.asarray(positions_S), causal=False)
         return model.encode(tokens_S, positions_S, attend, Stacking(scan=True))[positions_S == 0]
 
     outputs_NxD = np.asarray(first_outputs(weights | head))
