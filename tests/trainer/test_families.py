@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from upath import UPath
@@ -18,6 +19,7 @@ from trainer.models import new_head
 from trainer.models.locate import MODEL_FILES, locate
 from trainer.models.network import Network
 from trainer.models.storage import read_model, write_model
+from trainer.models.tokenizer import Tokenizer
 from trainer.tasks import Classification
 
 SHAPE = {"vocab_size": 40, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2, "initializer_range": 0.3}
@@ -149,3 +151,11 @@ def test_a_model_must_suit_its_task(tmp_path, config, families):
     with pytest.raises(TrainingError, match="needs a RoBERTa model"):
         usertune.train(config, f"task={{kind: classification, labels: {tiny.LABELS}}}", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("more", "markers"), [((), ("<|endoftext|>",) * 2), (("<s>", "</s>"), ("<s>", "</s>"))])
+def test_undeclared_markers_are_robertas_where_the_vocabulary_has_both_kinds(tmp_path, more, markers):
+    numbers = {token: number for number, token in enumerate(("a", "<|endoftext|>", *more))}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "a")).save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(UPath(tmp_path))
+    assert [tokenizer.begin, tokenizer.end] == [numbers[marker] for marker in markers]

@@ -14,10 +14,10 @@ from trainer.errors import TrainingError
 from trainer.files import read_json
 
 _GPT2_BOUNDARY = "<|endoftext|>"
-# GPT-2 and RoBERTa leave theirs undeclared.
+# RoBERTa and GPT-2 leave theirs undeclared. RoBERTa's come first, since its vocabulary holds GPT-2's too.
 _USUAL_MARKERS = (
-    {"eos_token": _GPT2_BOUNDARY},
     {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    {"eos_token": _GPT2_BOUNDARY},
 )
 # What the vocabulary's corpus took from private data, which every model that uses it must disclose.
 _NOT_COVERED = "usertune_not_covered"
@@ -121,7 +121,7 @@ def _special_tokens(folder: UPath, declared: dict[str, Any], backend: tokenizers
     }
     if "eos_token" not in special:
         known = (usual for usual in _USUAL_MARKERS if backend.token_to_id(usual["eos_token"]) is not None)
-        special = next(known, _USUAL_MARKERS[0]) | special
+        special = next(known, _USUAL_MARKERS[-1]) | special
     special.setdefault("bos_token", special["eos_token"])
     for role in ("bos_token", "eos_token"):
         if backend.token_to_id(special[role]) is None:
