@@ -9,12 +9,14 @@ from accounting.budget import delta, steps
 from accounting.comparisons import generic_epsilon, renyi_epsilon
 from accounting.composition import composed_epsilon, composed_pld
 from accounting.errors import AccountingError
+from accounting.joint import MAX_JOINT_RUNS, joint_epsilon
 from accounting.mechanism import Mechanism, Method
 from accounting.queries import Query, epsilon_of_queries
 from accounting.reach import MAX_NOISE_DRAWS, noise_draws_needed
 from accounting.rounding import round_up
 
 __all__ = [
+    "MAX_JOINT_RUNS",
     "MAX_NOISE_DRAWS",
     "NOISE_DIGITS",
     "AccountingError",
@@ -29,6 +31,7 @@ __all__ = [
     "epsilon",
     "epsilon_of_queries",
     "generic_epsilon",
+    "joint_epsilon",
     "noise_draws_needed",
     "renyi_epsilon",
     "round_up",
