@@ -63,12 +63,12 @@ def read_versioned(path: UPath, schema: type[Schema], newest: int) -> Schema:
         raise TrainingError(f"{path} is damaged ({place}: {problem['msg']}). Restore it.") from None
 
 
-def write_whole(path: UPath, content: bytes, mode: int = 0o666) -> None:
-    """After a crash the file is either as before or complete."""
+def write_whole(path: UPath, content: bytes, mode: int = 0o666, beside: UPath | None = None) -> None:
+    """After a crash the file is either as before or complete. It is made in its own folder, or in `beside`."""
     if not is_local(path):
         path.write_bytes(content)
         return
-    partial = Path(f"{path.path}.partial")
+    partial = Path((beside or path.parent).path, f"{path.name}.partial")
     partial.unlink(missing_ok=True)
     with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)

@@ -19,7 +19,8 @@ from trainer.checkpoints import Progress
 from trainer.claim import Confirm
 from trainer.errors import TrainingError
 from trainer.job import Job
-from trainer.reporting import StepLog, write_records
+from trainer.metrics import write_records
+from trainer.reporting import StepLog
 from trainer.run_folder import RunFolder
 from trainer.secret import Secret
 from trainer.selection import private_units
@@ -93,7 +94,7 @@ class _Saver:
 
     def _write(self, progress: Progress, state: State, records: list[dict[str, Any]]) -> None:
         self._confirm_claim()
-        write_records(self._run.private / "metrics", records)
+        write_records(self._run, records)
         checkpoints.save(self._run.checkpoints, progress, state)
 
 

@@ -1,17 +1,14 @@
 """What a run tells its operator: the plan, a progress bar and a log of each step. All of it is private."""
 
-import json
 import logging
 import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
-from upath import UPath
 
 from accounting import round_up
 from trainer import devices, hosts
-from trainer.files import write_whole
 from trainer.gradients import Tally
 from trainer.job import Job
 from trainer.statement import total_cost
@@ -95,10 +92,3 @@ class StepLog:
 
     def close(self) -> None:
         self._bar.close()
-
-
-def write_records(folder: UPath, records: list[dict[str, Any]]) -> None:
-    """Each checkpoint gets a file of the steps before it, named by the first, which a replay rewrites."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = "".join(json.dumps(record) + "\n" for record in records)
-    write_whole(folder / f"{records[0]['step']:09}.jsonl", lines.encode())
