@@ -41,11 +41,11 @@ def planning_in(source: ConfigSource) -> PlanningConfig:
         raise TrainingError("`privacy.planning` is not as `usertune plan` wrote it. Restore it.") from None
 
 
-def read_settings(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """As they were written: not yet checked, and with no defaults."""
+def read_settings(source: ConfigSource, overrides: Sequence[str] = (), more_keys: Sequence[str] = ()) -> dict[str, Any]:
+    """As they were written: not yet checked, and with no defaults. An override may also set one of `more_keys`."""
     settings = _plain(source) if isinstance(source, Mapping) else _read(UPath(source))
     for override in overrides:
-        _apply(settings, override)
+        _apply(settings, override, more_keys)
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -88,12 +88,12 @@ def _read(path: UPath) -> dict[str, Any]:
     return settings
 
 
-def _apply(settings: dict[str, Any], override: str) -> None:
+def _apply(settings: dict[str, Any], override: str, more_keys: Sequence[str]) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise TrainingError(f"`{override}` is not an override. Write key=value, as in training.steps=100.")
-    if key not in set(keys_of()):
-        raise TrainingError(_unknown(key))
+    if key not in {*keys_of(), *more_keys}:
+        raise TrainingError(_unknown(key, more_keys))
     *sections, last = key.split(".")
     for section in sections:
         if not isinstance(settings.get(section), dict):
@@ -103,12 +103,12 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     settings[last] = text if verbatim else _parse(text, f"`{override}`")
 
 
-def _unknown(key: str) -> str:
+def _unknown(key: str, more_keys: Sequence[str] = ()) -> str:
     def likeness(valid: str) -> float:
         whole = difflib.SequenceMatcher(None, key, valid).ratio()
         return whole + difflib.SequenceMatcher(None, key.split(".")[-1], valid.split(".")[-1]).ratio()
 
-    return f"unknown key `{key}`. The nearest valid one is `{max(keys_of(), key=likeness)}`."
+    return f"unknown key `{key}`. The nearest valid one is `{max([*keys_of(), *more_keys], key=likeness)}`."
 
 
 def _explain(error: ValidationError) -> str:

@@ -1,23 +1,16 @@
 """Scores a release and its starting model on held-out data. The scores are not private."""
 
-import logging
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from trainer.errors import TrainingError
 from trainer.files import PathLike
 from trainer.held_out import HeldOut, limit_from, open_held_out
-from trainer.models.network import Network
-from trainer.models.storage import Model
-from trainer.scoring import Score, Scorer, mean_loss
+from trainer.scoring import mean_loss, scores_of
 from trainer.tasks import spread
-
-log = logging.getLogger("usertune")
 
 _EXAMPLES_AT_ONCE = 1024
 
@@ -28,8 +21,8 @@ def evaluate(
     limit = limit_from(max_examples)
     held_out = open_held_out(path, split, data)
     examples, length = _openings(held_out, limit), held_out.task.length
-    before = _scores(held_out.base(), examples, length, "Scoring the starting model")
-    after = _scores(held_out.release, examples, length, "Scoring the release")
+    before = scores_of(held_out.base(), examples, length, "Scoring the starting model")
+    after = scores_of(held_out.release, examples, length, "Scoring the release")
     result: dict[str, Any] = {}
     for prefix, scores in (("", after), ("base_", before)):
         result[f"{prefix}loss"] = loss = mean_loss(scores)
@@ -43,12 +36,11 @@ def evaluate(
     return result
 
 
-def _scores(model: Model, examples: Sequence[np.ndarray], length: int, title: str) -> list[Score]:
-    scorer = Scorer(Network(model.architecture), length)
-    quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
-    return list(
-        tqdm(scorer(scorer.place(model.weights), examples), title, len(examples), unit="example", disable=quiet)
-    )
+def loss_of(path: PathLike, split: str, max_examples: int | None, of_base: bool = False) -> float:
+    """What `evaluate` finds for one of the two models."""
+    held_out = open_held_out(path, split, None)
+    model, examples = held_out.base() if of_base else held_out.release, _openings(held_out, limit_from(max_examples))
+    return mean_loss(scores_of(model, examples, held_out.task.length, "Scoring"))
 
 
 def _openings(held_out: HeldOut, limit: int) -> list[np.ndarray]:

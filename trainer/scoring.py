@@ -1,20 +1,29 @@
 """A model's loss on each of some examples, on one device of this host."""
 
+import logging
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from trainer import batching
 from trainer.batching import Shape, Unit
 from trainer.models import attention
 from trainer.models.loss import cross_entropy
 from trainer.models.network import Network, Rows, Tactics, Weights
+from trainer.models.storage import Model
+
+log = logging.getLogger("usertune")
 
 _TOKENS_IN_A_ROW = 512
 _ROW_LENGTHS = 8
+
+# Audits and sweeps score many models of one shape, which then compile once.
+_scorers: dict[tuple[str, int], "Scorer"] = {}
 
 
 class Score(NamedTuple):
@@ -64,6 +73,14 @@ class Scorer:
             row += (example,)
         if row:
             yield row
+
+
+def scores_of(model: Model, examples: Sequence[np.ndarray], length: int, title: str) -> list[Score]:
+    if (key := (repr(model.architecture), length)) not in _scorers:
+        _scorers[key] = Scorer(Network(model.architecture), length)
+    scorer, quiet = _scorers[key], not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
+    scores = scorer(scorer.place(model.weights), examples)
+    return list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))
 
 
 def mean_loss(scores: Sequence[Score]) -> float:

@@ -22,10 +22,16 @@ _EXAMPLES_AT_ONCE = 1024
 
 
 def private_units(
-    split: Split, mechanism: Mechanism, secret: Secret, config: Config, base: Model, share: slice = slice(None)
+    split: Split,
+    mechanism: Mechanism,
+    secret: Secret,
+    config: Config,
+    base: Model,
+    share: slice = slice(None),
+    task: Text | None = None,
 ) -> Callable[[int], list[Unit]]:
     """Gives this host's `share` of a step's units."""
-    task, selection = task_for(config, base.tokenizer), config.privacy.selection
+    task, selection = task or task_for(config, base.tokenizer), config.privacy.selection
     sampler = private_sampler(split, mechanism, secret, share, _ranking(selection, split, task, base))
     if selection == "random_chunk":
         chunks = _Chunks(split, task, mechanism.group_size, secret)

@@ -14,6 +14,8 @@ from trainer.statement import FILE_NAME, Charge, Statement, read_statement, tota
 # In config.json, where it survives a save by transformers that leaves privacy.json behind.
 LINEAGE_MARK = "usertune_trained_on_user_data"
 
+WHAT_IS_CHECKED = "The arithmetic and the files' hashes check out. That does not show that the training was honest."
+
 # Another machine's FFT rounds differently, and a later accountant may be a little tighter.
 _MAY_UNDERSTATE, _MAY_OVERSTATE = 1e-4, 1e-2
 
@@ -24,9 +26,7 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
     outputs: dict[str, str | None] = {}
     for run in runs:
         release = release_folder(run)
-        statement = read_statement(release)
-        _check_files(release, statement, complete=True)
-        checked = _check_arithmetic(release, statement)
+        statement, checked = checked_release(release)
         if not statement.guarantee:
             raise TrainingError(f"{release} has no guarantee. {' '.join(statement.why_no_guarantee)}")
         if any(outputs.setdefault(charge.id, charge.weights) != charge.weights for charge in statement.lineage):
@@ -41,7 +41,15 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
     cost = total_cost(list(charges.values()))
     if not cost.guarantee:
         raise TrainingError(f"Together the runs have no guarantee. {' '.join(cost.why_no_guarantee)}")
-    return cost.model_dump(exclude={"why_no_guarantee"}) | {"runs": len(runs), "charges": len(charges)}
+    counts = {"runs": len(runs), "charges": len(charges)}
+    return cost.model_dump(exclude={"why_no_guarantee"}) | counts | {"checked": WHAT_IS_CHECKED}
+
+
+def checked_release(release: UPath) -> tuple[Statement, list[Charge]]:
+    """Whether or not it has a guarantee."""
+    statement = read_statement(release)
+    _check_files(release, statement, complete=True)
+    return statement, _check_arithmetic(release, statement)
 
 
 def release_folder(run: PathLike) -> UPath:

@@ -5,5 +5,17 @@ from pipelines.dataset.example import PAIR_FIELD, Example, Message
 from pipelines.dataset.manifest import EXAMPLE_UNIT
 from pipelines.dataset.reader import Dataset, open_dataset
 from pipelines.dataset.split import Split
+from pipelines.dataset.wire import field_header, tfrecord
 
-__all__ = ["EXAMPLE_UNIT", "PAIR_FIELD", "DataError", "Dataset", "Example", "Message", "Split", "open_dataset"]
+__all__ = [
+    "EXAMPLE_UNIT",
+    "PAIR_FIELD",
+    "DataError",
+    "Dataset",
+    "Example",
+    "Message",
+    "Split",
+    "field_header",
+    "open_dataset",
+    "tfrecord",
+]

@@ -121,7 +121,9 @@ def _special_tokens(folder: UPath, declared: dict[str, Any], backend: tokenizers
     }
     if "eos_token" not in special:
         known = (usual for usual in _USUAL_MARKERS if backend.token_to_id(usual["eos_token"]) is not None)
-        special = next(known, _USUAL_MARKERS[-1]) | special
+        usual = next(known, _USUAL_MARKERS[-1])
+        special = {role: one for role, one in usual.items() if backend.token_to_id(one) is not None} | special
+        special.setdefault("eos_token", usual["eos_token"])
     special.setdefault("bos_token", special["eos_token"])
     for role in ("bos_token", "eos_token"):
         if backend.token_to_id(special[role]) is None:
