@@ -24,6 +24,7 @@ setup(
         "huggingface-hub>=1.0",
         "jax>=0.10.2,<0.12.2",  # Flax 0.12.12 imports a name that 0.12.2 removed
         "jinja2>=3.1",
+        "matplotlib>=3.9",
         "numpy>=2",
         "optax>=0.2.9",
         "orbax-checkpoint>=0.12",

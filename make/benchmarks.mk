@@ -13,9 +13,5 @@ bench: .venv/installed-bench ## Time the trainer against Opacus and JAX Privacy:
 	$(BIN)/python -m benchmarks.training.reading || status=1; \
 	exit $$status
 
-.venv/installed-figures: .venv/installed requirements/figures.txt
-	$(INSTALL) --constraints $(LOCK) --requirements requirements/figures.txt
-	@touch $@
-
-figures: .venv/installed-figures ## Draw the accountants, the noise of ELS and ULS, and the synthetic study
+figures: install ## Draw the accountants, the noise of ELS and ULS, and the synthetic study
 	$(BIN)/python -m benchmarks.figures $(ARGS)

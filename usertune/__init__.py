@@ -17,20 +17,24 @@ if TYPE_CHECKING:
     from pipelines.rebuild import rebuild
     from pipelines.seqio_bridge import seqio_task, seqio_vocabulary
     from usertune.api import (
+        audit,
         evaluate,
         generate,
         personalize,
         plan,
+        report,
         scaling_grid,
         scaling_query,
         score,
         spent,
+        sweep,
         train,
         verify,
         vocab,
     )
 
 _HOMES = {
+    "audit": "usertune.api",
     "calibrate": "accounting",
     "decontaminate": "pipelines.decontamination",
     "delta": "accounting",
@@ -44,6 +48,7 @@ _HOMES = {
     "prepare": "pipelines.prepare",
     "preset": "pipelines.presets",
     "rebuild": "pipelines.rebuild",
+    "report": "usertune.api",
     "scaling_grid": "usertune.api",
     "scaling_query": "usertune.api",
     "score": "usertune.api",
@@ -51,12 +56,14 @@ _HOMES = {
     "seqio_vocabulary": "pipelines.seqio_bridge",
     "spent": "usertune.api",
     "steps": "accounting",
+    "sweep": "usertune.api",
     "train": "usertune.api",
     "verify": "usertune.api",
     "vocab": "usertune.api",
 }
 
 __all__ = [
+    "audit",
     "calibrate",
     "decontaminate",
     "delta",
@@ -70,6 +77,7 @@ __all__ = [
     "prepare",
     "preset",
     "rebuild",
+    "report",
     "scaling_grid",
     "scaling_query",
     "score",
@@ -77,6 +85,7 @@ __all__ = [
     "seqio_vocabulary",
     "spent",
     "steps",
+    "sweep",
     "train",
     "verify",
     "vocab",

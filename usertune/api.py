@@ -1,7 +1,7 @@
 """The public signatures of the training steps. The packages behind them are free to change."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Path = str | os.PathLike[str]
@@ -153,3 +153,46 @@ def verify(run: Path, *more_runs: Path) -> dict[str, Any]:
     from trainer import verification
 
     return verification.verify([run, *more_runs])
+
+
+def audit(
+    run: Path,
+    *overrides: str,
+    attacks: Sequence[str] | None = None,
+    users: int = 200,
+    examples_per_user: int = 4,
+    outsiders: Path | None = None,
+    canary_kind: str = "gradient",
+    canaries: int = 1000,
+    guesses: int | None = None,
+    secrets: Path | Sequence[str] | None = None,
+    candidates: int = 256,
+    repeats: int = 100,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """Attacks a finished run. `secrets` is a file or a list of lines, and overrides may set `execution` alone."""
+    from trainer.audit import workflow
+
+    options = workflow.Options(
+        attacks, users, examples_per_user, outsiders, canary_kind, canaries, guesses, secrets, candidates, repeats, seed
+    )
+    return workflow.audit(run, overrides, options)
+
+
+def sweep(config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run: bool = False) -> dict[str, Any]:
+    """Trains the grid under the config's `sweep` key, and says what it spent. The same call resumes."""
+    from usertune.sweeps.grid import Grid
+
+    grid = Grid(config, overrides)
+    if dry_run:
+        return grid.outline()
+    from usertune.sweeps import workflow
+
+    return workflow.run_sweep(grid, str(out))
+
+
+def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool = False) -> dict[str, Any]:
+    """Writes one self-contained HTML page about a sweep, a run, or several runs side by side."""
+    from usertune.reports import page
+
+    return page.write_report([path, *more_runs], out, public)

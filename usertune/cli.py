@@ -9,8 +9,22 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from usertune.commands import Run, Show, accounting, corpus, data, demo, fetch, planning, scaling, training, trying
+from usertune.commands import (
+    Run,
+    Show,
+    accounting,
+    corpus,
+    data,
+    demo,
+    evidence,
+    fetch,
+    planning,
+    scaling,
+    training,
+    trying,
+)
 
+REFUTED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -30,7 +44,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         parser.set_defaults(run=run, show=show)
         return parser
 
-    for family in (data, corpus, fetch, accounting, planning, training, trying, scaling, demo):
+    for family in (data, corpus, fetch, accounting, planning, training, trying, evidence, scaling, demo):
         family.register(add)
     return root, commands.choices
 
@@ -94,4 +108,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # As in `usertune inspect DIR | head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return REFUTED if result.get("refuted") else 0

@@ -93,7 +93,4 @@ def _show_memory(result: Result) -> str:
 
 def _show_proof(result: Result) -> str:
     together = f"The {result['runs']} runs together: " if result["runs"] > 1 else ""
-    return (
-        f"{together}{guarantee_of(result)}\n"
-        "The arithmetic and the files' hashes check out. That does not show that the training was honest."
-    )
+    return f"{together}{guarantee_of(result)}\n{result['checked']}"

@@ -1,6 +1,5 @@
 """Trains each model at each noise-batch ratio, with one physical batch size, and collects the loss curves."""
 
-import json
 import logging
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -13,7 +12,8 @@ from trainer import training
 from trainer.config import Config, Count, Positive, Section
 from trainer.config_file import ConfigSource, load_config, read_settings
 from trainer.errors import TrainingError
-from trainer.files import files_under, write_json
+from trainer.files import write_json
+from trainer.metrics import read_records
 from trainer.models.network import Network
 from trainer.models.starting import architecture_of
 from trainer.run_folder import RunFolder
@@ -95,8 +95,7 @@ def _check(samples: Sequence[Config], sizes: int, folder: UPath) -> None:
 
 
 def _losses(run: RunFolder) -> list[float]:
-    files = [file for name, file in files_under(run.private / "metrics").items() if name.endswith(".jsonl")]
-    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    records = read_records(run)
     # An empty draw has no loss.
     known = {record["step"]: record["loss"] for record in records if record["loss"] is not None}
     steps = range(1, max(record["step"] for record in records) + 1)

@@ -1,0 +1,1 @@
+"""`usertune report`: one self-contained HTML page for a privacy review."""
