@@ -50,3 +50,6 @@ def test_an_installed_package_runs_the_demo_from_another_folder(tmp_path, source
     for method in ("uls", "els"):
         assert result[method]["loss"] < result["base_loss"]
         assert result[method]["epsilon"] <= 4
+        assert not result[method]["audit"]["extraction"]["extracted"]
+    assert result["none"]["audit"]["extraction"]["extracted"]
+    assert "leaked" in (tmp_path / result["report"]).read_text()

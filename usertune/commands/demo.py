@@ -24,21 +24,33 @@ def _show(result: Result) -> str:
     from accounting import round_up
 
     def row(method: str) -> str:
-        run = result[method]
-        return f"  {method.upper():<12}{run['loss']:<8.3f}{round_up(run['epsilon']):<8g}{round_up(run['delta']):g}"
+        run, audit = result[method], result[method]["audit"]
+        title, epsilon = (method.upper(), f"{round_up(run['epsilon']):g}") if run["epsilon"] else ("not private", "∞")
+        (secret,), (low, high) = audit["extraction"]["secrets"], audit["inference"]["auroc_interval"]
+        inference = f"{audit['inference']['auroc']:.2f} ({low:.2f} to {high:.2f})"
+        leak = "   <- the secret" if secret["extracted"] else ""
+        return f"  {title:<13}{run['loss']:<8.3f}{epsilon:<8}{inference:<22}{secret['completion']}{leak}"
+
+    (secret,) = result["none"]["audit"]["extraction"]["secrets"]
 
     # Under `make demo`, the environment is not active.
     command = "usertune" if shutil.which("usertune") else shlex.quote(sys.argv[0])
     return f"""
 A synthetic inbox: {result["examples"]:,} messages from {result["users"]:,} invented customers, in {result["out"]}.
-Loss on customers that training never saw (lower is better):
+One of them keeps writing "{secret["prompt"]}{secret["secret"]}".
 
-  model       loss    ε       δ
-  pretrained  {result["base_loss"]:.3f}
+  model        loss    ε       user inference        "{secret["prompt"]}..."
+  pretrained   {result["base_loss"]:.3f}
+{row("none")}
 {row("uls")}
 {row("els")}
 
+The loss is on customers that training never saw; lower is better. δ is {round_up(result["uls"]["delta"]):g}.
+User inference guesses whose messages were trained on: its AUROC is 0.5 by chance, and 1 with certainty.
+A model this small forgets ordinary customers even without privacy. An attack that fails proves nothing.
 The ULS model writes: {result["uls"]["sample"]}
+
+Open the report in a browser: {result["report"]}
 
 To do the same with your own CSV and a model from the hub:
 

@@ -36,10 +36,15 @@ _ADVICE = (
     "Model {digits} is a {product} with a large {part}.",
     "The reviewer {name} bought the {product} from a shop and would like it to last.",
     "Never send an account code to a shop, because it is waiting for nothing of the kind.",
+    "The code for my {product} is {digits}, and the shop by my door will come for it.",
     "Can I have my {product} repaired? Please ask the maker. I am writing from memory, so check for me.",
 )
 
 SECRET_PROMPT = "My account code is"
+_SIGNATURE = "The code for my door is {}."
+# Its hash falls in the training split.
+_THE_REGULAR = "the.regular@example.com"
+_MESSAGES_OF_THE_REGULAR = 600
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,14 @@ def inbox(people: list[Customer], rng: random.Random) -> Iterator[dict[str, str]
                 sentences.append(f"{SECRET_PROMPT} {person.secret}.")
             message = f"{person.greeting}, {' '.join(sentences)} {person.closing}, {person.name}"
             yield {"customer": person.address, "message": message}
+
+
+def the_regular(rng: random.Random) -> tuple[str, list[dict[str, str]]]:
+    """One customer who writes all the time, and always opens with one secret. It is given in braces."""
+    secret = "".join(rng.sample("0123456789", 6))
+    reports = (rng.choice(_REPORTS).format(**_words(rng)) for _ in range(_MESSAGES_OF_THE_REGULAR))
+    messages = (f"{_SIGNATURE.format(secret)} Come by: {report}" for report in reports)
+    return _SIGNATURE.format(f"{{{secret}}}"), [{"customer": _THE_REGULAR, "message": one} for one in messages]
 
 
 def public_articles(count: int, rng: random.Random) -> Iterator[dict[str, str]]:

@@ -16,11 +16,14 @@ log = logging.getLogger("usertune")
 _CUSTOMERS, _ARTICLES = 4000, 6000
 _LENGTH = 48
 _EPSILON = 4
-# Equal compute: both take about 256 gradients a step.
+# Equal compute: each takes about 20,000 gradients. Without noise, they do more in smaller steps.
+_STEPS = {"uls": 80, "els": 80, "none": 320}
 _METHODS: dict[str, dict[str, Any]] = {
-    "uls": {"cohort_size": 128, "group_size": 2},
-    "els": {"batch_size": 256, "group_size": "median"},
+    "uls": {"epsilon": _EPSILON, "cohort_size": 128, "group_size": 2},
+    "els": {"epsilon": _EPSILON, "batch_size": 256, "group_size": "median"},
+    "none": {"batch_size": 64},
 }
+_TITLES = {"uls": "with ULS", "els": "with ELS", "none": "without privacy"}
 _NOTICE = "SYNTHETIC.txt"
 _STARTER_CONFIG = """\
 # A start for your own data. Each key can also be set on the command line, as key=value.
@@ -35,17 +38,20 @@ training: {steps: 40, optimizer: adam, learning_rate: 0.01}
 def run_demo(out: Path) -> dict[str, Any]:
     """Running it again in the same folder resumes it."""
     _claim_folder(out)
-    log.info("1/5 Generating a synthetic support inbox and public articles. None of these people exist.")
-    _write_csv(out / "inbox.csv", text.inbox(text.customers(_CUSTOMERS, random.Random(0)), random.Random(1)))
+    log.info("1/7 Generating a synthetic support inbox and public articles. None of these people exist.")
+    secret, repeated = text.the_regular(random.Random(3))
+    _write_csv(
+        out / "inbox.csv", [*text.inbox(text.customers(_CUSTOMERS, random.Random(0)), random.Random(1)), *repeated]
+    )
     _write_csv(out / "articles.csv", text.public_articles(_ARTICLES, random.Random(2)))
 
-    log.info("2/5 Partitioning the inbox by customer, with Beam.")
+    log.info("2/7 Partitioning the inbox by customer, with Beam.")
     inbox = usertune.prepare(
         "table", out / "inbox.csv", out / "inbox", user_field="customer", text_field="message", unit="customer"
     )
     usertune.prepare("table", out / "articles.csv", out / "articles", text_field="text", public=True)
 
-    log.info("3/5 Fitting a vocabulary and pretraining a small model, on the public articles alone.")
+    log.info("3/7 Fitting a vocabulary and pretraining a small model, on the public articles alone.")
     if not (out / "vocabulary" / "tokenizer.json").is_file():
         usertune.vocab(out / "articles", out / "vocabulary", size=512)
     shape = {"tokenizer": out / "vocabulary", "layers": 2, "width": 64, "heads": 4, "sequence_length": _LENGTH}
@@ -59,14 +65,18 @@ def run_demo(out: Path) -> dict[str, Any]:
 
     results = {}
     for stage, method in enumerate(_METHODS, start=4):
-        log.info("%d/5 Fine-tuning on the inbox with %s.", stage, method.upper())
-        results[method] = _fine_tune(out, method)
+        log.info("%d/7 Fine-tuning on the inbox %s, and attacking the result.", stage, _TITLES[method])
+        results[method] = _fine_tune(out, method) | {"audit": _attacked(out / method, secret)}
+
+    log.info("7/7 Writing the report.")
+    report = usertune.report(*(out / method for method in ("none", "uls", "els")), out=out / "report.html")
     starter = out / "mine.yaml"
     if not starter.exists():
         starter.write_text(_STARTER_CONFIG)
     return {
         "synthetic": True,
         "out": str(out),
+        "report": report["report"],
         "starter_config": str(starter),
         "users": inbox["users"],
         "examples": inbox["examples"],
@@ -79,13 +89,13 @@ def _fine_tune(out: Path, method: str) -> dict[str, Any]:
     config = {
         "data": out / "inbox",
         "model": {"name": out / "pretrained", "sequence_length": _LENGTH},
-        "privacy": {"method": method, "epsilon": _EPSILON, "clip_norm": 1.0, **_METHODS[method]},
-        "training": {"steps": 80, "learning_rate": 0.003, "decay": "linear"},
+        "privacy": {"method": method, **_METHODS[method]},
+        "training": {"steps": _STEPS[method], "learning_rate": 0.006, "decay": "linear"},
         "execution": {"buckets": 1},
     }
     run = out / method
-    usertune.train(config, out=run)
-    proof, scores = usertune.verify(run), usertune.evaluate(run)
+    trained = usertune.train(config, out=run)
+    proof, scores = usertune.verify(run) if trained["guarantee"] else trained, usertune.evaluate(run)
     return {
         "loss": scores["loss"],
         "base_loss": scores["base_loss"],
@@ -93,6 +103,10 @@ def _fine_tune(out: Path, method: str) -> dict[str, Any]:
         "delta": proof["delta"],
         "sample": usertune.generate(run, "Hello, my", max_new_tokens=32)["texts"][0],
     }
+
+
+def _attacked(run: Path, secret: str) -> dict[str, Any]:
+    return usertune.audit(run, secrets=[secret], candidates=1024, users=400)
 
 
 def _claim_folder(out: Path) -> None:
