@@ -13,16 +13,18 @@ _TOKENS_IN_A_TEXT = 12
 _LEAST_EXAMPLES = 8
 
 
-def audit_canaries(subject: Subject, kind: str, count: int, guesses: int) -> dict[str, Any]:
+def audit_canaries(subject: Subject, kind: str, count: int, guesses: int | None) -> dict[str, Any]:
     """The mechanism and the number of guesses are fixed before the coins are flipped."""
     charge = subject.plan.charge
+    delta = charge.delta or 0.0
+    guesses = guesses or statistics.enough_guesses(count, charge.epsilon or 0.0, delta)
     # More than the group size, so that a trainer that ignores it is caught.
     examples_each = max(_LEAST_EXAMPLES, 2 * charge.mechanism.group_size if charge.mechanism else 0)
     examples_each = 1 if subject.dataset.example_level else examples_each
     included = subject.secret("coins").stream("canaries").words(count) % 2 == 1
     evidence = (gradient_evidence if kind == "gradient" else _text_evidence)(subject, included, examples_each)
     surest = np.argsort(-np.abs(evidence), kind="stable")[:guesses]
-    right, delta = int(np.sum((evidence[surest] > 0) == included[surest])), charge.delta or 0.0
+    right = int(np.sum((evidence[surest] > 0) == included[surest]))
     bound = statistics.one_run_bound(count, guesses, right, delta)
     return {
         "kind": kind,

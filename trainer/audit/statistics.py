@@ -64,3 +64,9 @@ def one_run_bound(canaries: int, guesses: int, right: int, delta: float) -> floa
         return one_run_p_value(canaries, guesses, right, epsilon, delta) - (1 - CONFIDENCE)
 
     return float(optimize.brentq(margin, 0, _LARGEST_EPSILON)) if margin(0) < 0 else 0.0
+
+
+def enough_guesses(canaries: int, epsilon: float, delta: float) -> int:
+    """Few sure guesses give the best bound, but too few cannot refute ε even if all are right."""
+    options = [canaries * tenths // 10 for tenths in range(1, 6)]
+    return next((some for some in options if one_run_bound(canaries, some, some, delta) > epsilon), options[0])

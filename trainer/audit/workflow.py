@@ -68,10 +68,9 @@ def audit(path: PathLike, overrides: Sequence[str], options: Options) -> dict[st
     if held_out.dataset.public:
         raise TrainingError(f"{path} was trained on a public corpus, which has no users to attack.")
     subject = Subject(held_out, _executed_here(held_out.plan.config, overrides), options.seed)
-    guesses = options.guesses or options.canaries // 10
     attacks: dict[str, Callable[[], dict[str, Any]]] = {
         "inference": lambda: infer_users(subject, others, options.users, options.examples_per_user),
-        "canaries": lambda: audit_canaries(subject, options.canary_kind, options.canaries, guesses),
+        "canaries": lambda: audit_canaries(subject, options.canary_kind, options.canaries, options.guesses),
         "extraction": lambda: extract(subject, known, options.candidates, options.repeats),
     }
     results: dict[str, Any] = dict.fromkeys(ATTACKS)

@@ -10,7 +10,7 @@ _AUDIT_COUNTS = {
     "users": "inference: users on each side; default 200",
     "examples-per-user": "inference: default at most 4",
     "canaries": "canaries: default 1,000",
-    "guesses": "canaries: default a tenth of them",
+    "guesses": "canaries: default a tenth of them, or what it takes to test ε",
     "candidates": "extraction: secrets of the same form to rank among; default 256",
     "repeats": "extraction: how often a planted user writes their secret; default 100",
     "seed": "fixes the audit's own randomness",
