@@ -1,7 +1,7 @@
 """A classifier's new head, centred and scaled on a few sentences of our own. It takes nothing from the data.
 
 Pretrained RoBERTa's first output hardly depends on the text: in roberta-base it varies by under a tenth of its length.
-Under the usual initialisation a gradient is nearly all that constant, which uses up the clip norm and teaches nothing.
+Under the usual initialisation a gradient is nearly all that constant, which uses up the clip norm.
 """
 
 from typing import Any
