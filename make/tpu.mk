@@ -14,7 +14,7 @@ endif
 compile: install install-tpu-compiler ## Compile a step for a TPU slice, without one: CONFIG=... TOPOLOGY=v3:4x4
 	$(USERTUNE) compile $(or $(CONFIG),configs/paper/stackoverflow-uls-1024.yaml) $(ARGS) --topology $(or $(TOPOLOGY),v3:4x4)
 
-paper_runs = $(if $(BUCKET),$(bucket)/)runs/paper
+paper_runs = $(or $(RUNS),$(if $(BUCKET),$(bucket)/)runs/paper)
 paper_data = $(or $(DATASET),stackoverflow)
 paper_name = $(paper_data)-$(1)-$(or $(BUDGET),1024)
 paper_fine_tune = $(call paper_train,$(call paper_name,$(1)),data=$(datasets)/$(paper_data) model.name=$(paper_runs)/pretrain)

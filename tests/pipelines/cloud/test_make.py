@@ -106,3 +106,34 @@ def test_the_targets_build_all_three_on_the_stand_in_for_dataflow(publisher, ser
         assert [main(command) for command in commands(*arguments)] == [0, 0, 0, 0]
     assert len(service.jobs) == 3
     check_built("gs://bucket/data")
+
+
+def test_the_papers_dry_run_shows_the_whole_chain_and_does_none_of_it(tmp_path):
+    done = make("paper", "DRY_RUN=1", f"DATA={tmp_path}/data", f"RUNS={tmp_path}/runs")
+    assert done.returncode == 0, done.stderr
+    chain = [line.split()[3] for line in done.stdout.splitlines() if "-m usertune" in line]
+    assert chain == [*["preset"] * 3, "vocab", "train", "sweep", "report", "sweep", "report"]
+    assert done.stdout.count("216 runs") == 2 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_miniature_of_the_paper_goes_from_the_downloads_to_the_reports(publisher, tmp_path):
+    miniature.publish(publisher)
+    for name in ("pretrain", "stackoverflow-sweep", "ccnews-sweep"):
+        config = YAML().load(ROOT / f"configs/paper/{name}.yaml")
+        config["model"].update(layers=1, width=16, heads=2, vocabulary_size=None, sequence_length=16)
+        config["training"].update(steps=3, warmup_steps=0)
+        config["execution"].update(mesh={"data": 1}, buckets=1)
+        if name == "pretrain":
+            config["privacy"]["batch_size"] = 8
+        else:
+            config["sweep"].update(epsilons=[4], budgets=[8], group_sizes=[2], learning_rates=[0.01])
+        YAML().dump(config, tmp_path / f"{name}.yaml")
+    places = f"DATA={tmp_path}/my data", f"RUNS={tmp_path}/my runs", f"CONFIGS={tmp_path}"
+    with loopback.children_only_own_servers(tmp_path / "guard"):
+        done = make("paper", *places, f"MIRROR={publisher.url}", "FILES=2")
+    assert done.returncode == 0, done.stderr
+    for dataset in ("stackoverflow", "ccnews"):
+        page = (tmp_path / "my runs" / dataset / "private/report.html").read_text()
+        assert "2 runs together spent" in page and "Loss against ε" in page
+    assert "Personalization" in page
