@@ -105,3 +105,10 @@ def test_an_error_inside_a_worker_is_one_line_and_the_job_needs_no_tensorflow(tm
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert "b.csv, line 202: the file is truncated" in done.stderr
     assert not (tmp_path / "data").exists()
+
+
+def test_an_install_without_the_gcp_extra_prepares_without_a_warning():
+    program = "import sys; sys.modules['apitools'] = None; from usertune.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "prepare", "table", "a.csv", *FIELDS, "--out", "data"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "WARNING" not in done.stderr

@@ -46,7 +46,8 @@ def parse_phrases(lines: Iterable[str], origin: str) -> list[Phrase]:
     for number, line in enumerate(lines, start=1):
         if "\0" in line:
             raise TrainingError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
-        match = _LINE.fullmatch(line.strip())
+        # A pasted no-break space would be other tokens than the data's, and hide a leak.
+        match = _LINE.fullmatch(line.replace("\N{NO-BREAK SPACE}", " ").strip())
         if match and re.search("[0-9A-Za-z]", match[2]):
             phrases.append(Phrase(*match.groups()))
         elif line.strip():

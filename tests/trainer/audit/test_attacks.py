@@ -150,7 +150,7 @@ def test_look_alikes_keep_the_form_and_never_repeat():
     assert all(one[0].isupper() and one[1::2] == "-é" and one[2].isdigit() for one in others)
 
 
-@pytest.mark.parametrize("content", [b"\xef\xbb\xbfpin {4815}\r\n\r\n", b"\n pin {4815} \r", b"pin {4815}"])
+@pytest.mark.parametrize("content", [b"\xef\xbb\xbfpin {4815}\r\n\r\n", b"\n pin {4815} \r", b"pin\xc2\xa0{4815}"])
 def test_a_secrets_file_reads_the_same_however_it_was_saved(tmp_path, leaky, content):
     (tmp_path / "secrets").write_bytes(content)
     result = usertune.audit(leaky, attacks=["extraction"], secrets=tmp_path / "secrets", candidates=2)
