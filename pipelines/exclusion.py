@@ -9,9 +9,8 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.shard import hash_user
 from pipelines.identity import addresses_in
-from pipelines.inputs import read_lines
 from pipelines.records import Source
-from pipelines.sources.fields import is_unicode
+from pipelines.sources.lists import numbered_lines
 
 _CELL = re.compile(r'(?:"[^"]*"|[^,;\t])+')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -26,11 +25,9 @@ def read_excluded(file: UPath, source: Source) -> dict[int, set[bytes]]:
     if not file.is_file():
         raise DataError(f"--exclude-users: there is no file {file}. Give a text file with one user id a line.")
     users = {}
-    for number, line in enumerate(read_lines(file, "utf-8"), 1):
-        if "\0" in line.rstrip("\0") or not is_unicode(line):
-            raise DataError(f"{file}, line {number}: not readable text. Save the list as UTF-8.")
+    for number, line in numbered_lines(file):
         try:
-            if spellings := _spellings(line.rstrip("\0")):
+            if spellings := _spellings(line):
                 users[number] = {hash_user(user) for spelling in spellings for user in source.users_named(spelling)}
         except ValueError as error:
             raise DataError(f"{file}, line {number}: {error}. Write one user id a line, in full.") from None

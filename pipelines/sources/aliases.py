@@ -5,8 +5,7 @@ import re
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.inputs import read_lines
-from pipelines.sources.fields import is_unicode
+from pipelines.sources.lists import numbered_lines
 from pipelines.sources.mail_message import BadMessage, address_key
 
 _IN_ADDRESS = r'[^\s,;:|<>"()\[\]@]'
@@ -20,10 +19,8 @@ def read_aliases(file: UPath) -> dict[str, str]:
     if not file.is_file():
         raise DataError(f"--aliases: there is no file {file}. Give a text file with a person's addresses on each line.")
     people: dict[str, set[str]] = {}
-    for number, line in enumerate(read_lines(file, "utf-8"), 1):
-        if "\0" in line.rstrip("\0") or not is_unicode(line):
-            raise DataError(f"{file}, line {number}: not readable text. Save the list as UTF-8.")
-        addresses = _ADDRESS.findall(_SLASH_AFTER_HOST.sub(r"\1 ", line.rstrip("\0")))
+    for number, line in numbered_lines(file):
+        addresses = _ADDRESS.findall(_SLASH_AFTER_HOST.sub(r"\1 ", line))
         try:
             keys = [address_key(address) for address in addresses]
             if len(keys) != line.count("@"):
