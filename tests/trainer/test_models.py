@@ -45,6 +45,11 @@ def distilgpt2():
         pytest.skip("the model hub cannot be reached")
 
 
+def test_a_cached_model_is_found_without_progress_bars(distilgpt2, capfd):
+    assert locate("distilbert/distilgpt2", MODEL_FILES).folder == distilgpt2
+    assert "Fetching" not in capfd.readouterr().err
+
+
 def test_distilgpt2_matches_transformers_as_loaded_and_as_released(tmp_path, distilgpt2, config):
     config["model"]["name"] = "distilbert/distilgpt2"
     usertune.train(config, "tuning.method=lora", "training.steps=1", "privacy.cohort_size=2", out=tmp_path / "run")

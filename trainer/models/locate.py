@@ -1,6 +1,7 @@
 """Finds the files behind a model's name: on the hub, in a folder or in an earlier run."""
 
 from dataclasses import dataclass
+from functools import partialmethod
 
 from upath import UPath
 
@@ -44,9 +45,16 @@ def locate(name: str, patterns: list[str], revision: str | None = None) -> Locat
 def _download(name: str, patterns: list[str], revision: str | None) -> Location:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import tqdm
+
+    # The hub draws its bars even for files that it has cached, which would open every command.
+    class SlowOnly(tqdm):
+        __init__ = partialmethod(tqdm.__init__, delay=2)
+        set_description = partialmethod(tqdm.set_description, refresh=False)
+        set_description_str = partialmethod(tqdm.set_description_str, refresh=False)
 
     try:
-        folder = UPath(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        folder = UPath(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=SlowOnly))
     except (HfHubHTTPError, OSError, ValueError) as error:
         raise TrainingError(
             f"{name} is not a folder, and the model hub did not supply it ({type(error).__name__}). "
