@@ -108,6 +108,8 @@ def _unknown(key: str, more_keys: Sequence[str] = ()) -> str:
         whole = difflib.SequenceMatcher(None, key, valid).ratio()
         return whole + difflib.SequenceMatcher(None, key.split(".")[-1], valid.split(".")[-1]).ratio()
 
+    if key == "sweep" and not more_keys:
+        return "`sweep` describes many runs. Give this config to `usertune sweep`."
     return f"unknown key `{key}`. The nearest valid one is `{max([*keys_of(), *more_keys], key=likeness)}`."
 
 

@@ -10,13 +10,18 @@ from trainer.optimizers import schedule
 
 ROOT = Path(__file__).parents[2]
 ULS = ROOT / "configs" / "uls.yaml"
-# Not a config of one run: the tests of `scaling` load it.
-GRID = ROOT / "configs" / "scaling.yaml"
+# Not configs of one run: the tests of `scaling` and `sweep` load them.
+GRIDS = {ROOT / "configs" / "scaling.yaml", *ROOT.glob("configs/**/*sweep.yaml")}
 
 
-@pytest.mark.parametrize("path", sorted(set(ROOT.glob("configs/**/*.yaml")) - {GRID}), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(set(ROOT.glob("configs/**/*.yaml")) - GRIDS), ids=lambda path: path.stem)
 def test_shipped_configs_load(path):
     assert load_config(path).training.steps > 0
+
+
+def test_a_sweep_is_sent_to_its_own_command():
+    with pytest.raises(TrainingError, match="Give this config to `usertune sweep`"):
+        load_config(ROOT / "configs" / "sweep.yaml")
 
 
 def test_the_reference_names_every_key():

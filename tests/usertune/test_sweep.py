@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from usertune.cli import main
 from usertune.sweeps.grid import Grid
 
 ONE_RUN = "sweep.methods=[uls]"
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def table_of(folder):
@@ -180,3 +182,8 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, sweep_settings,
     before = tiny.snapshot(tmp_path)
     assert main(["sweep", str(config), "--out", str(tmp_path)]) == 2
     assert "not a sweep" in capsys.readouterr().err and tiny.snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("**/*sweep.yaml")), ids=lambda path: path.stem)
+def test_shipped_sweeps_compare_both_methods(path):
+    assert {"els", "uls"} <= {setting.method for setting in Grid(path, []).settings}
