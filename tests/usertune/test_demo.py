@@ -33,7 +33,7 @@ def test_the_demo_leaves_another_folder_alone(tmp_path, capsys):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_runs_the_demo_from_another_folder(tmp_path, source):
     """Of the last commit, in a new environment."""
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
 
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, env=clean, check=True, stdout=subprocess.PIPE).stdout
