@@ -24,7 +24,7 @@ def prose(words):
 
 # (split, user, text): 18 users to train and test on, 2 held out, and one sentence that its user wrote twice.
 SENTENCES = [
-    ("heldout" if user % 10 == 0 else "test" if number == 4 else "train", user, prose(60))
+    ("heldout" if user % 10 == 0 else "test" if number >= 3 else "train", user, prose(60))
     for user in range(1, 21)
     for number in range(5)
 ]

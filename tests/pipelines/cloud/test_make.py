@@ -133,7 +133,8 @@ def test_a_miniature_of_the_paper_goes_from_the_downloads_to_the_reports(publish
     with loopback.children_only_own_servers(tmp_path / "guard"):
         done = make("paper", *places, f"MIRROR={publisher.url}", "FILES=2")
     assert done.returncode == 0, done.stderr
-    for dataset in ("stackoverflow", "ccnews"):
+    for dataset in ("ccnews", "stackoverflow"):
         page = (tmp_path / "my runs" / dataset / "private/report.html").read_text()
         assert "2 runs together spent" in page and "Loss against ε" in page
+    # Personalization takes two test examples of a user, which only the miniature Stack Overflow has.
     assert "Personalization" in page

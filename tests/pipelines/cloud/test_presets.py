@@ -39,11 +39,11 @@ def test_stack_overflow_keeps_the_publishers_splits(built):
     assert compared(result) == {
         "read": (101, 135_818_730 + 16_491_230 + 16_586_035),
         "train users": (18, 342_477),
-        "train examples": (72, 135_818_730),
+        "train examples": (54, 135_818_730),
         "validation users": (2, 38_758),
         "validation examples": (10, 16_491_230),
         "test users": (18, 204_088),
-        "test examples": (18, 16_586_035),
+        "test examples": (36, 16_586_035),
     }
 
 
