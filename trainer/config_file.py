@@ -16,6 +16,7 @@ from trainer.errors import TrainingError
 MAX_CONFIG_BYTES = 64 * 1024
 # A folder may be called 2024, or hold a colon or a #.
 _VERBATIM_KEYS = ("data", "model.name", "model.tokenizer")
+_GRID_COMMANDS = {"sweep": "sweep", "scaling": "scaling run"}
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -108,8 +109,6 @@ def _unknown(key: str, more_keys: Sequence[str] = ()) -> str:
         whole = difflib.SequenceMatcher(None, key, valid).ratio()
         return whole + difflib.SequenceMatcher(None, key.split(".")[-1], valid.split(".")[-1]).ratio()
 
-    if key == "sweep" and not more_keys:
-        return "`sweep` describes many runs. Give this config to `usertune sweep`."
     return f"unknown key `{key}`. The nearest valid one is `{max([*keys_of(), *more_keys], key=likeness)}`."
 
 
@@ -119,6 +118,8 @@ def _explain(error: ValidationError) -> str:
     # Pydantic also names the member of a union that it tried.
     key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("function-"))
     if problem["type"] == "extra_forbidden":
+        if key in _GRID_COMMANDS:
+            return f"`{key}` describes many runs. Give this config to `usertune {_GRID_COMMANDS[key]}`."
         return _unknown(key)
     if problem["type"] == "missing":
         return f"`{key}` is missing. Add it to the config, or pass {key}=VALUE."

@@ -19,9 +19,10 @@ def test_shipped_configs_load(path):
     assert load_config(path).training.steps > 0
 
 
-def test_a_sweep_is_sent_to_its_own_command():
-    with pytest.raises(TrainingError, match="Give this config to `usertune sweep`"):
-        load_config(ROOT / "configs" / "sweep.yaml")
+@pytest.mark.parametrize(("name", "command"), [("sweep", "sweep"), ("scaling", "scaling run")])
+def test_a_grid_is_sent_to_its_own_command(name, command):
+    with pytest.raises(TrainingError, match=f"Give this config to `usertune {command}`"):
+        load_config(ROOT / "configs" / f"{name}.yaml")
 
 
 def test_the_reference_names_every_key():
