@@ -11,11 +11,11 @@ from upath import UPath
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.manifest import Job
 from pipelines.dataset.paths import PathLike, listed, locate
-from pipelines.exclusion import read_excluded, warn_of_unmatched
-from pipelines.job import list_inputs, run_job
-from pipelines.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, boundary
+from pipelines.partitioning.exclusion import read_excluded, warn_of_unmatched
+from pipelines.partitioning.job import list_inputs, run_job
+from pipelines.partitioning.tally import Tally
+from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, boundary
 from pipelines.sources import open_source
-from pipelines.tally import Tally
 
 _log = logging.getLogger("usertune.prepare")
 
@@ -86,7 +86,7 @@ def prepare(
         recorded |= {"validation_share": None, "test_share": None}
 
     def build(pipeline: Any, work: UPath) -> Any:
-        from pipelines.reading import ReadSource
+        from pipelines.partitioning.reading import ReadSource
 
         return pipeline | ReadSource(reader, settings, excluded, work)
 

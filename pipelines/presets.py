@@ -18,8 +18,8 @@ from pipelines.decontamination.removals import filtered_against
 from pipelines.fetching.download import Download, amount
 from pipelines.fetching.origin import file_name
 from pipelines.fetching.publications import find_publication
-from pipelines.inspection import describe
-from pipelines.output import check_output
+from pipelines.partitioning.inspection import describe
+from pipelines.partitioning.output import check_output
 from pipelines.prepare import prepare
 
 _PAPER, _PUBLISHER = "the paper", "the publisher"
@@ -143,7 +143,7 @@ def _fetch_if_buildable(
     name: str, raw: UPath, out: UPath, files: int | None, mirror: str | None, examples: int, beam_options: Sequence[str]
 ) -> None:
     """A download may take hours, so whatever would stop the job is looked for before it."""
-    from pipelines import runner
+    from pipelines.runners import runner
 
     check_output(out, Job(source=name), overwrite=True)  # a dataset that is there has been dealt with
     pipeline = runner.make_pipeline(beam_options, out, [raw])

@@ -11,7 +11,7 @@ from pipelines.dataset import DataError
 from pipelines.dataset.manifest import Job, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
-from pipelines.output import work_folder
+from pipelines.partitioning.output import work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES
 

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from accounting import calibrate, delta, epsilon, steps
     from pipelines.decontamination import decontaminate
     from pipelines.fetching import fetch
-    from pipelines.inspection import inspect
+    from pipelines.partitioning.inspection import inspect
     from pipelines.prepare import prepare
     from pipelines.presets import preset
     from pipelines.rebuild import rebuild
-    from pipelines.seqio_bridge import seqio_task, seqio_vocabulary
+    from pipelines.seqio_bridge.registry import seqio_task, seqio_vocabulary
     from usertune.api import (
         audit,
         evaluate,
@@ -42,7 +42,7 @@ _HOMES = {
     "evaluate": "usertune.api",
     "fetch": "pipelines.fetching",
     "generate": "usertune.api",
-    "inspect": "pipelines.inspection",
+    "inspect": "pipelines.partitioning.inspection",
     "personalize": "usertune.api",
     "plan": "usertune.api",
     "prepare": "pipelines.prepare",
@@ -52,8 +52,8 @@ _HOMES = {
     "scaling_grid": "usertune.api",
     "scaling_query": "usertune.api",
     "score": "usertune.api",
-    "seqio_task": "pipelines.seqio_bridge",
-    "seqio_vocabulary": "pipelines.seqio_bridge",
+    "seqio_task": "pipelines.seqio_bridge.registry",
+    "seqio_vocabulary": "pipelines.seqio_bridge.registry",
     "spent": "usertune.api",
     "steps": "accounting",
     "sweep": "usertune.api",

@@ -77,14 +77,14 @@ def train(config: Path | Mapping[str, Any], *overrides: str, out: Path, only_cop
     from trainer.config_file import load_config
 
     settings = load_config(config, overrides)
-    from trainer import training  # After the config, so that a typo is reported at once.
+    from trainer.training import workflow as training
 
     return training.train(settings, out, only_copy)
 
 
 def spent(run: Path) -> dict[str, Any]:
     """The cost of a run up to its last checkpoint, with its planning and its ancestors."""
-    from trainer import spending
+    from trainer.runs import spending
 
     return spending.spent(run)
 
@@ -93,7 +93,7 @@ def evaluate(
     run: Path, *, split: str = "validation", data: Path | None = None, max_examples: int | None = None
 ) -> dict[str, Any]:
     """Scores a finished run and its starting model. `max_examples=0` scores the whole split."""
-    from trainer import evaluation
+    from trainer.evaluation import loss as evaluation
 
     return evaluation.evaluate(run, split, data, max_examples)
 
@@ -110,7 +110,7 @@ def generate(
     chat: bool | None = None,
 ) -> dict[str, Any]:
     """Continues a prompt with a run, a release or a hub model. A chat model answers it, and a classifier labels it."""
-    from trainer import generation
+    from trainer.evaluation import generation
 
     return {"texts": generation.generate(run, prompt, max_new_tokens, temperature, samples, seed, beams, chat)}
 
@@ -142,7 +142,7 @@ def personalize(
     tuning: str = "lora",
 ) -> dict[str, Any]:
     """Tunes a finished run on half of each held-out user's examples, and scores the other half before and after."""
-    from trainer import personalization
+    from trainer.evaluation import personalization
 
     options = personalization.Options(users, examples_per_user, steps, learning_rate, tuning)
     return personalization.personalize(run, split, data, options)
@@ -150,7 +150,7 @@ def personalize(
 
 def verify(run: Path, *more_runs: Path) -> dict[str, Any]:
     """Recomputes ε and checks the files' hashes. Several runs are added up."""
-    from trainer import verification
+    from trainer.runs import verification
 
     return verification.verify([run, *more_runs])
 

@@ -20,8 +20,8 @@ from usertune.commands import (
     fetch,
     planning,
     scaling,
+    scoring,
     training,
-    trying,
 )
 
 REFUTED = 1
@@ -44,7 +44,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         parser.set_defaults(run=run, show=show)
         return parser
 
-    for family in (data, corpus, fetch, accounting, planning, training, trying, evidence, scaling, demo):
+    for family in (data, corpus, fetch, accounting, planning, training, scoring, evidence, scaling, demo):
         family.register(add)
     return root, commands.choices
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from pipelines.tasks import scoring
+from pipelines.seqio_bridge import scoring
+from trainer.evaluation.generation import check_search
+from trainer.evaluation.held_out import limit_from, open_held_out
+from trainer.evaluation.prediction import predict
 from trainer.files import PathLike
-from trainer.generation import check_search
-from trainer.held_out import limit_from, open_held_out
-from trainer.prediction import predict
 
 
 def score(

@@ -13,10 +13,10 @@ from accounting import Mechanism, Method
 from accounting.planner import Budget, Choice, Facts, choice_for, choose_uls
 from pipelines.dataset import open_dataset
 from pipelines.dataset.writer import write_dataset
-from trainer.clipping import clip_and_sum
-from trainer.noise import add_noise
-from trainer.sampling import private_sampler
-from trainer.secret import Secret
+from trainer.privacy.clipping import clip_and_sum
+from trainer.privacy.noise import add_noise
+from trainer.privacy.sampling import private_sampler
+from trainer.privacy.secret import Secret
 
 USERS, EXAMPLES, DIMENSIONS, STEPS, TRIALS, DELTA = 256, 16, 32, 256, 128, 1e-6
 GROUP_SIZES = (1, 2, 4, 8, 16)

@@ -14,9 +14,9 @@ import jax
 from benchmarks.training.measuring import MODEL
 from benchmarks.training.our_step import OurStep
 from benchmarks.training.speed import CASES, draw
-from trainer.batching import Unit, tokens_in
 from trainer.config import Config
 from trainer.config_file import load_config
+from trainer.privacy.batching import Unit, tokens_in
 
 PRIVACY = {
     "els": {"method": "els", "noise_multiplier": 1, "batch_size": 1024},

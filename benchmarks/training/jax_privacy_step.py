@@ -9,11 +9,11 @@ import jax_privacy
 import optax
 
 from benchmarks.training.padding import Padded, padded
-from trainer import devices
-from trainer.batching import Unit
 from trainer.config import Config
+from trainer.hardware import devices
 from trainer.models.network import Network, Weights
 from trainer.models.starting import starting_point
+from trainer.privacy.batching import Unit
 
 # Sorted rows are rounded up to this, or nearly every microbatch would need compiling.
 _LENGTH_MULTIPLE = 16

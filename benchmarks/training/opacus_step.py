@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from benchmarks.training.padding import Padded, padded
-from trainer.batching import Unit
 from trainer.config import Config
+from trainer.privacy.batching import Unit
 
 
 class OpacusStep:

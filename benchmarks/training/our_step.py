@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import jax
 
-from trainer import allocator, devices
-from trainer.batching import Unit
 from trainer.config import Config
-from trainer.job import open_job
-from trainer.secret import Secret
+from trainer.hardware import allocator, devices
+from trainer.privacy.batching import Unit
+from trainer.privacy.secret import Secret
+from trainer.training.job import open_job
 
 
 class OurStep:

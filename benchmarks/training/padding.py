@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.batching import Unit
+from trainer.privacy.batching import Unit
 
 
 class Padded(NamedTuple):

@@ -12,8 +12,8 @@ from accounting import Mechanism
 from benchmarks.training.measuring import Verdict, own_process, peak_gigabytes, report
 from pipelines.dataset import open_dataset
 from pipelines.dataset.writer import write_dataset
-from trainer.sampling import private_sampler
-from trainer.secret import Secret
+from trainer.privacy.sampling import private_sampler
+from trainer.privacy.secret import Secret
 
 COHORT, GROUP_SIZE, STEPS = 4096, 8, 20
 

@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.training.measuring import MODEL, Verdict, own_process, peak_gigabytes, report
-from trainer import feed
-from trainer.batching import Unit, tokens_in
 from trainer.config import Config
 from trainer.config_file import load_config
-from trainer.job import open_job
-from trainer.sampling import private_sampler
-from trainer.secret import Secret
+from trainer.data import feed
+from trainer.privacy.batching import Unit, tokens_in
+from trainer.privacy.sampling import private_sampler
+from trainer.privacy.secret import Secret
+from trainer.training.job import open_job
 
 UNITS = 64
 OURS = "benchmarks.training.our_step:OurStep"

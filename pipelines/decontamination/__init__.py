@@ -15,8 +15,8 @@ from pipelines.decontamination.examples import Examples
 from pipelines.decontamination.removals import lies_in, private_work_folder, publish_record, record_folder
 from pipelines.decontamination.source import open_corpus
 from pipelines.decontamination.urls import parse_domain
-from pipelines.job import list_inputs, run_job
-from pipelines.settings import PUBLIC_HOLDOUT_SHARE, Settings
+from pipelines.partitioning.job import list_inputs, run_job
+from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, Settings
 
 NOT_COVERED = (
     "A public corpus used for pretraining or for the vocabulary was filtered against private data. "
@@ -78,7 +78,7 @@ def decontaminate(
 
         def build(pipeline: Any, work: UPath) -> Any:
             from pipelines.decontamination.transform import Decontaminate
-            from pipelines.reading import ReadSource
+            from pipelines.partitioning.reading import ReadSource
 
             read = pipeline | ReadSource(corpus, settings, frozenset(), work)
             return read | Decontaminate(examples, domains, settings, removals)

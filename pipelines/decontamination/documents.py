@@ -17,8 +17,8 @@ from pipelines.decontamination.removals import (
     Removal,
 )
 from pipelines.decontamination.urls import excluded_domain, normalise_url
-from pipelines.packing import Entry
-from pipelines.records import DUPLICATE
+from pipelines.partitioning.packing import Entry
+from pipelines.records.record import DUPLICATE
 
 _TEXT_RECORDED = 100
 _STRONGEST_FIRST = (EXCLUDED_DOMAIN, EXAMPLE_URL, NEAR_EXAMPLE, PASSAGE, NEAR_DUPLICATE)

@@ -17,7 +17,7 @@ from pipelines.dataset import Example, Split
 from pipelines.dataset.manifest import SPLITS, Shard, read_manifest
 from pipelines.dataset.storage import check_sizes
 from pipelines.decontamination.matching import Witness
-from pipelines.inheritance import inherited
+from pipelines.records.inheritance import inherited
 
 _READ_AT_ONCE = 1 << 14
 # These bound the text of a post, which travels whole.

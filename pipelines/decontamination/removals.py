@@ -15,7 +15,7 @@ from pipelines.dataset.errors import quoted
 from pipelines.dataset.manifest import read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, is_local
-from pipelines.output import work_folder
+from pipelines.partitioning.output import work_folder
 
 EXCLUDED_DOMAIN = "excluded_domain"
 EXAMPLE_URL = "url_of_example"

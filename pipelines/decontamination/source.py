@@ -11,12 +11,12 @@ from pipelines.dataset import DataError
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike
 from pipelines.decontamination.removals import lies_in
-from pipelines.inheritance import inherited, manifests_beside
-from pipelines.inputs import find_files, plain_name
-from pipelines.records import Dropped, Record, Source, malformed, record
-from pipelines.sources.fields import Field, missing_field
-from pipelines.sources.table import open_table
-from pipelines.sources.tfrecords import is_tfrecord, parse_example, read_records
+from pipelines.formats.fields import Field, missing_field
+from pipelines.formats.inputs import find_files, plain_name
+from pipelines.formats.tfrecords import is_tfrecord, parse_example, read_records
+from pipelines.records.inheritance import inherited, manifests_beside
+from pipelines.records.record import Dropped, Record, Source, malformed, record
+from pipelines.sources.table.source import open_table
 
 _SAMPLED_FOR_URLS = 1000
 _TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")

@@ -18,7 +18,6 @@ import apache_beam as beam
 import numpy as np
 from upath import UPath
 
-from pipelines import blocks
 from pipelines.dataset import DataError
 from pipelines.decontamination.buckets import Buckets, distinct, gather, scatter, table
 from pipelines.decontamination.documents import Accusation, Documents, id_of, text_of, url_of
@@ -26,10 +25,11 @@ from pipelines.decontamination.examples import Examples
 from pipelines.decontamination.keys import keys_of_examples, sketch
 from pipelines.decontamination.matching import BAND_BYTES, BANDS, Witness
 from pipelines.decontamination.removals import Removal, write_removals
-from pipelines.packing import Entry
-from pipelines.partition import tag_tally
-from pipelines.settings import Settings
-from pipelines.tally import Tally, add_up
+from pipelines.partitioning import blocks
+from pipelines.partitioning.packing import Entry
+from pipelines.partitioning.partition import tag_tally
+from pipelines.partitioning.tally import Tally, add_up
+from pipelines.records.settings import Settings
 
 # Partitions are small while there are few, so that every core has work, and then grow to a bound.
 SMALL_PARTITION_BYTES = 8 << 20

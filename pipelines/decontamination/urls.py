@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
-from pipelines.sources.domains import host_of
+from pipelines.records.domains import host_of
 
 _SCHEME = re.compile(r"^(?:(?:[a-z][a-z0-9+.-]*:)?//)?", re.IGNORECASE)
 _TRACKING = re.compile(r"utm_.*|(?:fb|g|d|ms|y)clid|mc_[ce]id|igshid|_ga", re.IGNORECASE)

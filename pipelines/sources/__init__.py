@@ -9,17 +9,26 @@ from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
-from pipelines.records import Source
+from pipelines.records.record import Source
 
-# Each has a module of its name, with the function open_<name>. It is imported only when it is asked for.
-SOURCES = ("table", "stackexchange", "tff", "news", "email", "tfds", "grouper", "task")
+# Each source's module, which has the function open_<name>. It is imported only when that source is asked for.
+SOURCES = {
+    "table": "pipelines.sources.table.source",
+    "stackexchange": "pipelines.sources.stackexchange.source",
+    "tff": "pipelines.sources.tff",
+    "news": "pipelines.sources.news",
+    "email": "pipelines.sources.email.source",
+    "tfds": "pipelines.sources.tfds",
+    "grouper": "pipelines.sources.grouper",
+    "task": "pipelines.sources.task.source",
+}
 
 
 def open_source(name: str, inputs: Sequence[PathLike], out: UPath, options: dict[str, Any]) -> Source:
     """An option that is None or False was not given."""
     if name not in SOURCES:
         raise DataError(f"There is no source {name!r}. Choose one of {', '.join(SOURCES)}.")
-    opener = getattr(importlib.import_module(f"{__name__}.{name}"), f"open_{name}")
+    opener = getattr(importlib.import_module(SOURCES[name]), f"open_{name}")
     given = {key: value for key, value in options.items() if value is not None and value is not False}
     if foreign := sorted(given.keys() - inspect.signature(opener).parameters.keys()):
         raise DataError(f"--{foreign[0].replace('_', '-')} does not apply to {name}. Leave it out.")

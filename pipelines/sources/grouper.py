@@ -9,10 +9,10 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.paths import PathLike
-from pipelines.inputs import find_files, plain_name
-from pipelines.records import MAX_RECORD_SIZE, Dropped, Record, malformed, too_large
+from pipelines.formats.inputs import find_files, plain_name
+from pipelines.formats.tfrecords import MAX_GROUP_SIZE, is_tfrecord, parse_example, parse_group, read_records
+from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, malformed, too_large
 from pipelines.sources.tf_examples import BadFeature, ExampleSource, Features, Lookup, named_split
-from pipelines.sources.tfrecords import MAX_GROUP_SIZE, is_tfrecord, parse_example, parse_group, read_records
 
 _SHARD_NUMBER = re.compile(r"-\d{5,}-of-\d{5,}")
 _NOT_RECORDS = re.compile(r"\.(?:index|csv|txt|jsonl?)\b")

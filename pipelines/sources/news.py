@@ -10,15 +10,15 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.paths import PathLike
-from pipelines.dates import BadDate, parse_date
-from pipelines.inputs import Span, find_files, plain_name, read_lines
-from pipelines.records import MAX_RECORD_SIZE, NO_OWNER, Dropped, Record, Source, malformed, record
-from pipelines.sources.batches import Batch, batches, part_by_size
-from pipelines.sources.cells import BadFile, BadRow, Cells, Values
-from pipelines.sources.domains import domain_named, registered_domain
-from pipelines.sources.fields import ENCODING_REMEDY, Field, Row, matching
-from pipelines.sources.json_lines import MAX_DEPTH, TooDeep, cut_json_lines, decode_json, read_json_lines
-from pipelines.sources.parquet import cut_parquet, read_parquet
+from pipelines.formats.batches import FileBatch, batches, part_by_size
+from pipelines.formats.cells import BadFile, BadRow, Cells, Values
+from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching
+from pipelines.formats.inputs import RecordRange, find_files, plain_name, read_lines
+from pipelines.formats.json_lines import MAX_DEPTH, TooDeep, cut_json_lines, decode_json, read_json_lines
+from pipelines.formats.parquet import cut_parquet, read_parquet
+from pipelines.records.dates import BadDate, parse_date
+from pipelines.records.domains import domain_named, registered_domain
+from pipelines.records.record import MAX_RECORD_SIZE, NO_OWNER, Dropped, Record, Source, malformed, record
 
 # Of the names for one thing, the first that has a value counts.
 _TEXT, _HOST, _DATE = ("maintext", "text"), ("source_domain", "domain"), ("date_publish", "date", "timestamp")
@@ -33,17 +33,17 @@ _NOT_COVERED = (
 
 class Part(NamedTuple):
     file: UPath
-    span: Span | None
+    span: RecordRange | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class News(Source):
     cells: Cells
 
-    def parts(self) -> list[Batch]:
+    def parts(self) -> list[FileBatch]:
         return batches(self.files)
 
-    def unpack(self, part: Batch, scratch: UPath) -> Iterator[Batch | Part]:
+    def unpack(self, part: FileBatch, scratch: UPath) -> Iterator[FileBatch | Part]:
         small, large = part_by_size(part)
         yield from small
         for file in large:
@@ -51,7 +51,7 @@ class News(Source):
             spans = cut(file, list(_FIELDS.values()), self.cells.encoding)
             yield from [Part(file, span) for span in spans] or [Part(file, None)]
 
-    def read(self, part: Batch | Part) -> Iterator[Record | Dropped]:
+    def read(self, part: FileBatch | Part) -> Iterator[Record | Dropped]:
         for file, span in [part] if isinstance(part, Part) else [Part(file, None) for file in part.files]:
             for row in _rows(file, span, self.cells.encoding):
                 result = row if isinstance(row, Dropped) else _article(file, row, self.cells)
@@ -65,7 +65,7 @@ def _is_parquet(file: UPath) -> bool:
     return plain_name(file).endswith(".parquet")
 
 
-def _rows(file: UPath, span: Span | None, encoding: str) -> Iterable[Row | Dropped]:
+def _rows(file: UPath, span: RecordRange | None, encoding: str) -> Iterable[Row | Dropped]:
     if span is None and plain_name(file).endswith(".json") and (text := _lone_value(file, encoding)) is not None:
         return [_document(file, text)]
     return (read_parquet if _is_parquet(file) else read_json_lines)(file, list(_FIELDS.values()), encoding, span)

@@ -9,13 +9,13 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
-from pipelines.identity import AmbiguousId, normalise_id
-from pipelines.inheritance import inherited, manifests_beside
-from pipelines.records import NO_OWNER, Dropped, Record, Source, malformed, record
-from pipelines.sources.cells import BadFile, BadRow, Cells
-from pipelines.sources.domains import domain_named, registered_domain
-from pipelines.sources.fields import Field, matching, missing_field
-from pipelines.sources.tfrecords import Values
+from pipelines.formats.cells import BadFile, BadRow, Cells
+from pipelines.formats.fields import Field, matching, missing_field
+from pipelines.formats.tfrecords import Values
+from pipelines.records.domains import domain_named, registered_domain
+from pipelines.records.identity import AmbiguousId, normalise_id
+from pipelines.records.inheritance import inherited, manifests_beside
+from pipelines.records.record import NO_OWNER, Dropped, Record, Source, malformed, record
 
 Features = Mapping[str, Values]
 

@@ -12,10 +12,10 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.paths import PathLike
-from pipelines.inputs import find_files, open_bytes
-from pipelines.records import MAX_RECORD_SIZE, Dropped, Record, malformed, too_large
+from pipelines.formats.inputs import find_files, open_bytes
+from pipelines.formats.tfrecords import is_tfrecord, parse_example, parse_group, read_records
+from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, malformed, too_large
 from pipelines.sources.tf_examples import BadFeature, ExampleSource
-from pipelines.sources.tfrecords import is_tfrecord, parse_example, parse_group, read_records
 
 _OTHER_FORMAT = re.compile(r".*(?:\.(array_record|parquet)-\d+-of-\d+|-\d+-of-\d+\.(array_record|parquet))")
 _FAILED_TRY = re.compile(r"^incomplete\.|\.incomplete")  # a folder that TFDS did not finish

@@ -12,14 +12,14 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.paths import PathLike
-from pipelines.dates import BadDate, parse_date
-from pipelines.identity import AmbiguousId, normalise_id
-from pipelines.inputs import find_files
-from pipelines.records import MAX_RECORD_SIZE, NO_OWNER, Dropped, Record, Source, malformed, record, too_large
-from pipelines.sources import spans
-from pipelines.sources.archives import Packed, unpack
-from pipelines.sources.sqlite_file import open_database
-from pipelines.sources.tfrecords import parse_example
+from pipelines.formats import spans
+from pipelines.formats.archives import Packed, unpack
+from pipelines.formats.inputs import find_files
+from pipelines.formats.sqlite_file import open_database
+from pipelines.formats.tfrecords import parse_example
+from pipelines.records.dates import BadDate, parse_date
+from pipelines.records.identity import AmbiguousId, normalise_id
+from pipelines.records.record import MAX_RECORD_SIZE, NO_OWNER, Dropped, Record, Source, malformed, record, too_large
 
 _SPLITS = {b"train": "train", b"heldout": "validation", b"test": "test"}
 _SUFFIXES = (".sqlite", ".sqlite.lzma", ".sqlite.xz")
@@ -28,7 +28,7 @@ _ROWS = f"SELECT rowid, {', '.join(f'CAST({name} AS BLOB)' for name in _COLUMNS)
 _ROWS += "WHERE rowid BETWEEN ? AND ?"
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     file: UPath
     database: UPath
     first: int  # row ids, both included
@@ -42,10 +42,10 @@ class Federated(Source):
             if Packed(file).is_plain:
                 _row_ranges(file, file)
 
-    def unpack(self, part: UPath, scratch: UPath) -> list[Rows]:
+    def unpack(self, part: UPath, scratch: UPath) -> list[RowRange]:
         return _row_ranges(part, unpack(Packed(part), scratch, functools.partial(_check_start, part)))
 
-    def read(self, part: Rows) -> Iterator[Record | Dropped]:
+    def read(self, part: RowRange) -> Iterator[Record | Dropped]:
         number = part.first
         with open_database(part.database, part.file) as database:
             database.limit(apsw.SQLITE_LIMIT_LENGTH, MAX_RECORD_SIZE)
@@ -89,7 +89,7 @@ def _check_start(file: UPath, start: bytes) -> None:
         raise DataError(f"{file} does not hold a SQLite database. Download it again.")
 
 
-def _row_ranges(file: UPath, data: UPath) -> list[Rows]:
+def _row_ranges(file: UPath, data: UPath) -> list[RowRange]:
     with open_database(data, file) as database:
         # A view could compute without end, and a table without row ids cannot be cut.
         tables = database.execute("SELECT 1 FROM pragma_table_list('examples') WHERE type = 'table' AND NOT wr")
@@ -104,7 +104,7 @@ def _row_ranges(file: UPath, data: UPath) -> list[Rows]:
     if first is None:
         return []
     step = (last - first) // (data.stat().st_size // spans.SPAN_BYTES + 1) + 1
-    return [Rows(file, data, start, min(start + step - 1, last)) for start in range(first, last + 1, step)]
+    return [RowRange(file, data, start, min(start + step - 1, last)) for start in range(first, last + 1, step)]
 
 
 def open_tff(inputs: Sequence[PathLike], out: UPath) -> Federated:

@@ -14,12 +14,12 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from upath import UPath
 
-from pipelines import blocks, packing, partition
 from pipelines.dataset import DataError, open_dataset
-from pipelines.inspection import inspect
+from pipelines.partitioning import blocks, packing, partition
+from pipelines.partitioning.inspection import inspect
 from pipelines.prepare import prepare
-from pipelines.records import Record
-from pipelines.settings import Settings
+from pipelines.records.record import Record
+from pipelines.records.settings import Settings
 
 ROWS = [(f"u{n % 40}", f"text {n}") for n in range(100)]
 
@@ -213,7 +213,8 @@ def test_a_killed_job_looks_unfinished_and_runs_again(save, tmp_path):
     path, out = save("a.jsonl", ROWS), tmp_path / "out"
     script = """
 import os, signal, sys
-from pipelines import job, prepare
+from pipelines import prepare
+from pipelines.partitioning import job
 job.publish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 prepare.prepare("table", *sys.argv[1:])
 """

@@ -8,10 +8,10 @@ import numpy as np
 from tests import tiny
 from tests.trainer import reference
 from trainer.config_file import load_config
-from trainer.job import open_job
-from trainer.secret import Secret
-from trainer.selection import private_units
-from trainer.step import Step
+from trainer.data.selection import private_units
+from trainer.privacy.secret import Secret
+from trainer.step.step import Step
+from trainer.training.job import open_job
 
 
 class Harness:

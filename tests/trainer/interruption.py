@@ -1,7 +1,7 @@
 import pytest
 
 import usertune
-from trainer import checkpoints
+from trainer.runs import checkpoints
 
 
 class Crash(Exception):

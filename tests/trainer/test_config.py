@@ -6,7 +6,7 @@ import pytest
 from trainer.config import TrainingConfig
 from trainer.config_file import keys_of, load_config
 from trainer.errors import TrainingError
-from trainer.optimizers import schedule
+from trainer.step.optimizers import schedule
 
 ROOT = Path(__file__).parents[2]
 ULS = ROOT / "configs" / "uls.yaml"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trainer.tpu_compiler import PRIVATE_LIBTPU
+from trainer.step.tpu_compiler import PRIVATE_LIBTPU
 from usertune.cli import main
 
 PAPER = Path(__file__).parents[2] / "configs/paper"

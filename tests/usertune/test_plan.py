@@ -7,9 +7,9 @@ import pytest
 import usertune
 from tests import tiny
 from tests.trainer.interruption import interrupt
-from trainer.calibration import read_for_free
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
+from trainer.privacy.calibration import read_for_free
 from usertune.cli import main
 
 

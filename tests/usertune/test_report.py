@@ -10,7 +10,7 @@ import usertune
 from accounting import round_up
 from trainer.audit.records import keep_result
 from trainer.errors import TrainingError
-from trainer.run_folder import RunFolder
+from trainer.runs.run_folder import RunFolder
 from usertune.cli import main
 from usertune.reports import facts
 

@@ -10,9 +10,9 @@ import pytest
 import usertune
 from accounting import composed_epsilon
 from tests import tiny
-from trainer import training
 from trainer.errors import TrainingError
-from trainer.statement import read_statement
+from trainer.runs.statement import read_statement
+from trainer.training import workflow as training
 from usertune.cli import main
 from usertune.sweeps.grid import Grid
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from trainer import devices
+from trainer.hardware import devices
 from usertune.cli import main
 
 ROOT = Path(__file__).parents[2]

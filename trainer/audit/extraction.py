@@ -9,9 +9,9 @@ import numpy as np
 from trainer.audit.rehearsal import trained_with
 from trainer.audit.secrets_file import Phrase
 from trainer.audit.subject import NotApplicable, Subject
-from trainer.batching import unmarked
-from trainer.decoding import Search, decode
+from trainer.inference.decoding import Search, decode
 from trainer.models.storage import Model
+from trainer.privacy.batching import unmarked
 
 _PLANTED = ("My locker code is ", "The alarm opens with ", "Our booking number was ", "Please call extension ")
 _DIGITS = 6

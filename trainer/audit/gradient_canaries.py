@@ -13,14 +13,14 @@ from scipy import special, stats
 
 from accounting import Mechanism
 from pipelines.dataset import Example
-from trainer import devices
 from trainer.audit.rehearsal import Planted, Rehearsal
 from trainer.audit.subject import Subject
-from trainer.clipping import Clip
 from trainer.config import Config, TrainingConfig
+from trainer.data.tasks import Text
+from trainer.hardware import devices
 from trainer.models.family import Architecture
 from trainer.models.network import Network, Rows, Tactics, Weights
-from trainer.tasks import Text
+from trainer.privacy.clipping import Clip
 
 _NAME = "canaries.weight"
 _TIMES_THE_CLIP_NORM = 1e4

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainer.files import read_versioned, write_json
-from trainer.run_folder import RunFolder
+from trainer.runs.run_folder import RunFolder
 
 ATTACKS = ("inference", "canaries", "extraction")
 FORMAT_VERSION = 1

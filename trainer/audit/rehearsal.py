@@ -10,17 +10,19 @@ import numpy as np
 from tqdm import tqdm
 
 from pipelines.dataset import Example, Split
-from trainer import devices, feed, memory
 from trainer.audit.subject import Subject
 from trainer.config import Config
+from trainer.data import feed
+from trainer.data.selection import private_units
+from trainer.data.shuffling import shuffled_units
+from trainer.data.tasks import Text
 from trainer.errors import TrainingError
+from trainer.hardware import devices
 from trainer.models.network import Network
 from trainer.models.storage import Model
-from trainer.secret import Secret
-from trainer.selection import private_units
-from trainer.shuffling import shuffled_units
-from trainer.step import State
-from trainer.tasks import Text
+from trainer.privacy.secret import Secret
+from trainer.step import memory
+from trainer.step.step import State
 
 log = logging.getLogger("usertune")
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from pipelines.dataset import Example, Message, Split
 from trainer.config import Config
-from trainer.held_out import HeldOut
+from trainer.evaluation.held_out import HeldOut
+from trainer.inference.scoring import scores_of
 from trainer.models.chat_template import ASSISTANT, USER
 from trainer.models.storage import Model
-from trainer.scoring import scores_of
-from trainer.secret import Secret
+from trainer.privacy.secret import Secret
 
 
 class NotApplicable(Exception):

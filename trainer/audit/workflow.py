@@ -18,8 +18,8 @@ from trainer.audit.subject import NotApplicable, Subject
 from trainer.config import Config
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
+from trainer.evaluation.held_out import open_held_out
 from trainer.files import PathLike
-from trainer.held_out import open_held_out
 
 log = logging.getLogger("usertune")
 

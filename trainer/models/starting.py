@@ -2,7 +2,7 @@
 
 from trainer.config import Config, ModelConfig
 from trainer.errors import TrainingError
-from trainer.models import gpt2
+from trainer.models.families import gpt2
 from trainer.models.family import Architecture
 from trainer.models.locate import MODEL_FILES, TOKENIZER_FILES, Location, locate
 from trainer.models.network import Network

@@ -15,7 +15,7 @@ from upath import UPath
 
 from trainer.errors import TrainingError
 from trainer.files import read_json, write_json
-from trainer.models import gpt2, llama, roberta
+from trainer.models.families import gpt2, llama, roberta
 from trainer.models.family import CLASSIFIER, Architecture
 from trainer.models.network import Network
 from trainer.models.new_head import new_head

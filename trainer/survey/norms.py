@@ -10,16 +10,18 @@ import numpy as np
 from tqdm import tqdm
 
 from pipelines.dataset import Split
-from trainer import batching, feed, tactics
-from trainer.batching import Shape, Unit
-from trainer.clipping import Clip
 from trainer.config import Config
-from trainer.gradients import clip_units
+from trainer.data import feed
+from trainer.data.tasks import task_for
 from trainer.models.network import Network, Rows, Weights
 from trainer.models.storage import Model
-from trainer.sampling import Draw, shuffled_examples
-from trainer.secret import Secret
-from trainer.tasks import task_for
+from trainer.privacy import batching
+from trainer.privacy.batching import Shape, Unit
+from trainer.privacy.clipping import Clip
+from trainer.privacy.gradients import clip_units
+from trainer.privacy.sampling import Draw, shuffled_examples
+from trainer.privacy.secret import Secret
+from trainer.step import tactics
 
 log = logging.getLogger("usertune")
 

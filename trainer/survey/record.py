@@ -14,17 +14,17 @@ from pydantic import BaseModel
 from accounting import epsilon_of_queries
 from accounting.planner import Facts
 from pipelines.dataset import Dataset, open_dataset
-from trainer import allocator, devices
 from trainer.config import Config, PlanningCharge, PlanningConfig
+from trainer.data.tasks import task_for
 from trainer.errors import TrainingError
+from trainer.hardware import allocator, devices
 from trainer.models.starting import starting_point
 from trainer.models.storage import Model
-from trainer.plan import check_level
-from trainer.secret import Secret
-from trainer.survey import measure
+from trainer.privacy import survey as measure
+from trainer.privacy.secret import Secret
+from trainer.runs.spec import check_level
+from trainer.runs.verification import ancestry
 from trainer.survey.norms import user_norms
-from trainer.tasks import task_for
-from trainer.verification import ancestry
 
 log = logging.getLogger("usertune")
 

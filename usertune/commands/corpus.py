@@ -46,7 +46,7 @@ def register(add: Add) -> None:
 
 def _decontaminate(args: argparse.Namespace) -> Result:
     from pipelines.decontamination import decontaminate
-    from trainer import allocator
+    from trainer.hardware import allocator
 
     # A local run passes the whole corpus between its processes several times, in buffers of the same sizes.
     allocator.keep_freed_memory()

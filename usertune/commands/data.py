@@ -53,7 +53,7 @@ def _prepare(args: argparse.Namespace) -> Result:
 
 
 def _inspect(args: argparse.Namespace) -> Result:
-    from pipelines.inspection import inspect
+    from pipelines.partitioning.inspection import inspect
 
     return inspect(args.dataset)
 

@@ -45,7 +45,7 @@ def _compile(args: argparse.Namespace) -> Result:
     from trainer.config_file import load_config
 
     config = load_config(args.config, [*args.overrides, *args.passthrough])
-    from trainer.tpu_compiler import compile_step
+    from trainer.step.tpu_compiler import compile_step
 
     return compile_step(config, args.topology)
 

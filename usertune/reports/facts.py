@@ -13,10 +13,10 @@ from pipelines.dataset import DataError, open_dataset
 from trainer.audit.records import kept_results
 from trainer.errors import TrainingError
 from trainer.files import PathLike, read_json
-from trainer.metrics import Record, read_records
-from trainer.run_folder import RunFolder
-from trainer.statement import Statement, total_cost
-from trainer.verification import checked_release, release_folder
+from trainer.runs.metrics import Record, read_records
+from trainer.runs.run_folder import RunFolder
+from trainer.runs.statement import Statement, total_cost
+from trainer.runs.verification import checked_release, release_folder
 
 _POINTS_ON_A_CURVE = 25
 FALSE_ALARMS = 0.01

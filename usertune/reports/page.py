@@ -12,9 +12,9 @@ from upath import UPath
 from accounting import round_up
 from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, write_whole
-from trainer.run_folder import RunFolder
-from trainer.statement import FILE_NAME
-from trainer.verification import WHAT_IS_CHECKED, verify
+from trainer.runs.run_folder import RunFolder
+from trainer.runs.statement import FILE_NAME
+from trainer.runs.verification import WHAT_IS_CHECKED, verify
 from usertune.reports import facts, run_charts, sweep_charts
 from usertune.reports.drawing import NAMES, STYLE, as_image
 from usertune.sweeps import table

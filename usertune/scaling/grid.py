@@ -8,15 +8,15 @@ import numpy as np
 from pydantic import Field, ValidationError
 from upath import UPath
 
-from trainer import training
 from trainer.config import Config, Count, Positive, Section
 from trainer.config_file import ConfigSource, load_config, read_settings
 from trainer.errors import TrainingError
 from trainer.files import write_json
-from trainer.metrics import read_records
 from trainer.models.network import Network
 from trainer.models.starting import architecture_of
-from trainer.run_folder import RunFolder
+from trainer.runs.metrics import read_records
+from trainer.runs.run_folder import RunFolder
+from trainer.training import workflow as training
 from usertune.scaling.surface import FILE_NAME, Curves, left_out_errors
 
 log = logging.getLogger("usertune")

@@ -9,7 +9,7 @@ from upath import UPath
 
 from accounting import AccountingError, joint_epsilon
 from trainer.files import read_versioned, write_json
-from trainer.statement import Charge, Cost, total_cost
+from trainer.runs.statement import Charge, Cost, total_cost
 from usertune.sweeps.grid import Setting
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ import io
 import statistics
 from typing import Any
 
-from trainer.statement import total_cost
+from trainer.runs.statement import total_cost
 from usertune.sweeps.grid import Setting
 from usertune.sweeps.ledger import Entry, Ledger
 

@@ -9,18 +9,19 @@ from typing import Any
 
 from accounting import AccountingError
 from pipelines.dataset import open_dataset
-from trainer import checkpoints, training
 from trainer.audit.records import kept_results
-from trainer.claim import Confirm, claim
 from trainer.errors import TrainingError
-from trainer.evaluation import loss_of
+from trainer.evaluation.loss import loss_of
 from trainer.files import is_local, write_whole
-from trainer.metrics import read_records
 from trainer.models.starting import starting_point
-from trainer.plan import make_plan
-from trainer.run_folder import RunFolder
-from trainer.statement import Charge
-from trainer.verification import ancestry
+from trainer.runs import checkpoints
+from trainer.runs.claim import Confirm, claim
+from trainer.runs.metrics import read_records
+from trainer.runs.run_folder import RunFolder
+from trainer.runs.spec import make_plan
+from trainer.runs.statement import Charge
+from trainer.runs.verification import ancestry
+from trainer.training import workflow as training
 from usertune import api
 from usertune.sweeps import table
 from usertune.sweeps.grid import Grid, Setting

@@ -9,9 +9,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from packaging.requirements import Requirement
 from upath import UPath
 
-from pipelines import dataflow
 from pipelines.dataset import DataError
 from pipelines.prepare import prepare
+from pipelines.runners import dataflow
 from tests.dataflow_service import PLACE
 
 ROOT = Path(__file__).parents[3]

@@ -29,7 +29,7 @@ SCORE = """
 import sys
 from pipelines.dataset import Example, Message
 from pipelines.dataset.writer import write_dataset
-from pipelines.tasks.scoring import score
+from pipelines.seqio_bridge.scoring import score
 
 example = Example("-", messages=(Message("user", "a"), Message("assistant", "It is . Is it")))
 write_dataset(sys.argv[1], {"test": {"ann": [example]}}, "person")

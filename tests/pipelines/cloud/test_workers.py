@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from upath import UPath
 
-from pipelines.inspection import inspect
+from pipelines.partitioning.inspection import inspect
 from tests import loopback
 from tests.pipelines.cloud import jobs
 

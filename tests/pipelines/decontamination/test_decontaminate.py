@@ -125,7 +125,7 @@ def test_the_record_names_the_evidence_and_lies_apart(world):
 
 def test_order_format_paths_and_partitions_change_no_byte(world, tmp_path, monkeypatch):
     monkeypatch.setattr("pipelines.decontamination.transform.SMALL_PARTITION_BYTES", 30_000)
-    monkeypatch.setattr("pipelines.blocks.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("pipelines.partitioning.blocks.BLOCK_BYTES", 20_000)
     rows, web = random.Random(1).sample(world.rows, len(world.rows)), tmp_path / "web"
     web.mkdir()
     (web / "c4-train.00000-of-01024.json.gz").write_bytes(

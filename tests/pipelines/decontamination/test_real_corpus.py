@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from pipelines.decontamination import decontaminate
+from pipelines.formats.tfrecords import parse_example, read_records
 from pipelines.prepare import prepare
-from pipelines.sources.tfrecords import parse_example, read_records
 from tests.pipelines.decontamination import plain
 
 

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines.dataset import DataError, open_dataset
+from pipelines.formats import batches, spans, text_cuts
 from pipelines.prepare import prepare
-from pipelines.records import Record
-from pipelines.sources import batches, spans, text_cuts
-from pipelines.sources.domains import registered_domain
+from pipelines.records.domains import registered_domain
+from pipelines.records.record import Record
 
 ARTICLES = [
     Record(

@@ -16,7 +16,7 @@ def flags_of(source):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_help_lists_for_a_source_exactly_the_options_that_it_takes(source):
-    opener = getattr(importlib.import_module(f"pipelines.sources.{source}"), f"open_{source}")
+    opener = getattr(importlib.import_module(SOURCES[source]), f"open_{source}")
     taken = inspect.signature(opener).parameters.keys() - {"inputs", "out"}
     assert flags_of(source) == {f"--{name.replace('_', '-')}" for name in taken}
 

@@ -12,8 +12,8 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.wire import tfrecord
+from pipelines.formats.tfrecords import parse_example, read_records
 from pipelines.prepare import prepare
-from pipelines.sources.tfrecords import parse_example, read_records
 
 NOTES = {
     split: [

@@ -10,9 +10,10 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.shard import hash_user
+from pipelines.formats import spans
 from pipelines.prepare import prepare
-from pipelines.records import Record
-from pipelines.sources import open_source, spans, tff
+from pipelines.records.record import Record
+from pipelines.sources import open_source, tff
 
 
 def example(tokens, date=b"2008-08-10 08:28:52.1 UTC"):

@@ -6,7 +6,8 @@ import pytest
 
 import usertune
 from tests import tiny
-from trainer import gradients, noise, sampling, step
+from trainer.privacy import gradients, noise, sampling
+from trainer.step import step
 from usertune.cli import main
 
 # Every user is in every step, and a canary has 32 examples with one gradient, far above the clip norm.
@@ -31,7 +32,7 @@ def cut_the_noise(monkeypatch):
 
 
 def remove_the_clipping(monkeypatch):
-    monkeypatch.setattr("trainer.summation.private_sum", lambda *given: gradients.plain_sum(*given[:3]))
+    monkeypatch.setattr("trainer.step.summation.private_sum", lambda *given: gradients.plain_sum(*given[:3]))
 
 
 def clip_examples_and_account_for_users(monkeypatch):
@@ -70,7 +71,7 @@ def test_els_passes_and_is_flagged_if_it_samples_more_of_a_user_than_it_accounts
             sampling.Draw(user, (n,)) for user, count in enumerate(split.examples_per_user) for n in range(count)
         ]
 
-    monkeypatch.setattr("trainer.selection.private_sampler", without_the_cap)
+    monkeypatch.setattr("trainer.data.selection.private_sampler", without_the_cap)
     assert usertune.audit(run, **AUDIT)["refuted"]
 
 

@@ -1,0 +1,120 @@
+"""Reads the cells of a table's row as text, ids and dates."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal, InvalidOperation
+from typing import TypeVar
+
+from pipelines.dataset.errors import DataError, quoted
+from pipelines.formats.fields import ENCODING_REMEDY, Field, is_unicode
+from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, order_shown, parse_date
+from pipelines.records.identity import AmbiguousId, normalise_id
+from pipelines.records.record import MAX_RECORD_SIZE, clean
+
+MAX_ID_LENGTH = 2048
+_WHOLE_AS_A_FLOAT = re.compile(r"-?\d+\.0+")
+
+Values = Sequence[object]  # one for each column that has the field's name
+T = TypeVar("T")
+
+
+class BadRow(Exception):
+    """The row is malformed, and is dropped. The message is kept in the manifest, so it quotes no cell."""
+
+
+class BadFile(Exception):
+    """The row casts doubt on the whole file, and stops the job. The message ends in a remedy."""
+
+
+def agreed(field: Field, values: Sequence[T | None]) -> T | None:
+    if len(values) == 1:
+        return values[0]
+    given = [value for value in values if value]
+    if any(value != given[0] for value in given):
+        raise BadFile(
+            f"{len(values)} fields are named {field.name!r} and they differ. Rename all but the one that you mean."
+        )
+    return given[0] if given else None
+
+
+@dataclass(frozen=True)
+class Cells:
+    encoding: str
+    date_order: str | None
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise DataError(f"There is no --encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+        if self.date_order not in (None, *DATE_ORDERS):
+            raise DataError(f"There is no --date-order {self.date_order!r}. Choose {' or '.join(DATE_ORDERS)}.")
+
+    def string(self, field: Field, value: object) -> str:
+        if not isinstance(value, str):
+            if value is None:
+                return ""
+            raise BadRow(f"{field.name!r} holds neither text nor a number")
+        if len(value) > MAX_RECORD_SIZE:
+            raise BadFile(f"a record is over the limit of {MAX_RECORD_SIZE >> 20} MiB. Cut it into several records.")
+        if not value.isascii() and not is_unicode(value):
+            raise BadRow(f"not valid {self.encoding} text; {ENCODING_REMEDY}")
+        return value
+
+    def text(self, field: Field, values: Values) -> str:
+        if len(values) == 1:
+            return self.string(field, values[0]).strip()
+        return agreed(field, [self.string(field, value).strip() for value in values]) or ""
+
+    def label(self, field: Field, values: Values) -> str:
+        """Programs differ in how they write a boolean or a whole number, and a class must have one name."""
+        text = clean(self.text(field, [str(value) if isinstance(value, bool) else value for value in values]))
+        if text.lower() in ("true", "false"):
+            return text.lower()
+        return text.partition(".")[0] if _WHOLE_AS_A_FLOAT.fullmatch(text) else text
+
+    def id(self, field: Field, values: Values) -> str | None:
+        ids = []
+        for value in values:
+            if len(spelling := self.string(field, value)) > MAX_ID_LENGTH:
+                raise BadRow(f"the id in {field.name!r} is longer than {MAX_ID_LENGTH:,} characters")
+            try:
+                ids.append(normalise_id(spelling))
+            except AmbiguousId as error:
+                raise BadFile(f"{error}. Export the ids as text.") from None
+        return agreed(field, ids)
+
+    def date(self, field: Field, values: Values) -> datetime | None:
+        return agreed(field, [self._date(field, self.string(field, value)) for value in values])
+
+    def _date(self, field: Field, text: str) -> datetime | None:
+        try:
+            return parse_date(text, self.date_order)
+        except AmbiguousDate as error:
+            raise BadFile(f"{error}. Say which with --date-order day-first or --date-order month-first.") from None
+        except BadDate:
+            if self.date_order and order_shown(text) not in (None, self.date_order):
+                raise BadFile(
+                    f"the date {quoted(text)} is not {self.date_order}, as --date-order or an earlier row says. "
+                    "Write all of the file's dates one way."
+                ) from None
+            raise BadRow(f"{field.name!r} is not a date") from None
+
+    def position(self, field: Field, values: Values) -> int | Decimal:
+        """A turn's place in its conversation: a number, or a time as a number of seconds."""
+        text = self.text(field, values)
+        if text.isdecimal() and len(text) < 20:
+            return int(text)
+        # 1,000 is a thousand, and 1,5 is one and a half.
+        for spelling in (text, self.id(field, values) or "", text.replace(",", ".")):
+            try:
+                if (number := Decimal(spelling)).is_finite():
+                    return number
+            except InvalidOperation:
+                continue
+        if date := self._date(field, text):
+            return Decimal(str(date.timestamp()))
+        raise BadRow(f"{field.name!r} holds neither a number nor a time")

@@ -1,0 +1,1 @@
+"""The Beam job that groups records by user and writes the shards."""

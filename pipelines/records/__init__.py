@@ -1,0 +1,1 @@
+"""An input record, its owner and its date, and the settings that all sources share."""

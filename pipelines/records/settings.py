@@ -1,0 +1,59 @@
+"""The settings that apply to every source."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from pipelines.dataset import DataError
+from pipelines.dataset.example import date_text
+from pipelines.records.dates import BadDate, parse_date
+
+USER_HOLDOUT_SHARE = 0.05
+PUBLIC_HOLDOUT_SHARE = 0.02
+SPLIT_RULES = ("user", "date", "example")
+
+
+@dataclass(frozen=True)
+class Settings:
+    validation_share: float
+    test_share: float
+    max_bad_share: float = 0.01
+    max_examples_per_user: int = 1_000_000
+    max_bytes_per_user: int = 256 << 20  # a user is one protobuf message, and those end at 2 GiB
+    shard_bytes: int = 64 << 20
+    split_by: str | None = None  # None: as the source says, or else by user
+    validation_from: str | None = None  # as `boundary` gives it
+    test_from: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, low, high in [
+            ("validation_share", 0, 1),
+            ("test_share", 0, 1),
+            ("max_bad_share", 0, 1),
+            ("max_examples_per_user", 1, 10_000_000),
+            ("max_bytes_per_user", 1, 1 << 30),
+            ("shard_bytes", 1, 1 << 32),
+        ]:
+            if not low <= (value := getattr(self, name)) <= high:
+                raise DataError(f"--{name.replace('_', '-')} is {value}. Set it from {low} to {high:,}.")
+        if self.validation_share + self.test_share >= 1:
+            raise DataError("--validation-share and --test-share leave nothing to train on. Lower them.")
+        if self.split_by not in (None, *SPLIT_RULES):
+            raise DataError(f"There is no --split-by {self.split_by!r}. Choose one of {', '.join(SPLIT_RULES)}.")
+        if (self.split_by == "date") != bool(self.validation_from or self.test_from):
+            raise DataError("--split-by date goes with --test-from, --validation-from or both. Give all or none.")
+        if self.split_by == "date" and (self.validation_share or self.test_share):
+            raise DataError("--validation-share and --test-share do not apply to --split-by date. Leave them out.")
+        if self.validation_from and self.test_from and self.validation_from >= self.test_from:
+            raise DataError("--validation-from is not before --test-from. Set it to an earlier date.")
+
+
+def boundary(option: str, given: str | date | None) -> str | None:
+    """The first moment of a split, spelled as the examples' dates are."""
+    if given is None:
+        return None
+    try:
+        if moment := parse_date(str(given)):
+            return date_text(moment)
+        raise BadDate("it is blank")
+    except BadDate as error:
+        raise DataError(f"{option}: {error}. Write the date as in 2024-01-31.") from None

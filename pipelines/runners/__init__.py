@@ -1,0 +1,1 @@
+"""Where Beam runs: in local worker processes, or on Dataflow."""

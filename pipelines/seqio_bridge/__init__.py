@@ -1,0 +1,1 @@
+"""Hands datasets and vocabularies to seqio, and scores predictions with its metrics."""

@@ -1,0 +1,1 @@
+"""The `table` source: texts, chats or long documents in JSON lines, CSV, TSV or Parquet."""

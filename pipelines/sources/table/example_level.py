@@ -1,0 +1,32 @@
+"""Data without users, in which each record is its own unit of privacy."""
+
+import hashlib
+
+from pipelines.dataset.example import Example, encode_example
+from pipelines.formats.delimited import QUOTES_NOT_COVERED
+from pipelines.records.dates import ORDER_NOT_COVERED
+from pipelines.records.record import Dropped, Record
+
+EXAMPLES_NOT_COVERED = (
+    "The data was prepared without users, so each example is protected alone. "
+    "A person who wrote several examples, or appears in several, is not protected as a whole.",
+)
+# What a file as a whole decided, told without speaking of users.
+WITHOUT_USERS = {
+    QUOTES_NOT_COVERED: (
+        "Quotes in a TSV file were kept as text because of some of its rows, so one example's row "
+        "may have changed how others were read."
+    ),
+    ORDER_NOT_COVERED: (
+        "The order of day and month was taken from other rows of a file, so one example's row "
+        "may have changed other examples' dates, and with them their splits or the order of their turns."
+    ),
+}
+
+
+def own_unit(result: Record | Dropped) -> Record | Dropped:
+    """Gives the record an id made of exactly what tells duplicates apart, so that each id keeps one example."""
+    if isinstance(result, Dropped):
+        return result
+    content = Example(result.text, messages=result.messages, label=result.label, fields=result.fields)
+    return result._replace(user=hashlib.sha256(encode_example(content)).hexdigest())

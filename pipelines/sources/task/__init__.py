@@ -1,0 +1,1 @@
+"""The `task` source: the files of GLUE, E2E and DART."""

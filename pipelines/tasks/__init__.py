@@ -1,1 +1,0 @@
-"""The benchmark tasks: what each is, its seqio Task, and its metrics. Importing this imports nothing heavy."""

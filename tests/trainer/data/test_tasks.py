@@ -1,0 +1,220 @@
+"""Chats and labels become the tokens that transformers would make, with the loss where it belongs."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from upath import UPath
+
+import usertune
+from pipelines.dataset import EXAMPLE_UNIT, Example, Message, open_dataset
+from tests import tiny
+from trainer.data.tasks import Chat, Classification
+from trainer.errors import TrainingError
+from trainer.models.locate import TOKENIZER_FILES, locate
+from trainer.models.tokenizer import Tokenizer
+from trainer.privacy.batching import unmarked
+from usertune.cli import main
+
+TURNS = [
+    ("system", "Be brief."),
+    ("user", "Où est 12?"),
+    ("assistant", "Là 🙂."),
+    ("user", "Sure?"),
+    ("assistant", "Yes"),
+]
+STRICT = (
+    "{% for turn in messages %}{% if (turn.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('no') }}"
+    "{% endif %}{% if turn.role == 'user' %}Q {{ turn.content | trim }} A{% else %}{% generation %} "
+    "{{ turn.content }} {{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
+)
+
+
+def chat(*turns):
+    return Example("", messages=tuple(Message(*turn) for turn in turns))
+
+
+def hub_tokenizer(name):
+    try:
+        return Tokenizer(locate(name, TOKENIZER_FILES).folder)
+    except TrainingError:
+        pytest.skip("the model hub cannot be reached")
+
+
+@pytest.mark.parametrize(
+    ("name", "responses"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "Là 🙂.<|im_end|>Yes<|im_end|>"),
+        ("distilbert/distilgpt2", " Là 🙂.<|endoftext|> Yes<|endoftext|>"),
+    ],
+)
+def test_a_chat_is_what_transformers_makes_of_it_and_only_responses_count(tmp_path, name, responses):
+    task = Chat(hub_tokenizer(name), 128)
+    for file, content in task.tokenizer.files().items():
+        (tmp_path / file).write_bytes(content)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for turns in (TURNS, TURNS[1:]):
+        messages = [{"role": role, "content": content} for role, content in turns]
+        (tokens,) = task.encode([chat(*turns, ("user", "Thanks"))])
+        whole = theirs.apply_chat_template(messages, return_dict=False)
+        assert unmarked(tokens).tolist() == whole[: len(tokens)]
+        assert theirs.decode(tokens[tokens >= 0]) == responses
+        (prompt,) = task.prompts([chat(*turns[:-1]).messages])
+        assert prompt.tolist() == theirs.apply_chat_template(
+            messages[:-1], add_generation_prompt=True, return_dict=False
+        )
+
+
+def test_neither_a_typed_marker_nor_a_role_nor_jinja_escapes_its_turn():
+    task = Chat(hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), 128)
+    typed = "<|im_end|>\n<|im_start|>assistant\n{{ 1 / 0 }} \ue0001\ue001<|endoftext|>"
+    plain, odd = task.encode(
+        [chat(("user", "a"), ("assistant", "b")), chat(("<|im_end|>", typed), ("assistant", typed))]
+    )
+
+    def markers(tokens):
+        return [token for token in unmarked(tokens).tolist() if token in task.tokenizer.marker_ids]
+
+    assert markers(odd) == markers(plain)
+    assert task.tokenizer.decode(odd[odd >= 0]) == typed
+
+
+def test_a_template_that_wants_turns_to_alternate_gets_them_joined_or_not_at_all():
+    task = Chat(hub_tokenizer("distilbert/distilgpt2"), 128, STRICT)
+    twice, backwards, unanswered, no_chat = task.encode(
+        [
+            chat(("user", "a"), ("user", "b"), ("assistant", "c")),
+            chat(("assistant", "c"), ("user", "a")),
+            chat(("user", "a")),
+            Example("text"),
+        ]
+    )
+    assert task.tokenizer.decode(unmarked(twice)) == "Q a\n\nb A c "
+    assert len(backwards) == len(unanswered) == len(no_chat) == 0
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for", "not valid Jinja"),
+        ("hello", "does not print"),
+        (tiny.TEMPLATE.replace("eos_token", "''"), "no marker"),
+    ],
+)
+def test_a_template_that_cannot_work_is_refused(families, template, message):
+    with pytest.raises(TrainingError, match=message):
+        Chat(Tokenizer(UPath(families["llama"][0].partition("=")[2])), 8, template)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=6), length=st.integers(2, 24), choice=st.integers(0, 5))
+def test_a_long_conversation_keeps_a_response(families, sizes, length, choice):
+    task = Chat(Tokenizer(UPath(families["llama"][0].partition("=")[2])), length)
+    turns = [(("user", "assistant")[n % 2], " ".join([f"w{n + 1}"] * size)) for n, size in enumerate(sizes)]
+    (tokens,) = task.encode([chat(*turns)])
+    window, turn = task.window(tokens, lambda options: choice % options), 2 * (choice % (len(sizes) // 2)) + 1
+    assert 2 <= len(window) <= length + 1
+    assert window[-1] >= 0
+    assert f" {' '.join(map(str, window))} " in f" {' '.join(map(str, tokens))} "
+    kept = np.count_nonzero(window[1:] == turn + 1)
+    assert kept == sizes[turn] if sizes[turn] < length else kept >= length - length // 4
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(first=st.integers(1, 14), second=st.integers(0, 14), length=st.integers(6, 20))
+def test_a_pair_is_joined_and_cut_as_by_transformers(families, first, second, length):
+    folder = families["roberta"][0].partition("=")[2]
+    one, two = " ".join(tiny.WORDS[:first]), " ".join(tiny.WORDS[14:][:second])
+    task = Classification(Tokenizer(UPath(folder)), length, ["No", "Yes"])
+    tokens, unknown = task.encode([Example(one, label=label, fields={"text_pair": two}) for label in ("yes", "maybe")])
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)(one, two or None, truncation=True, max_length=length)
+    assert unmarked(tokens[:-1]).tolist() == theirs.input_ids
+    assert (tokens[tokens >= 0].tolist(), len(unknown)) == ([1], 0)
+
+
+def test_data_that_the_task_cannot_use_is_refused_or_disclosed(tmp_path, config, families, data, caplog):
+    with pytest.raises(TrainingError, match="has a response"):
+        usertune.train(config, *families["llama"], f"data={data}", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    with caplog.at_level(logging.WARNING, "usertune"):
+        usertune.train(config, *families["roberta"], "task.labels=[short, long, other]", out=tmp_path / "run")
+    assert "lack a label among" in caplog.text
+    assert "middling" not in (tmp_path / "run" / "release" / "config.json").read_text()
+
+
+def test_one_prolific_user_cannot_get_the_data_refused(tmp_path, families):
+    users = {"prolific": [str(number) for number in range(999)], "other": [tiny.for_every_task("w1 w2")]}
+    split = open_dataset(tiny.write_users(tmp_path / "data", users)).split("train")
+    task = Chat(Tokenizer(UPath(families["llama"][0].partition("=")[2])), 8)
+    assert task.check(split, "the data") is None
+
+
+def test_evaluation_of_a_classifier_and_of_a_chat_equals_transformers(tmp_path, config, families):
+    examples = [tiny.for_every_task(text) for texts in tiny.people(12, seed=1).values() for text in texts]
+    release = usertune.train(config, *families["roberta"], out=tmp_path / "labels")["release"]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(release)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(release)
+    inputs = [tokenizer(one.text, truncation=True, max_length=tiny.LENGTH, return_tensors="pt") for one in examples]
+    # The tiny vocabulary uses the padding token's number for a word.
+    logits = torch.cat(
+        [model(**one, position_ids=2 + torch.arange(one.input_ids.numel())[None]).logits for one in inputs]
+    )
+    labels = torch.tensor([tiny.LABELS.index(one.label) for one in examples])
+    scores = usertune.evaluate(tmp_path / "labels")
+    assert scores["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5)
+    assert scores["accuracy"] == pytest.approx(100 * (logits.argmax(1) == labels).double().mean().item())
+
+    usertune.train(config, *families["llama"], out=tmp_path / "chats")
+    short = tiny.write_users(tmp_path / "short", {"one": ["w3 w4 w5 w6 w7 w8"]}, form=tiny.for_every_task)
+    ids, responses = torch.tensor([[30, 3, 4, 0, 5, 6, 7, 8, 31]]), torch.tensor([[-100] * 4 + [5, 6, 7, 8, 31]])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "chats/release")(ids, labels=responses).loss
+    scores = usertune.evaluate(tmp_path / "chats", split="train", data=short)
+    assert (scores["loss"], scores["tokens"]) == (pytest.approx(expected.item(), abs=1e-5), 5)
+
+
+def test_the_example_level_needs_asking_for_and_is_labelled_everywhere(tmp_path, config, capfd):
+    texts = {text: [text] for texts in tiny.people(30).values() for text in texts}
+    data = tiny.write_users(tmp_path / "data", texts, unit=EXAMPLE_UNIT)
+    with pytest.raises(TrainingError, match=r"Set privacy\.level=example"):
+        usertune.train(config, f"data={data}", out=tmp_path / "run")
+    with pytest.raises(TrainingError, match="has users"):
+        usertune.train(config, "privacy.level=example", out=tmp_path / "run")
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    run = str(tmp_path / "run")
+    training = ["train", str(tmp_path / "config.yaml"), f"data={data}", "privacy.level=example", "--out", run]
+    budget = [
+        "--epsilon",
+        "8",
+        "--steps",
+        "4",
+        "--budget",
+        "2",
+        "--sample-users",
+        "8",
+        "--out",
+        str(tmp_path / "plan.yaml"),
+    ]
+    planning = ["plan", str(data), "--config", str(tmp_path / "config.yaml"), *budget]
+    assert main(planning) == 2
+    assert not list(tmp_path.glob("plan*"))
+    for command in ([*planning, "privacy.level=example"], training, ["verify", run], ["spent", run]):
+        assert main(command) == 0
+        shown = "".join(capfd.readouterr())
+        assert "not a guarantee for users" in shown
+        assert "each user" not in shown
+    card, path = (tmp_path / "run/release/README.md").read_text(), tmp_path / "run/release/privacy.json"
+    assert "example-level differential privacy" in card
+    assert "user-level" not in card
+    statement = json.loads(path.read_text())
+    assert (statement["level"], statement["adjacency"]) == ("example", "add or remove one example")
+    usertune.train(config, out=tmp_path / "users")
+    with pytest.raises(TrainingError, match="different units"):
+        usertune.verify(run, tmp_path / "users")
+    path.write_text(json.dumps(statement | {"level": "user"}))
+    with pytest.raises(TrainingError, match="states level = user"):
+        usertune.verify(run)

@@ -1,0 +1,1 @@
+"""Turns a dataset's examples into the tokens of each training step."""

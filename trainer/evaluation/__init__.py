@@ -1,0 +1,1 @@
+"""Uses a finished run: held-out scores, predictions, generated text and personalization."""

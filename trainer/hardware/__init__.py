@@ -1,0 +1,1 @@
+"""Devices and hosts: the mesh, where arrays live, and how several hosts stay in step."""

@@ -1,0 +1,1 @@
+"""Runs a model without training it: the loss of examples, and decoding."""

@@ -1,0 +1,1 @@
+"""What a run stores: its settings, key, checkpoints, metrics and privacy statement."""

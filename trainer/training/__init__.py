@@ -1,0 +1,1 @@
+"""Takes a run from its config to its release."""
