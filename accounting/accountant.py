@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from accounting.composition import MAX_NOISE, MIN_NOISE
+from accounting.composition import MAX_NOISE, MIN_NOISE, epsilon_of
 from accounting.errors import AccountingError
-from accounting.mechanism import Mechanism, Method
+from accounting.mechanism import Mechanism
 from accounting.rounding import round_up
+from accounting.sampling_method import sampling_method
 from accounting.search import least_meeting
 from accounting.validation import check_count, check_delta, check_positive
 
@@ -17,7 +18,7 @@ NOISE_DIGITS = 5
 
 def epsilon(
     *,
-    method: Method,
+    method: str,
     rate: float,
     group_size: int = 1,
     steps: int,
@@ -27,13 +28,15 @@ def epsilon(
 ) -> float:
     """An upper bound on the user-level ε. ELS needs its true `group_size`; under ULS it does not enter."""
     # Dividing is post-processing, so any divisor gives the same ε.
-    mechanism = Mechanism(method, rate, 1, group_size, noise_multiplier, steps, noise_schedule=tuple(noise_schedule))
-    return mechanism.epsilon(delta)
+    mechanism = Mechanism(
+        sampling_method(method), rate, 1, group_size, noise_multiplier, steps, noise_schedule=tuple(noise_schedule)
+    )
+    return epsilon_of(mechanism, delta)
 
 
 def calibrate(
     *,
-    method: Method,
+    method: str,
     rate: float,
     group_size: int = 1,
     steps: int,
@@ -45,14 +48,16 @@ def calibrate(
 
     It has NOISE_DIGITS significant digits, so the number printed is the very one that was checked.
     """
-    mechanism = Mechanism(method, rate, 1, group_size, 1.0, steps, noise_schedule=tuple(noise_schedule))
+    mechanism = Mechanism(
+        sampling_method(method), rate, 1, group_size, 1.0, steps, noise_schedule=tuple(noise_schedule)
+    )
     check_positive("epsilon", epsilon)
     check_delta(delta)
     if epsilon < MIN_EPSILON:
         raise AccountingError(f"epsilon is {epsilon:g}, which cannot be reached: give at least {MIN_EPSILON}.")
 
     def epsilon_at(noise: float) -> float:
-        return dataclasses.replace(mechanism, noise_multiplier=round_up(noise, NOISE_DIGITS)).epsilon(delta)
+        return epsilon_of(dataclasses.replace(mechanism, noise_multiplier=round_up(noise, NOISE_DIGITS)), delta)
 
     start = _rough_noise(mechanism, epsilon, delta)
     noise = least_meeting(epsilon_at, float(epsilon), start=start, low=MIN_NOISE, high=MAX_NOISE, tolerance=4e-4)

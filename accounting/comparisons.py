@@ -9,7 +9,7 @@ import numpy as np
 from dp_accounting import rdp
 from scipy import special, stats
 
-from accounting.composition import composed_pld
+from accounting.composition import composed_pld, epsilon_of
 from accounting.mechanism import Mechanism
 from accounting.precision import least_delta
 from accounting.validation import check_delta
@@ -33,7 +33,7 @@ def generic_epsilon(mechanism: Mechanism, delta: float) -> float:
     """
     size = mechanism.units_per_user
     if size == 1:
-        return mechanism.epsilon(delta)
+        return epsilon_of(mechanism, delta)
     check_delta(delta)
     one_example, allowed = dataclasses.replace(mechanism, group_size=1), math.log(delta / size)
     deltas = composed_pld([one_example], least_delta(mechanism.steps)).get_delta_for_epsilon(_CANDIDATES)

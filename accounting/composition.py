@@ -12,7 +12,6 @@ for adding or removing one user, with ε = `composed_epsilon(mechanisms, δ)`. E
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from dp_accounting.pld.pld_pmf import DensePLDPmf
@@ -21,13 +20,11 @@ from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from accounting.discretization import GridLoss, addition_loss, removal_loss
 from accounting.errors import AccountingError
 from accounting.grid import choose_spacing, composed_points
+from accounting.mechanism import Mechanism
 from accounting.mixture import Mixture, binomial_mixture
 from accounting.precision import MAX_POINTS, choose_precision
 from accounting.search import least_meeting
 from accounting.validation import check_delta
-
-if TYPE_CHECKING:
-    from accounting.mechanism import Mechanism
 
 MIN_NOISE = 1e-6
 MAX_NOISE = 1e8
@@ -38,14 +35,19 @@ _CUT_SHARE_OF_DELTA = 1e-5  # for each kind of cut
 _GRID_ATTEMPTS = 4
 
 
-def composed_epsilon(mechanisms: Sequence["Mechanism"], delta: float) -> float:
+def epsilon_of(mechanism: Mechanism, delta: float) -> float:
+    """Returns an upper bound on one run's ε, for adding or removing all the data of one user."""
+    return composed_epsilon([mechanism], delta)
+
+
+def composed_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     """An upper bound on the ε of mechanisms that were fixed together beforehand."""
     check_delta(delta)
     return _composed_epsilon(tuple(mechanisms), float(delta))
 
 
 @functools.lru_cache(maxsize=1024)
-def _composed_epsilon(mechanisms: tuple["Mechanism", ...], delta: float) -> float:
+def _composed_epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
     # Not the library's get_epsilon_for_delta: it loops in Python, and its exp(-loss) underflows past 708.
     delta_at = composed_pld(mechanisms, delta).get_delta_for_epsilon
     if delta_at(0.0) <= delta:
@@ -56,7 +58,7 @@ def _composed_epsilon(mechanisms: tuple["Mechanism", ...], delta: float) -> floa
     return epsilon
 
 
-def composed_pld(mechanisms: Sequence["Mechanism"], delta: float) -> PrivacyLossDistribution:
+def composed_pld(mechanisms: Sequence[Mechanism], delta: float) -> PrivacyLossDistribution:
     """A PLD whose δ(ε) is an upper bound at every ε, and tight where it is near `delta` or above."""
     check_delta(delta)
     mechanisms = [segment for mechanism in mechanisms for segment in mechanism.segments()]
@@ -86,7 +88,7 @@ def step_tail(steps: int, delta: float) -> float:
     return _CUT_SHARE_OF_DELTA * delta / steps
 
 
-def step_mixture(mechanism: "Mechanism", tail: float) -> tuple[Mixture, float]:
+def step_mixture(mechanism: Mechanism, tail: float) -> tuple[Mixture, float]:
     # More noise is a post-processing of less, so accounting for MAX_NOISE bounds anything above it.
     noise = min(mechanism.noise_multiplier, MAX_NOISE)
     return binomial_mixture(mechanism.units_per_user, mechanism.rate, noise, tail)
@@ -111,7 +113,7 @@ def _discretize(
     raise AccountingError("steps is too large to account in memory at this rate and noise: take fewer steps.")
 
 
-def _check_limits(mechanisms: Sequence["Mechanism"]) -> None:
+def _check_limits(mechanisms: Sequence[Mechanism]) -> None:
     if not mechanisms:
         raise AccountingError("mechanisms is empty: give at least one.")
     for mechanism in mechanisms:

@@ -3,13 +3,10 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from accounting.composition import composed_epsilon
 from accounting.errors import AccountingError
+from accounting.sampling_method import SamplingMethod, sampling_method
 from accounting.validation import check_count, check_positive, check_sampling
-
-Method = Literal["uls", "els"]
 
 MAX_SEGMENTS = 8
 
@@ -28,7 +25,7 @@ class Mechanism:
     noise σ_g then rises until σ_g⁻² + (2σ_b)⁻² = σ⁻², which makes the two one mechanism (Andrew et al. 2021).
     """
 
-    method: Method
+    method: SamplingMethod
     rate: float
     divisor: int
     group_size: int
@@ -39,7 +36,8 @@ class Mechanism:
     count_noise: float | None = None
 
     def __post_init__(self) -> None:
-        check_sampling(self.method, self.rate, self.group_size, self.steps)
+        object.__setattr__(self, "method", sampling_method(self.method))
+        check_sampling(self.rate, self.group_size, self.steps)
         check_count("divisor", self.divisor)
         check_count("noise_draws", self.noise_draws)
         check_positive("noise_multiplier", self.noise_multiplier)
@@ -96,8 +94,9 @@ class Mechanism:
     @property
     def units_per_user(self) -> int:
         """The most units that one user can have in one step."""
-        return self.group_size if self.method == "els" else 1
+        return self.method.units_per_user(self.group_size)
 
-    def epsilon(self, delta: float) -> float:
-        """An upper bound on ε, for adding or removing all the data of one user."""
-        return composed_epsilon([self], delta)
+    @property
+    def examples_per_unit(self) -> int:
+        """The most examples whose mean gradient is clipped as one unit."""
+        return self.method.examples_per_unit(self.group_size)

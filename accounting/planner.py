@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, assert_never
 
 from accounting.accountant import calibrate
-from accounting.mechanism import Method
+from accounting.sampling_method import SamplingMethod
 
 FIRST_COHORT = 32
 
@@ -24,6 +24,16 @@ class Facts:
     median_examples: int
     pooled: int
     norms: Mapping[int, float]
+
+    def population(self, method: SamplingMethod) -> int:
+        """Returns the number of units that `method` samples from."""
+        match method:
+            case SamplingMethod.ULS:
+                return self.users
+            case SamplingMethod.ELS:
+                return self.pooled
+            case _:
+                assert_never(method)
 
     def times(self, factor: float) -> Self:
         """More users of the same kind."""
@@ -42,7 +52,7 @@ class Budget:
 class Choice:
     """`size` is the expected batch or cohort, drawn from `population` examples or users."""
 
-    method: Method
+    method: SamplingMethod
     group_size: int
     size: int
     population: int
@@ -57,13 +67,13 @@ class Choice:
 
 def choose_els(facts: Facts, budget: Budget, largest_batch: int | None = None) -> Choice:
     size = min(budget.gradients, largest_batch or facts.pooled)
-    return choice_for("els", facts.median_examples, size, facts, budget)
+    return choice_for(SamplingMethod.ELS, facts.median_examples, size, facts, budget)
 
 
 def choose_uls(facts: Facts, budget: Budget, largest_cohort: int | None = None) -> Choice:
     """Estimate-and-Double: doubles G or M, whichever leaves less noise, until the compute is spent."""
     largest_cohort = largest_cohort or facts.users
-    best = choice_for("uls", 1, min(FIRST_COHORT, budget.gradients, largest_cohort), facts, budget)
+    best = choice_for(SamplingMethod.ULS, 1, min(FIRST_COHORT, budget.gradients, largest_cohort), facts, budget)
     while True:
         group_size, size = best.group_size, best.size
         larger_cohort = min(2 * size, largest_cohort, budget.gradients // group_size)
@@ -72,11 +82,14 @@ def choose_uls(facts: Facts, budget: Budget, largest_cohort: int | None = None) 
             moves.append((2 * group_size, size))
         if not moves:
             return best
-        best = min((choice_for("uls", *move, facts, budget) for move in moves), key=lambda choice: choice.noise)
+        best = min(
+            (choice_for(SamplingMethod.ULS, *move, facts, budget) for move in moves), key=lambda choice: choice.noise
+        )
 
 
-def choice_for(method: Method, group_size: int, size: int, facts: Facts, budget: Budget) -> Choice:
-    population, units, averaged = (facts.pooled, group_size, 1) if method == "els" else (facts.users, 1, group_size)
+def choice_for(method: SamplingMethod, group_size: int, size: int, facts: Facts, budget: Budget) -> Choice:
+    population = facts.population(method)
+    units, averaged = method.units_per_user(group_size), method.examples_per_unit(group_size)
     noise_multiplier = _calibrated(size / population, units, budget.steps, budget.epsilon, budget.delta)
     return Choice(method, group_size, size, population, noise_multiplier, facts.norms[averaged])
 
@@ -84,4 +97,4 @@ def choice_for(method: Method, group_size: int, size: int, facts: Facts, budget:
 @functools.lru_cache(maxsize=1024)
 def _calibrated(rate: float, units: int, steps: int, epsilon: float, delta: float) -> float:
     # ULS is accounted as ELS with one unit a user.
-    return calibrate(method="els", rate=rate, group_size=units, steps=steps, epsilon=epsilon, delta=delta)
+    return calibrate(method=SamplingMethod.ELS, rate=rate, group_size=units, steps=steps, epsilon=epsilon, delta=delta)

@@ -21,9 +21,7 @@ def check_delta(delta: object) -> None:
         raise AccountingError(f"delta is {delta!r}: give a number above 0 and below 1, such as 1e-6.")
 
 
-def check_sampling(method: object, rate: object, group_size: object, steps: object) -> None:
-    if method not in ("uls", "els"):
-        raise AccountingError(f"method is {method!r}: give 'uls' or 'els'.")
+def check_sampling(rate: object, group_size: object, steps: object) -> None:
     if not 0 < _as_float(rate) <= 1:
         raise AccountingError(f"rate is {rate!r}: give a sampling probability above 0 and at most 1.")
     check_count("group_size", group_size)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from accounting import Mechanism
+from accounting import Mechanism, epsilon_of
 
 # Both values are upper bounds, each within this much of the truth.
 ACCURACY = 0.005
@@ -24,8 +24,8 @@ def main() -> None:
         steps = math.ceil(10 ** rng.uniform(0, 1.5 * (case % 2)) / rate)
         noise, delta = 10 ** rng.uniform(-0.6, 1.3), 10 ** rng.uniform(-9, -2)
         els = Mechanism("els", rate, 1, size, size * noise, steps)
-        if uls_epsilon := Mechanism("uls", rate, 1, 1, noise, steps).epsilon(delta):
-            found.append((els.epsilon(delta) / uls_epsilon, uls_epsilon, delta, els))
+        if uls_epsilon := epsilon_of(Mechanism("uls", rate, 1, 1, noise, steps), delta):
+            found.append((epsilon_of(els, delta) / uls_epsilon, uls_epsilon, delta, els))
     found.sort(key=lambda case: -case[0])
     counterexamples = sum(ratio > 1 + ACCURACY for ratio, *_ in found)
     print(f"{counterexamples} counterexamples in {len(found)} cases. The highest ratios of ELS's ε to ULS's:")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accounting import Mechanism, Method
+from accounting import Mechanism, Method, SamplingMethod
 from accounting.planner import Budget, Choice, Facts, choice_for, choose_uls
 from pipelines.dataset import open_dataset
 from pipelines.dataset.writer import write_dataset
@@ -50,8 +50,8 @@ def sweep(setting: Setting) -> tuple[dict[tuple[Method, int], Outcome], Choice]:
     norms = {size: float(np.median(np.linalg.norm(examples[0, :, :size].mean(1), axis=-1))) for size in GROUP_SIZES}
     facts = Facts(USERS, EXAMPLES, USERS * EXAMPLES, norms)
     budget = Budget(setting.epsilon, DELTA, STEPS, setting.gradients)
-    choices = [choice_for("els", EXAMPLES, setting.gradients, facts, budget)]
-    choices += [choice_for("uls", size, setting.gradients // size, facts, budget) for size in GROUP_SIZES]
+    choices = [choice_for(SamplingMethod.ELS, EXAMPLES, setting.gradients, facts, budget)]
+    choices += [choice_for(SamplingMethod.ULS, size, setting.gradients // size, facts, budget) for size in GROUP_SIZES]
     pool = examples.reshape(TRIALS, -1, DIMENSIONS)
     return {(one.method, one.group_size): _train(one, pool, truth_TxD) for one in choices}, choose_uls(facts, budget)
 

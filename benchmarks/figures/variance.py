@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+from accounting import SamplingMethod
 from accounting.planner import Budget, Facts, choice_for
 
 USERS, EXAMPLES, COHORT, STEPS, DELTA = 1024, 32, 16, 1000, 1e-6
@@ -12,8 +13,8 @@ ASSUMPTIONS = {"L(G) = L(1): a user's gradients are alike": 0.0, "L(G) = L(1) / 
 
 def variance_ratio(facts: Facts, epsilon: float, group_size: int) -> float:
     budget = Budget(epsilon, DELTA, STEPS, group_size * COHORT)
-    els = choice_for("els", EXAMPLES, budget.gradients, facts, budget)
-    return (choice_for("uls", group_size, COHORT, facts, budget).noise / els.noise) ** 2
+    els = choice_for(SamplingMethod.ELS, EXAMPLES, budget.gradients, facts, budget)
+    return (choice_for(SamplingMethod.ULS, group_size, COHORT, facts, budget).noise / els.noise) ** 2
 
 
 def draw() -> Figure:

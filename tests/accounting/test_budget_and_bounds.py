@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import accounting
-from accounting import AccountingError, Mechanism, generic_epsilon, renyi_epsilon
+from accounting import AccountingError, Mechanism, epsilon_of, generic_epsilon, renyi_epsilon
 
 
 def gaussian_delta(epsilon, shift):
@@ -72,5 +72,5 @@ def test_the_generic_bound_is_the_group_formula_on_the_example_level_curve():
 @pytest.mark.parametrize("group_size", [2, 4, 16])
 def test_both_bounds_are_looser_than_the_tight_one(group_size):
     mechanism = Mechanism("els", 0.01, 1, group_size, 2, 500)
-    assert mechanism.epsilon(1e-6) < min(renyi_epsilon(mechanism, 1e-6), generic_epsilon(mechanism, 1e-6))
+    assert epsilon_of(mechanism, 1e-6) < min(renyi_epsilon(mechanism, 1e-6), generic_epsilon(mechanism, 1e-6))
     assert generic_epsilon(mechanism, 1e-6) < math.inf

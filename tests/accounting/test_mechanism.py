@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accounting import AccountingError, Mechanism, composed_epsilon, default_delta, epsilon, round_up
+from accounting import AccountingError, Mechanism, composed_epsilon, default_delta, epsilon, epsilon_of, round_up
 
 VALID = Mechanism(method="els", rate=0.1, divisor=8, group_size=2, noise_multiplier=1.0, steps=10)
 NEVER_VALID = [math.nan, math.inf, -1, 0, True, "1", None]
@@ -49,13 +49,13 @@ def test_numpy_numbers_become_plain_ones_that_survive_json():
 
 def test_the_method_and_the_function_agree():
     expected = epsilon(method="els", rate=0.1, group_size=2, steps=10, noise_multiplier=1.0, delta=1e-5)
-    assert VALID.epsilon(1e-5) == expected
+    assert epsilon_of(VALID, 1e-5) == expected
 
 
 @pytest.mark.parametrize("delta", [*NEVER_VALID, 1])
 def test_a_bad_delta_is_named(delta):
     with pytest.raises(AccountingError, match=r"^delta is"):
-        VALID.epsilon(delta)
+        epsilon_of(VALID, delta)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_bad_delta_is_named(delta):
 )
 def test_what_cannot_be_accounted_is_refused(change, delta, message):
     with pytest.raises(AccountingError, match=message):
-        dataclasses.replace(VALID, **change).epsilon(delta)
+        epsilon_of(dataclasses.replace(VALID, **change), delta)
 
 
 def test_no_mechanisms_is_refused():
@@ -81,7 +81,7 @@ def test_no_mechanisms_is_refused():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("change", [{"rate": 1e-300}, {"noise_multiplier": 1e300}])
 def test_a_run_that_reveals_less_than_delta_costs_nothing(change):
-    assert dataclasses.replace(VALID, **change).epsilon(1e-6) == 0
+    assert epsilon_of(dataclasses.replace(VALID, **change), 1e-6) == 0
 
 
 @pytest.mark.filterwarnings("error")
@@ -89,7 +89,7 @@ def test_a_run_that_reveals_less_than_delta_costs_nothing(change):
 def test_tiny_noise_costs_what_being_sampled_in_every_step_does(noise):
     # All 10 steps include the user with probability 2⁻¹⁰, far above δ, and each then loses about 1 / 2σ².
     least = 10 / (2 * noise**2)
-    assert least <= Mechanism("uls", 0.5, 1, 1, noise, 10).epsilon(1e-6) <= 1.03 * least
+    assert least <= epsilon_of(Mechanism("uls", 0.5, 1, 1, noise, 10), 1e-6) <= 1.03 * least
 
 
 def test_default_delta():

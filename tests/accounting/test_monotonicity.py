@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from accounting import Mechanism, composed_epsilon, epsilon
+from accounting import Mechanism, composed_epsilon, epsilon, epsilon_of
 
 MORE_EXPOSED = {
     "rate": lambda rate: rate * 1.02,
@@ -32,12 +32,12 @@ def test_epsilon_rises_with_each_argument(argument, seed):
 
 def test_epsilon_does_not_drop_where_the_float_type_changes():
     # At this δ, float64 is allowed up to 125 steps.
-    found = [Mechanism("uls", 0.001, 1, 1, 0.8, steps).epsilon(1e-8) for steps in range(123, 129)]
+    found = [epsilon_of(Mechanism("uls", 0.001, 1, 1, 0.8, steps), 1e-8) for steps in range(123, 129)]
     assert np.all(np.diff(found) > 0)
 
 
 def test_a_run_costs_the_same_in_two_parts_and_more_than_either():
     first, second, whole = (Mechanism("els", 0.02, 1, 4, 2.0, steps) for steps in (100, 200, 300))
     both = composed_epsilon([first, second], 1e-6)
-    assert both == pytest.approx(whole.epsilon(1e-6), rel=1e-4)
-    assert second.epsilon(1e-6) < both < first.epsilon(1e-6) + second.epsilon(1e-6)
+    assert both == pytest.approx(epsilon_of(whole, 1e-6), rel=1e-4)
+    assert epsilon_of(second, 1e-6) < both < epsilon_of(first, 1e-6) + epsilon_of(second, 1e-6)

@@ -3,7 +3,7 @@ import math
 import pytest
 
 import accounting
-from accounting import Query, epsilon_of_queries
+from accounting import Query, epsilon_of, epsilon_of_queries
 from accounting.planner import Budget, Facts, choose_els, choose_uls
 
 SIZES = [2**power for power in range(8)]
@@ -37,7 +37,7 @@ def test_a_choice_stays_within_the_population_the_compute_and_epsilon(users, gra
     assert els.size == min(gradients, 6 * users)
     for choice in (uls, els):
         rate, sigma = choice.size / choice.population, choice.noise_multiplier
-        assert 1.99 < accounting.Mechanism(choice.method, rate, 1, choice.group_size, sigma, 10).epsilon(1e-5) <= 2
+        assert 1.99 < epsilon_of(accounting.Mechanism(choice.method, rate, 1, choice.group_size, sigma, 10), 1e-5) <= 2
 
 
 @pytest.mark.parametrize(("cost", "rate"), [(0.4, 1), (0.05, 0.01), (3, 1e-6), (500, 0.1)])

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 import accounting
-from accounting import Mechanism, Method
+from accounting import Mechanism, SamplingMethod
 from pipelines.dataset import Split
 from trainer.config import PlanningConfig, PrivacyConfig
 from trainer.errors import TrainingError
@@ -22,7 +22,7 @@ _UNCHARGED_PLANNING = {
 }
 
 
-def calibrated(method: Method, privacy: PrivacyConfig, split: Split, steps: int) -> tuple[Mechanism, float]:
+def calibrated(method: SamplingMethod, privacy: PrivacyConfig, split: Split, steps: int) -> tuple[Mechanism, float]:
     """With `population`, `delta` and a number for `group_size`, as a private plan has, nothing follows from `split`."""
     group_size = privacy.group_size or 1
     if not isinstance(group_size, int) or _group_size_is_median(privacy):
@@ -77,7 +77,7 @@ def left_out_of_planning(planning: PlanningConfig) -> list[str]:
     return (others if planning.charges else []) + [_UNCHARGED_PLANNING[what] for what in planning.uncharged]
 
 
-def _sizes(method: Method, privacy: PrivacyConfig, split: Split, group_size: int) -> tuple[int, int]:
+def _sizes(method: SamplingMethod, privacy: PrivacyConfig, split: Split, group_size: int) -> tuple[int, int]:
     """The expected size of a draw, and the population that it is taken to come from."""
     if method == "uls":
         key, found, members = "cohort_size", split.users, "users"

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from accounting import epsilon_of, sampling_method
 from pipelines.dataset import Dataset
 from trainer.config import Config
 from trainer.errors import TrainingError
@@ -90,11 +91,11 @@ def make_plan(config: Config, dataset: Dataset, model: Model, base: Location, an
     not_covered = [*(ancestor.not_covered if ancestor else ()), *model.tokenizer.not_covered, *dataset.not_covered]
     if privacy.method != "none":
         check_level(config, dataset, config.data)
-        mechanism, delta = calibrated(privacy.method, privacy, split, config.training.steps)
+        mechanism, delta = calibrated(sampling_method(privacy.method), privacy, split, config.training.steps)
         fields = {
             "kind": "training",
             "mechanism": mechanism,
-            "epsilon": mechanism.epsilon(delta),
+            "epsilon": epsilon_of(mechanism, delta),
             "delta": delta,
         }
         not_covered += [*read_for_free(privacy), *_PEOPLE_NOT_COVERED[privacy.level], *_NEVER_COVERED]

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 from upath import UPath
 
-from accounting import Mechanism, Query, epsilon_of_queries, noise_draws_needed
+from accounting import Mechanism, Query, epsilon_of, epsilon_of_queries, noise_draws_needed
 from pipelines.dataset import EXAMPLE_UNIT
 from trainer.errors import TrainingError
 from trainer.files import read_versioned
@@ -50,7 +50,7 @@ class Charge(BaseModel):
 
     def recomputed_epsilon(self) -> float | None:
         if self.mechanism and self.delta is not None:
-            return self.mechanism.epsilon(self.delta)
+            return epsilon_of(self.mechanism, self.delta)
         return None if self.queries is None else epsilon_of_queries(self.queries)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from upath import UPath
 
-from accounting import Mechanism
+from accounting import Mechanism, epsilon_of
 from accounting.planner import Choice, Facts
 from pipelines.dataset import open_dataset
 from trainer.config import Config, PlanningConfig
@@ -37,7 +37,7 @@ def make_plan(
     fallback = _DELTA_OF_A_PRIVATE_PLAN if options.reading == "private" else None
     options = options.model_copy(update={"delta": options.delta or config.privacy.delta or fallback})
     # What cannot be accounted is refused before anything is spent.
-    Mechanism("uls", 1, 1, 1, 1e3, options.steps).epsilon(options.delta or 1e-5)
+    epsilon_of(Mechanism("uls", 1, 1, 1, 1e3, options.steps), options.delta or 1e-5)
     file = PlanFile(out)
     record, facts = _facts(file.open(overwrite).owing(config.privacy.planning), options, config)
     # Before any answer is shown, so that none goes unpaid.
