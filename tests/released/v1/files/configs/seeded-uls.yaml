@@ -1,0 +1,9 @@
+data: ./datasets/users
+execution:
+  buckets: 1
+  mesh: {data: 1}
+  microbatch_size: 4
+model: {name: ./base, sequence_length: 16}
+privacy: {cohort_size: 12, group_size: 2, method: uls, noise_multiplier: 1.0, 
+    seed: 7}
+training: {learning_rate: 0.01, steps: 4}
