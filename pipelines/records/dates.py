@@ -1,4 +1,4 @@
-"""The one date parser. Its result never depends on the machine's time zone or on today's date."""
+"""Parses dates for every source. The result never depends on the machine's time zone or on today's date."""
 
 import contextlib
 import functools
@@ -9,18 +9,37 @@ from dateutil import parser, tz
 
 from pipelines.dataset.errors import quoted
 
-DAY_FIRST, MONTH_FIRST = DATE_ORDERS = ("day-first", "month-first")
+DAY_FIRST = "day-first"
+MONTH_FIRST = "month-first"
+DATE_ORDERS = (DAY_FIRST, MONTH_FIRST)
+# A release discloses this, since the privacy guarantee assumes that no user affects another's data.
 ORDER_NOT_COVERED = (
     "The order of day and month was taken from other rows of a file, so one user's row "
     "may have changed other users' dates, and with them their splits or the order of their turns."
 )
 
-_LONGEST = 100
-_NO_DATE = {"", "-", "null", "none", "nan", "nat", "na", "n/a", "#n/a", "\\n", "0", "0000-00-00", "0000-00-00 00:00:00"}
+_MAX_DATE_LENGTH = 100
+_PLACEHOLDERS = {
+    "",
+    "-",
+    "null",
+    "none",
+    "nan",
+    "nat",
+    "na",
+    "n/a",
+    "#n/a",
+    "\\n",
+    "0",
+    "0000-00-00",
+    "0000-00-00 00:00:00",
+}
 _NUMBER = re.compile(r"(\d+)(?:[.,](\d*))?", re.ASCII)
+# A date such as 01/02/2024. The groups are its first number, its separator and its second number.
 _DAY_AND_MONTH = re.compile(r"(?<![\d/.:-])(\d\d?)([/. -]) ?(\d\d?)\2 ?(?:\d{4}|\d\d)(?![\d:])", re.ASCII)
 # To dateutil, GMT+2 is two hours behind Greenwich. To everyone who writes it in a table, it is ahead.
-_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?= ?[+-]\d)", re.IGNORECASE)
+# Without the name, dateutil reads the offset that way too.
+_ZONE_NAME_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?= ?[+-]\d)", re.IGNORECASE)
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _ZONE_HOURS |= {"UT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
 _UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -36,23 +55,28 @@ class AmbiguousDate(BadDate):
 
 
 class _FixedCentury(parser.parserinfo):
+    """Reads a two-digit year as one from 1969 to 2068. By itself, dateutil would go by today's date."""
+
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if century_specified or year >= 100 else year + (1900 if year >= 69 else 2000)
+        if century_specified or year >= 100:
+            return year
+        return year + (1900 if year >= 69 else 2000)
 
 
-_parse = parser.parser(_FixedCentury()).parse
+_DATEUTIL_PARSER = parser.parser(_FixedCentury())
 
 
 def parse_date(spelling: str, order: str | None = None) -> datetime | None:
-    """The moment in UTC, or None for a blank or a placeholder. A time without a zone is taken as UTC.
+    """Returns the moment in UTC, or None for a blank or a placeholder. A time without a zone is taken as UTC.
 
-    `order`, one of DATE_ORDERS, says how to read 01/02/2024.
+    `order`, one of DATE_ORDERS, says how to read 01/02/2024. Without it, such a date raises AmbiguousDate.
+    Text that is no date raises BadDate.
     """
-    text = spelling.strip().removeprefix("'")
-    if text.lower() in _NO_DATE:
+    text = spelling.strip().removeprefix("'")  # a spreadsheet's mark for text
+    if text.lower() in _PLACEHOLDERS:
         return None
     try:
-        date = _read(text, order)
+        date = _parse_any_format(text, order)
         return date.astimezone(UTC) if date.tzinfo else date.replace(tzinfo=UTC)
     except BadDate:
         raise
@@ -61,69 +85,98 @@ def parse_date(spelling: str, order: str | None = None) -> datetime | None:
 
 
 def needs_order(spelling: str) -> bool:
-    """Whether the date gives its day and month as numbers before its year."""
-    return bool(_DAY_AND_MONTH.search(spelling[:_LONGEST]))
+    """Returns whether the date gives its day and month as numbers before its year, as 01/02/2024 does."""
+    return bool(_DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH]))
 
 
 def order_shown(spelling: str) -> str | None:
-    """Which of DATE_ORDERS a date such as 31/01/2024 proves, if any."""
-    match = _DAY_AND_MONTH.search(spelling[:_LONGEST])
-    if not match or (int(match[1]) > 12) == (int(match[3]) > 12):
+    """Returns which of DATE_ORDERS the date proves, as 31/01/2024 proves day-first, or None if it proves neither."""
+    match = _DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH])
+    if not match:
         return None
-    return DAY_FIRST if int(match[1]) > 12 else MONTH_FIRST
+    first_must_be_day = int(match[1]) > 12
+    second_must_be_day = int(match[3]) > 12
+    if first_must_be_day == second_must_be_day:
+        return None
+    return DAY_FIRST if first_must_be_day else MONTH_FIRST
 
 
 def depends_on(order: str, spelling: str) -> bool:
-    """Whether the date, read by itself, would be refused or be another than in this order."""
-    match = _DAY_AND_MONTH.search(spelling[:_LONGEST])
-    if not match or int(match[1]) == int(match[3]) or order_shown(spelling):
+    """Returns whether the date relies on `order`: without it, it would be ambiguous or be read as another day."""
+    match = _DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH])
+    if not match:
         return False
-    return match[2] != "." or order != DAY_FIRST
+    first, separator, second = match.groups()
+    if int(first) == int(second) or order_shown(spelling):
+        return False
+    return order != _order_implied_by(separator)
 
 
-def _read(text: str, order: str | None) -> datetime:
-    if len(text) > _LONGEST:
+def _order_implied_by(separator: str) -> str | None:
+    """Returns day-first for a dot, since no country writes the month first with dots, and otherwise None."""
+    return DAY_FIRST if separator == "." else None
+
+
+def _parse_any_format(text: str, order: str | None) -> datetime:
+    if len(text) > _MAX_DATE_LENGTH:
         raise ValueError(text)
     if number := _NUMBER.fullmatch(text):
-        return _from_number(number[1], float(f"0.{number[2] or 0}"))
+        digits, decimals = number.groups()
+        return _parse_number(digits, fraction=float(f"0.{decimals or 0}"))
     with contextlib.suppress(ValueError):
         return datetime.fromisoformat(text)
-    return _from_words(" ".join(text.split()), order)
+    return _parse_free_form(" ".join(text.split()), order)
 
 
-def _from_number(digits: str, fraction: float) -> datetime:
-    if len(digits) == 5:
+def _parse_number(digits: str, fraction: float) -> datetime:
+    """Parses a date that is written as one number, whose count of digits tells what kind it is."""
+    if len(digits) == 5:  # a spreadsheet's count of days
         return _SPREADSHEET_EPOCH + timedelta(days=int(digits), seconds=round(fraction * 86_400))
-    if len(digits) in (8, 14):
+    if len(digits) in (8, 14):  # YYYYMMDD, with or without hhmmss
         return datetime.fromisoformat(f"{digits[:8]}T{digits[8:] or '00'}")
     if len(digits) in (9, 10, 12, 13, 15, 16, 18, 19):  # Unix time, from seconds down to nanoseconds
-        seconds = (int(digits) + fraction) / 1000 ** ((len(digits) - 9) // 3)
-        return _UNIX_EPOCH + timedelta(seconds=seconds)
+        ticks_per_second = 1000 ** ((len(digits) - 9) // 3)
+        return _UNIX_EPOCH + timedelta(seconds=(int(digits) + fraction) / ticks_per_second)
     raise ValueError(digits)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _from_words(text: str, order: str | None) -> datetime:
-    day_first = False
-    if match := _DAY_AND_MONTH.search(text):
-        shown = order_shown(text)
-        if order and shown and order != shown:
-            raise ValueError(text)
-        # No country writes the month first with dots.
-        order = order or shown or (DAY_FIRST if match[2] == "." else None)
-        if not order and int(match[1]) != int(match[3]):
-            raise AmbiguousDate(f"the date {quoted(text)} may have its day or its month first")
-        day_first = order == DAY_FIRST
-    text = _BEFORE_OFFSET.sub("", text)
-    parse = functools.partial(_parse, text, dayfirst=day_first, tzinfos=_zone)
+def _parse_free_form(text: str, order: str | None) -> datetime:
+    """Parses a date with dateutil, and refuses one that lacks its year, month or day."""
+    day_first = _is_day_first(text, order)
+    text = _ZONE_NAME_BEFORE_OFFSET.sub("", text)
+    parse = functools.partial(_DATEUTIL_PARSER.parse, text, dayfirst=day_first, tzinfos=_time_zone)
     date = parse(default=datetime(2000, 1, 1))
-    # dateutil fills in a missing year, month or day, which shows when the filling changes.
-    if (date.year == 2000 or 1 in (date.month, date.day)) and date != parse(default=datetime(2004, 3, 3)):
+    # dateutil takes a missing year, month or day from the default, so another default then gives another date.
+    may_use_default = date.year == 2000 or date.month == 1 or date.day == 1
+    if may_use_default and date != parse(default=datetime(2004, 3, 3)):
         raise ValueError(text)
     return date
 
 
-def _zone(name: str | None, offset: int | None) -> tz.tzoffset:
-    if offset is None and name and name not in _ZONE_HOURS:
+def _is_day_first(text: str, order: str | None) -> bool:
+    """Returns whether to read the day before the month. Refuses a date that contradicts `order` or is ambiguous."""
+    match = _DAY_AND_MONTH.search(text)
+    if not match:
+        return False
+    first, separator, second = match.groups()
+    proven_order = order_shown(text)
+    if order and proven_order and order != proven_order:
+        raise ValueError(text)
+    for known_order in (order, proven_order, _order_implied_by(separator)):
+        if known_order:
+            return known_order == DAY_FIRST
+    if int(first) != int(second):
+        raise AmbiguousDate(f"the date {quoted(text)} may have its day or its month first")
+    return False
+
+
+def _time_zone(name: str | None, offset_seconds: int | None) -> tz.tzoffset:
+    """Returns the zone for an offset, or else for a name in _ZONE_HOURS. With neither given, it is UTC."""
+    if offset_seconds is not None:
+        return tz.tzoffset(None, offset_seconds)
+    if not name:
+        return tz.tzoffset(None, 0)
+    if name not in _ZONE_HOURS:
         raise ValueError(name)
-    return tz.tzoffset(None, _ZONE_HOURS.get(name or "", 0) * 3600 if offset is None else offset)
+    return tz.tzoffset(None, _ZONE_HOURS[name] * 3600)

@@ -1,4 +1,8 @@
-"""Our own datasets are TFRecord too, and reading one into another does not undo what it must disclose."""
+"""Carries a dataset's disclosures over to the datasets that are made from it.
+
+A manifest's `not_covered` lists what the privacy guarantee does not cover. A prepared dataset's shards are TFRecord
+files, so they can be another job's input, and those sentences then hold for its output too.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,11 +12,15 @@ from pipelines.dataset.manifest import Manifest, read_manifest
 
 
 def manifests_beside(files: Iterable[UPath]) -> Iterator[tuple[UPath, Manifest]]:
-    """The folder and manifest of each of our datasets that these files are shards of."""
+    """Yields the folder and manifest of each prepared dataset, known by its index, that holds any of the files."""
     for folder in sorted({file.parent for file in files}, key=str):
         if any(folder.glob("*.index-*-of-*")):
             yield folder, read_manifest(folder)
 
 
 def inherited(manifests: Iterable[Manifest]) -> tuple[str, ...]:
-    return tuple(sorted({sentence for manifest in manifests for sentence in manifest.not_covered}))
+    """Returns the `not_covered` sentences of all the manifests, sorted and each once."""
+    sentences: set[str] = set()
+    for manifest in manifests:
+        sentences.update(manifest.not_covered)
+    return tuple(sorted(sentences))

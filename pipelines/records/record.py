@@ -1,4 +1,4 @@
-"""What a source yields for each input record: text with its owner, or the reason there is none."""
+"""Defines a source, and what it yields for each input record: text with its owner, or why the record is dropped."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -13,7 +13,9 @@ from pipelines.dataset import DataError, Message
 from pipelines.records.identity import normalise_id
 
 MAX_RECORD_SIZE = 32 << 20  # several times the longest novel
+_MAX_RECORDS_CHECKED = 20_000
 
+# Reasons for dropping a record, as the manifest names them.
 MALFORMED = "malformed"
 NO_OWNER = "no_owner"
 BOT = "bot"
@@ -27,94 +29,107 @@ OVER_USER_CAP = "over_user_cap"
 
 
 class Record(NamedTuple):
+    """An input record that was read successfully: its text, the user who owns it, and what else is known of it."""
+
     user: str | None  # the normalised id; None in a public corpus
     text: str
     date: datetime | None = None  # in UTC
     url: str | None = None
     messages: tuple[Message, ...] | None = None
-    split: str | None = None  # if the data comes split
-    pieces: tuple[str, ...] | None = None  # the examples that the text is cut into, if not one
-    rows: int = 1  # the input records that it stands for
+    split: str | None = None  # its split, if the data comes already split
+    pieces: tuple[str, ...] | None = None  # the examples that the text is cut into; None if it stays whole
+    rows: int = 1  # how many input records it stands for, as a conversation does for its turns
     label: str | None = None
-    fields: Mapping[str, str] | None = None
+    fields: Mapping[str, str] | None = None  # further values to store with the example, by name
     split_key: str | None = None  # records that share it fall in one split, as the references of a table must
 
 
 class Dropped(NamedTuple):
+    """An input record that is left out of the dataset, and is counted in the manifest under its reason."""
+
     reason: str
     line: int = 0
-    problem: str = ""
+    problem: str = ""  # what is wrong with a malformed record
     file: str = ""  # by default, the file of the part being read
-    rows: int = 1
+    rows: int = 1  # how many input records it stands for
 
 
 class Fragment(NamedTuple):
     """An input record that is only part of an example, as a turn is of a conversation."""
 
-    key: str
+    key: str  # shared by the fragments of one example
     value: Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source(ABC):
-    """One kind of input. It is pickled and sent to the workers.
+    """A reader of one kind of input, such as tables or mail. It is pickled and sent to the workers.
 
-    A part is a small picklable piece of work: a file, or an object with a `file`. However the input
-    is cut into parts, the results must be the same. A part may have its own `not_covered`, for what only
+    A source divides its work into parts. A part is small and picklable: a file, or an object with a `file`. However
+    the input is cut into parts, the results must be the same. A part may have its own `not_covered`, for what only
     the file's content shows.
     """
 
     files: Sequence[UPath]
     options: dict[str, Any]  # the keywords that make this source again, as JSON values
-    unit: str | None  # what one user is; None for a public corpus
-    not_covered: tuple[str, ...] = ()  # what a release must disclose about how users were told apart
-    comes_split: bool = False  # its records name their splits
+    unit: str | None  # the privacy unit: what one user is, such as "registered domain"; None for a public corpus
+    not_covered: tuple[str, ...] = ()  # sentences that a release must disclose about how users were told apart
+    comes_split: bool = False  # whether its records name their splits
 
     def parts(self) -> Iterable[Any]:
-        """Runs where the job is launched, so it should read little."""
+        """Returns the parts, by default one for each file. Runs where the job is launched, so it should read little."""
         return self.files
 
     def unpack(self, part: Any, scratch: UPath) -> Iterable[Any]:
-        """The parts to read in place of this one. Runs on a worker, and for every part before any is read.
+        """Returns the parts to read in place of this one. Runs on a worker, and for every part before any is read.
 
-        It may scan the part for places to cut, or write under `scratch`, a folder that all workers share,
-        that it must create, and that goes with the job.
+        It may scan the part for places to cut, or write under `scratch`. All workers share that folder, which this
+        method must create, and which is deleted with the job.
         """
         return [part]
 
     @abstractmethod
     def read(self, part: Any) -> Iterator[Record | Dropped]:
-        """Exactly one result per input record. Raises DataError if the file as a whole is bad."""
+        """Yields exactly one result for each input record. Raises DataError if the file as a whole is bad."""
 
     def check(self) -> None:
-        """A quick look before the job starts, so that a wrong field name fails at once."""
+        """Reads up to the first usable record before the job starts, so that a wrong field name fails at once."""
         for part in itertools.islice(self.parts(), 1):
-            for result in itertools.islice(self.read(part), 20_000):
+            for result in itertools.islice(self.read(part), _MAX_RECORDS_CHECKED):
                 if not isinstance(result, Dropped):
                     return
 
     def users_named(self, spelling: str) -> Iterable[str]:
-        """Every `Record.user` that a line of --exclude-users may mean. Raises ValueError if it can mean none."""
-        return filter(None, [normalise_id(spelling)])
+        """Returns every `Record.user` that a line of --exclude-users may mean.
+
+        A placeholder such as `NULL` gives none. Raises ValueError if the line cannot be read as an id.
+        """
+        user = normalise_id(spelling)
+        return [user] if user else []
 
 
 class JoinedSource(Source):
-    """A source whose `read` yields a `Fragment` in place of each `Record`."""
+    """A source that builds an example from several input records. Its `read` yields `Fragment`s, not `Record`s."""
 
     @abstractmethod
     def join(self, values: Iterable[Any], excluded: Set[bytes]) -> Iterator[Record | Dropped]:
-        """Takes all the fragments' values of some keys, in any order. The results' `rows` add up to their number.
+        """Joins fragments into records. `values` holds the values of all fragments of some keys, in any order.
 
-        No fragment of a user whose hash is `excluded` may become part of another's record.
+        The results' `rows` must add up to the number of values. No fragment of a user whose hash is in `excluded`
+        may become part of another user's record.
         """
 
 
 def malformed(line: int, problem: str) -> Dropped:
-    """`problem` is kept in the manifest, which an erasure does not clean. So it quotes nothing of the record."""
+    """Returns the result for a record that cannot be read.
+
+    `problem` must quote nothing from the record. It is kept in the manifest, which erasing a user does not clean.
+    """
     return Dropped(MALFORMED, line, problem)
 
 
 def clean(text: str) -> str:
+    """Returns the text with Unix line ends, and without trailing NULs or surrounding space."""
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0").strip()
 
 
@@ -128,19 +143,28 @@ def record(
     split: str | None = None,
     cut: Callable[[str], Iterable[str]] | None = None,
 ) -> Record | Dropped:
-    """`cut` turns the cleaned text into several examples, such as its sentences."""
+    """Returns a Record of the cleaned text, or a Dropped if no text is left.
+
+    `cut` turns the cleaned text into several examples, such as its sentences.
+    """
     text = clean(text)
-    pieces = tuple(filter(None, cut(text))) if cut and text else None
-    if not text or pieces == ():
+    if not text:
         return Dropped(EMPTY)
+    pieces = None
+    if cut:
+        pieces = tuple(piece for piece in cut(text) if piece)
+        if not pieces:
+            return Dropped(EMPTY)
     return Record(user, text, date, url or None, messages, split, pieces)
 
 
-def truncated(file: UPath, line: int, sign: str) -> DataError:
-    return DataError(f"{file}, line {line}: the file is truncated ({sign}). Download or export it again.")
+def truncated(file: UPath, line: int, evidence: str) -> DataError:
+    """Returns the error for a file that ends early. `evidence` says how that shows."""
+    return DataError(f"{file}, line {line}: the file is truncated ({evidence}). Download or export it again.")
 
 
 def too_large(file: UPath, line: int) -> DataError:
+    """Returns the error for a record that is over MAX_RECORD_SIZE."""
     return DataError(
         f"{file}, line {line}: a record is over the limit of {MAX_RECORD_SIZE >> 20} MiB. "
         "Cut it into several records, or close the quote if one was left open."
