@@ -17,31 +17,42 @@ from pipelines.dataset import DataError
 from pipelines.dataset.errors import printable
 from pipelines.formats.inputs import open_bytes
 
-MAX_EXPANSION = 200  # posts pack to about a sixth, and a table of votes to a twentieth
-_ALWAYS_ALLOWED_BYTES = 64 << 20
+# The limit on unpacked size over packed size. Posts pack to about a sixth, and a table of votes to a twentieth.
+MAX_EXPANSION = 200
+_ALWAYS_ALLOWED_BYTES = 64 << 20  # any file may unpack to this size, whatever its ratio
 _CHUNK_BYTES = 1 << 20
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".lzma": lzma.open, ".xz": lzma.open}
-_DAMAGE = (py7zr.exceptions.ArchiveError, py7zr.exceptions.AbsolutePathError, lzma.LZMAError, zlib.error, EOFError)
+_DAMAGE_ERRORS = (
+    py7zr.exceptions.ArchiveError,
+    py7zr.exceptions.AbsolutePathError,
+    lzma.LZMAError,
+    zlib.error,
+    EOFError,
+)
 
 
 class Packed(NamedTuple):
-    """A file as the user gave it, or a member of a 7z archive."""
+    """An input that may need unpacking: a file as the user gave it, or one member of a 7z archive."""
 
     file: UPath
     member: str | None = None
 
     @property
     def path(self) -> UPath:
-        """As if the archive were a folder."""
-        return self.file if self.member is None else self.file / printable(self.member).lstrip("/")
+        """Returns the path that names this input, treating an archive as a folder that holds its members."""
+        if self.member is None:
+            return self.file
+        return self.file / printable(self.member).lstrip("/")
 
     @property
     def is_plain(self) -> bool:
+        """Returns whether the input can be read as it is, being neither compressed nor in an archive."""
         return self.member is None and self.file.suffix.lower() not in _OPENERS
 
 
 def members(archive: UPath) -> list[Packed]:
-    with _explained(archive), open_bytes(archive, lambda: 1) as stream, py7zr.SevenZipFile(stream) as opened:
+    """Lists the files in a 7z archive, sorted by name. Refuses an archive that expands too far or repeats a name."""
+    with _explain_errors(archive), open_bytes(archive, lambda: 1) as stream, py7zr.SevenZipFile(stream) as opened:
         entries = [entry for entry in opened.list() if not entry.is_directory]
     _check_expansion(archive, sum(entry.uncompressed for entry in entries), archive.stat().st_size)
     names = sorted(entry.filename for entry in entries)
@@ -51,43 +62,56 @@ def members(archive: UPath) -> list[Packed]:
 
 
 def unpack(packed: Packed, scratch: UPath, check_start: Callable[[bytes], object]) -> UPath:
-    """A plain file with the same contents. `check_start` sees the first bytes, to refuse a wrong file at once."""
+    """Returns a plain file with the input's contents: the input itself, or an unpacked copy under `scratch`.
+
+    `check_start` is called with the first bytes of a copy, so that it can refuse a wrong file at once.
+    """
     if packed.is_plain:
         return packed.file
-    with _explained(packed.file), packed.file.open("rb") as source:
+    with _explain_errors(packed.file), packed.file.open("rb") as compressed:
         target = scratch_file(scratch, str(packed.path))
         with target.open("wb") as stream:
-            sink = _Sink(packed.file, stream, check_start)
+            writer = _CheckedWriter(packed.file, stream, check_start)
             if packed.member is None:
-                with _OPENERS[packed.file.suffix.lower()](source) as unzipped:
-                    shutil.copyfileobj(unzipped, sink, _CHUNK_BYTES)
+                open_compressed = _OPENERS[packed.file.suffix.lower()]
+                with open_compressed(compressed) as decompressed:
+                    shutil.copyfileobj(decompressed, writer, _CHUNK_BYTES)
             else:
-                with py7zr.SevenZipFile(source) as opened:
-                    opened.extract(targets=[packed.member], factory=sink)
+                with py7zr.SevenZipFile(compressed) as archive:
+                    archive.extract(targets=[packed.member], factory=writer)
     return target
 
 
 def scratch_file(scratch: UPath, name: str) -> UPath:
-    """Named by a hash, so that a name inside an archive never becomes a path."""
+    """Returns the path for `name` in the scratch folder, and creates the folder.
+
+    The file is named by a hash, so that a name inside an archive never becomes a path.
+    """
     scratch.mkdir(parents=True, exist_ok=True)
     return scratch / hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-class _Sink(py7zr.io.NullIO, py7zr.io.WriterFactory):
-    """Passes unpacked bytes on to a stream. py7zr takes a factory of files, and this is its own."""
+class _CheckedWriter(py7zr.io.NullIO, py7zr.io.WriterFactory):
+    """Writes unpacked bytes to a stream, checking how they start and how many there are.
 
-    def __init__(self, origin: UPath, stream: IO[bytes], check_start: Callable[[bytes], object]) -> None:
-        self._origin, self._stream, self._check_start = origin, stream, check_start
-        self._packed_bytes, self._written = origin.stat().st_size, 0
+    py7zr wants a factory of writers, so this is also a factory that returns itself.
+    """
 
-    def create(self, filename: str) -> "_Sink":
+    def __init__(self, packed_file: UPath, stream: IO[bytes], check_start: Callable[[bytes], object]) -> None:
+        self._packed_file = packed_file
+        self._stream = stream
+        self._check_start = check_start
+        self._packed_bytes = packed_file.stat().st_size
+        self._written_bytes = 0
+
+    def create(self, filename: str) -> "_CheckedWriter":
         return self
 
     def write(self, data: bytes | bytearray) -> int:
-        if not self._written:
+        if not self._written_bytes:
             self._check_start(bytes(data[:_CHUNK_BYTES]))
-        self._written += len(data)
-        _check_expansion(self._origin, self._written, self._packed_bytes)
+        self._written_bytes += len(data)
+        _check_expansion(self._packed_file, self._written_bytes, self._packed_bytes)
         return self._stream.write(cast(bytes, data))
 
 
@@ -100,19 +124,20 @@ def _check_expansion(file: UPath, unpacked_bytes: int, packed_bytes: int) -> Non
 
 
 @contextlib.contextmanager
-def _explained(file: UPath) -> Iterator[None]:
+def _explain_errors(file: UPath) -> Iterator[None]:
+    """Turns a failure to unpack `file` into a DataError with a remedy."""
     try:
         yield
     except py7zr.PasswordRequired:
         raise DataError(f"{file} needs a password. Unpack it yourself and give the result.") from None
-    except (*_DAMAGE, OSError) as error:
+    except (*_DAMAGE_ERRORS, OSError) as error:
         code = getattr(error, "errno", None)  # bzip2 and gzip report damage as an OSError without one
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise DataError(f"There is no room to unpack {file}. Choose an --out with more space.") from None
         if code in (errno.ENOENT, errno.EACCES):
             raise DataError(f"Cannot unpack {file}: {error}. Check the file and who may read it.") from None
         if code:
-            raise  # the store's fault, not the file's
+            raise  # the storage failed, and the file may be fine
         problem = printable(str(error))[:200] or type(error).__name__
         raise DataError(
             f"{file} is truncated, damaged or not what its name says ({problem}). Download it again."

@@ -17,7 +17,7 @@ from pipelines.records.record import MAX_RECORD_SIZE, clean
 MAX_ID_LENGTH = 2048
 _WHOLE_AS_A_FLOAT = re.compile(r"-?\d+\.0+")
 
-Values = Sequence[object]  # one for each column that has the field's name
+Values = Sequence[object]  # a row's values for one field: one from each column that has the field's name
 T = TypeVar("T")
 
 
@@ -30,20 +30,29 @@ class BadFile(Exception):
 
 
 def agreed(field: Field, values: Sequence[T | None]) -> T | None:
+    """Returns the one value that all columns with the field's name hold, ignoring empty ones.
+
+    Raises BadFile if two of them differ.
+    """
     if len(values) == 1:
         return values[0]
-    given = [value for value in values if value]
-    if any(value != given[0] for value in given):
+    filled = [value for value in values if value]
+    if any(value != filled[0] for value in filled):
         raise BadFile(
             f"{len(values)} fields are named {field.name!r} and they differ. Rename all but the one that you mean."
         )
-    return given[0] if given else None
+    return filled[0] if filled else None
 
 
 @dataclass(frozen=True)
 class Cells:
+    """Converts the cells of one file to text, labels, ids, dates and positions.
+
+    Its methods raise BadRow for a cell that costs only its row, and BadFile for one that must stop the job.
+    """
+
     encoding: str
-    date_order: str | None
+    date_order: str | None  # one of DATE_ORDERS, if it is known
 
     def __post_init__(self) -> None:
         try:
@@ -54,6 +63,7 @@ class Cells:
             raise DataError(f"There is no --date-order {self.date_order!r}. Choose {' or '.join(DATE_ORDERS)}.")
 
     def string(self, field: Field, value: object) -> str:
+        """Returns one cell as valid text, or "" for a null. The readers have already turned numbers into text."""
         if not isinstance(value, str):
             if value is None:
                 return ""
@@ -65,21 +75,28 @@ class Cells:
         return value
 
     def text(self, field: Field, values: Values) -> str:
+        """Returns the field's text without surrounding space, or "" if it has none."""
         if len(values) == 1:
             return self.string(field, values[0]).strip()
         return agreed(field, [self.string(field, value).strip() for value in values]) or ""
 
     def label(self, field: Field, values: Values) -> str:
-        """Programs differ in how they write a boolean or a whole number, and a class must have one name."""
-        text = clean(self.text(field, [str(value) if isinstance(value, bool) else value for value in values]))
+        """Returns the field as a class label, in which `True` becomes `true` and `1.0` becomes `1`.
+
+        Programs differ in how they write a boolean or a whole number, and a class must have one name.
+        """
+        spellings = [str(value) if isinstance(value, bool) else value for value in values]
+        text = clean(self.text(field, spellings))
         if text.lower() in ("true", "false"):
             return text.lower()
         return text.partition(".")[0] if _WHOLE_AS_A_FLOAT.fullmatch(text) else text
 
     def id(self, field: Field, values: Values) -> str | None:
+        """Returns the field as a normalised id, or None if it is blank or a placeholder such as `NULL`."""
         ids = []
         for value in values:
-            if len(spelling := self.string(field, value)) > MAX_ID_LENGTH:
+            spelling = self.string(field, value)
+            if len(spelling) > MAX_ID_LENGTH:
                 raise BadRow(f"the id in {field.name!r} is longer than {MAX_ID_LENGTH:,} characters")
             try:
                 ids.append(normalise_id(spelling))
@@ -88,9 +105,10 @@ class Cells:
         return agreed(field, ids)
 
     def date(self, field: Field, values: Values) -> datetime | None:
-        return agreed(field, [self._date(field, self.string(field, value)) for value in values])
+        """Returns the field as a moment in UTC, or None if it is blank or a placeholder."""
+        return agreed(field, [self._parse_date(field, self.string(field, value)) for value in values])
 
-    def _date(self, field: Field, text: str) -> datetime | None:
+    def _parse_date(self, field: Field, text: str) -> datetime | None:
         try:
             return parse_date(text, self.date_order)
         except AmbiguousDate as error:
@@ -104,17 +122,19 @@ class Cells:
             raise BadRow(f"{field.name!r} is not a date") from None
 
     def position(self, field: Field, values: Values) -> int | Decimal:
-        """A turn's place in its conversation: a number, or a time as a number of seconds."""
+        """Returns a turn's position in its conversation: the field's number, or its time as Unix seconds."""
         text = self.text(field, values)
         if text.isdecimal() and len(text) < 20:
             return int(text)
-        # 1,000 is a thousand, and 1,5 is one and a half.
-        for spelling in (text, self.id(field, values) or "", text.replace(",", ".")):
+        without_grouping = self.id(field, values) or ""  # 1,000 is a thousand
+        with_decimal_point = text.replace(",", ".")  # 1,5 is one and a half
+        for spelling in (text, without_grouping, with_decimal_point):
             try:
-                if (number := Decimal(spelling)).is_finite():
-                    return number
+                number = Decimal(spelling)
             except InvalidOperation:
                 continue
-        if date := self._date(field, text):
+            if number.is_finite():
+                return number
+        if date := self._parse_date(field, text):
             return Decimal(str(date.timestamp()))
         raise BadRow(f"{field.name!r} holds neither a number nor a time")

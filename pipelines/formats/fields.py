@@ -1,4 +1,4 @@
-"""What the table formats share: matching field names, and the shape of a row."""
+"""Defines what all table formats share: the fields to read, how their names match, and the shape of a row."""
 
 import functools
 import re
@@ -11,51 +11,69 @@ from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
 
 ENCODING_REMEDY = "save the file as UTF-8, or name its encoding with --encoding"
-_FIELDS_LISTED = 40
+_MAX_FIELDS_LISTED = 40  # in a message
 
 
 class Field(NamedTuple):
+    """A column or JSON key that a source wants to read."""
+
     name: str
     option: str  # the command-line option that sets the name
-    optional: bool = False  # a file may lack it
-    remedy: str = ""  # for a file that lacks it, if there is more to say than to use the option
+    optional: bool = False  # whether a file may lack it
+    remedy: str = ""  # what to tell the user if a file lacks it; by default, to use the option
 
     @property
     def key(self) -> str:
+        """Returns the name in the form in which names are compared."""
         return name_key(self.name)
 
 
 class MissingField(DataError):
-    """The file is readable, and has other fields."""
+    """The file is readable, but lacks a field that is required."""
 
 
 class Row(NamedTuple):
+    """One row of a table, reduced to the fields that were asked for."""
+
     line: int
     values: list[list[object]]  # for each wanted field, the value of every column that has its name
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def name_key(name: str) -> str:
-    """`User ID`, `user_id` and ` userId` name the same field. `_id` is a database's row number, and is not `id`."""
-    return re.sub(r"(?<=[^_.])[_-]+", "", re.sub(r"\s+", "", name)).casefold()
+    """Returns the form in which field names are compared, so that `User ID`, `user_id` and ` userId` are equal.
+
+    A leading underscore is kept, because `_id` is a database's row number and is not `id`.
+    """
+    without_spaces = re.sub(r"\s+", "", name)
+    return re.sub(r"(?<=[^_.])[_-]+", "", without_spaces).casefold()
 
 
 def matching(field: Field, names: Sequence[str]) -> list[int]:
-    """The places of the names that match. An exact match hides looser ones, as `id` does `ID`."""
-    exact = [place for place, name in enumerate(names) if name == field.name]
-    return exact or [place for place, name in enumerate(names) if name_key(name) == field.key]
+    """Returns the indices of the names that match the field. An exact match hides looser ones, as `id` does `ID`."""
+    exact = [index for index, name in enumerate(names) if name == field.name]
+    if exact:
+        return exact
+    return [index for index, name in enumerate(names) if name_key(name) == field.key]
 
 
 def missing_field(file: UPath, field: Field, found: Iterable[str]) -> DataError:
+    """Returns the error for a file that lacks `field` and has the fields named in `found`.
+
+    It is a MissingField, unless the names are unreadable, which points to a wrong encoding.
+    """
     names = list(dict.fromkeys(found))
     if any("\0" in name or not is_unicode(name) for name in names):
         return DataError(f"{file}, line 1: the header is not readable text; {ENCODING_REMEDY}.")
-    listed = ", ".join(map(quoted, names[:_FIELDS_LISTED])) + (", ..." if names[_FIELDS_LISTED:] else "")
+    listed = ", ".join(map(quoted, names[:_MAX_FIELDS_LISTED]))
+    if len(names) > _MAX_FIELDS_LISTED:
+        listed += ", ..."
     remedy = field.remedy or f"Name one with {field.option}."
     return MissingField(f"{file} has no field {field.name!r}. Fields found: {listed or 'none'}. {remedy}")
 
 
 def is_unicode(text: str) -> bool:
+    """Returns whether the text is free of lone surrogates, which is what the readers turn undecodable bytes into."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -5,45 +5,63 @@ from collections.abc import Callable, Iterator
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
-MAX_TAGS = 20_000  # parsing takes time quadratic in the nesting depth
+MAX_TAGS = 20_000  # for callers to enforce, since parsing takes time quadratic in the nesting depth
 
-_PARAGRAPHS = ["p", "div", "blockquote", "ul", "ol", "dl", "table", "hr", "h1", "h2", "h3", "h4", "h5", "h6"]
-_NEWLINES_AROUND = dict.fromkeys([*_PARAGRAPHS, "pre"], 2) | dict.fromkeys(["li", "tr", "dt", "dd", "br"], 1)
-_INVISIBLE = {"script", "style"}
+_PARAGRAPH_TAGS = ["p", "div", "blockquote", "ul", "ol", "dl", "table", "hr", "h1", "h2", "h3", "h4", "h5", "h6", "pre"]
+_LINE_TAGS = ["li", "tr", "dt", "dd", "br"]
+_PARAGRAPH_BREAK = 2  # newlines
+_NEWLINES_AROUND = dict.fromkeys(_PARAGRAPH_TAGS, _PARAGRAPH_BREAK) | dict.fromkeys(_LINE_TAGS, 1)
+_INVISIBLE_TAGS = {"script", "style"}
 _SPACES = re.compile(r"[ \t\r\n\f]+")
 
-Replace = Callable[[LexborNode], str | None]  # gives the paragraph that stands in for an element, if any does
+# Returns the paragraph that stands in for an element, or None to keep the element.
+ElementReplacer = Callable[[LexborNode], str | None]
 
 
-def html_to_text(html: str, replace: Replace | None = None) -> str:
-    """Code blocks keep their spacing; elsewhere runs of space collapse, as in a browser."""
-    pieces: list[str] = []
-    newlines, space = 0, False
-    for event in _events(LexborHTMLParser(html).body, replace):
+def html_to_text(html: str, replace: ElementReplacer | None = None) -> str:
+    """Returns the visible text of the HTML, with a blank line between paragraphs.
+
+    Code blocks keep their spacing. Elsewhere runs of space collapse, as in a browser.
+    """
+    output: list[str] = []  # separators and texts, in turn
+    pending_newlines = 0
+    pending_space = False
+    for event in _texts_and_breaks(LexborHTMLParser(html).body, replace):
         if isinstance(event, int):
-            newlines = max(newlines, event)
+            pending_newlines = max(pending_newlines, event)
             continue
         text, verbatim = event
         words = text if verbatim else text.strip(" ")
-        space = space or text.startswith(" ")
-        if words:
-            pieces += ["\n" * newlines or " " * space, words]
-            newlines, space = 0, text.endswith(" ")
-    return "".join(pieces[1:])
+        pending_space = pending_space or text.startswith(" ")
+        if not words:
+            continue
+        separator = " " if pending_space else ""
+        if pending_newlines:
+            separator = "\n" * pending_newlines
+        output += [separator, words]
+        pending_newlines = 0
+        pending_space = text.endswith(" ")
+    return "".join(output[1:])  # nothing separates the first text from the start
 
 
-def _events(root: LexborNode | None, replace: Replace | None) -> Iterator[int | tuple[str, bool]]:
-    """In reading order, each text with whether its spacing counts, and each break's number of newlines."""
-    stack: list[LexborNode | int] = [root] if root else []
+def _texts_and_breaks(root: LexborNode | None, replace: ElementReplacer | None) -> Iterator[int | tuple[str, bool]]:
+    """Yields, in reading order, each text as (text, whether to keep its spacing) and each break as its newlines."""
+    stack: list[LexborNode | int] = [root] if root else []  # nodes to visit, and the breaks that close elements
     while stack:
         node = stack.pop()
         if isinstance(node, int):
             yield node
-        elif (tag := node.tag) == "-text":
+            continue
+        tag = node.tag
+        if tag == "-text":
             yield _SPACES.sub(" ", node.text_content or ""), False
-        elif replace and node.is_element_node and (paragraph := replace(node)) is not None:
-            yield from (2, (paragraph, False), 2)
-        elif tag not in _INVISIBLE:
+            continue
+        replacement = replace(node) if replace and node.is_element_node else None
+        if replacement is not None:
+            yield _PARAGRAPH_BREAK
+            yield replacement, False
+            yield _PARAGRAPH_BREAK
+        elif tag not in _INVISIBLE_TAGS:
             newlines = _NEWLINES_AROUND.get(tag or "", 0)
             yield newlines
             stack.append(newlines)

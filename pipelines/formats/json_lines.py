@@ -1,4 +1,4 @@
-"""Rows of a JSON file: one object a line, or an array of objects."""
+"""Reads the rows of a JSON file: one object a line, an array of objects, or indented objects."""
 
 import itertools
 import json
@@ -13,117 +13,155 @@ from pipelines.formats import text_cuts
 from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching, missing_field, name_key
 from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.formats.json_values import MAX_DEPTH as MAX_DEPTH
-from pipelines.formats.json_values import Pairs, holds_lines, read_objects
+from pipelines.formats.json_values import JsonObject, has_one_object_per_line, read_objects
 from pipelines.formats.json_values import TooDeep as TooDeep
 from pipelines.formats.json_values import decode_json as decode_json
 from pipelines.records.record import Dropped, malformed, truncated
 
-_FIELD_WITHIN_ROWS = 10_000
-
-_Matches = list[tuple[str, object]]  # keys as a row spells them, with their values
+_MAX_ROWS_TO_FIND_FIELD = 10_000
 
 
-class _Spelling(NamedTuple):
-    """How a file names a field, as the first row that has it shows.
+class _FieldSpelling(NamedTuple):
+    """How a file spells a field's name, as the first row that has the field shows.
 
-    Were each row matched anew, one that lacks `id` would be given to whoever its `ID` names.
+    The spelling is fixed for the file. If each row were matched anew, a row that lacks `id` would be given to the
+    user that its `ID` names.
     """
 
-    line: int
-    own: frozenset[str]
-    rivals: frozenset[str]  # alike, but beside an exact match, and so other fields
+    line: int  # of that first row
+    keys: frozenset[str]  # the keys that are this field
+    lookalikes: frozenset[str]  # similar keys that stood beside an exact match, and so are other fields
 
 
 def cut_json_lines(file: UPath, fields: Sequence[Field], encoding: str) -> list[RecordRange]:
-    can_cut = text_cuts.can_cut(file, encoding) and holds_lines(file, encoding)
-    return list(text_cuts.cut(file, text_cuts.whole_lines)) if can_cut else []
+    """Returns ranges of whole lines for workers to share, or an empty list if the file is to be read whole."""
+    if text_cuts.can_cut(file, encoding) and has_one_object_per_line(file, encoding):
+        return list(text_cuts.cut_between_records(file, text_cuts.whole_lines_length))
+    return []
 
 
 def read_json_lines(
-    file: UPath, fields: Sequence[Field], encoding: str, span: RecordRange | None = None
+    file: UPath, fields: Sequence[Field], encoding: str, record_range: RecordRange | None = None
 ) -> Iterator[Row | Dropped]:
-    spellings = _find_spellings(file, [field for field in fields if not field.optional], encoding)
-    wanted = [(field, spellings.get(field)) for field in fields]
-    for found in _objects(file, encoding, span):
-        if isinstance(found, Dropped):
-            yield found
-        else:
-            number, pairs = found
-            yield Row(number, [_values(file, number, pairs, field, spelling) for field, spelling in wanted])
+    """Yields a Row for each object in the file or the range, and a Dropped for each malformed line."""
+    required_fields = [field for field in fields if not field.optional]
+    spellings = _find_spellings(file, required_fields, encoding)
+    spelled_fields = [(field, spellings.get(field)) for field in fields]
+    for result in _read_numbered_objects(file, encoding, record_range):
+        if isinstance(result, Dropped):
+            yield result
+            continue
+        line, json_object = result
+        yield Row(line, [_field_values(file, line, json_object, field, spelling) for field, spelling in spelled_fields])
 
 
-def _objects(file: UPath, encoding: str, span: RecordRange | None) -> Iterator[tuple[int, Pairs] | Dropped]:
-    if not span and not holds_lines(file, encoding):
+def _read_numbered_objects(
+    file: UPath, encoding: str, record_range: RecordRange | None
+) -> Iterator[tuple[int, JsonObject] | Dropped]:
+    """Yields each object with its line number, whichever layout the file has."""
+    if not record_range and not has_one_object_per_line(file, encoding):
         yield from read_objects(file, encoding)
         return
-    for number, line in enumerate(read_lines(file, encoding, span), span.line if span else 1):
+    first_line = record_range.line if record_range else 1
+    for line_number, line in enumerate(read_lines(file, encoding, record_range), first_line):
         if line.isspace() or not line:
             continue
         try:
-            pairs = decode_json(line)
+            value = decode_json(line)
         except TooDeep as error:
-            raise DataError(f"{file}, line {number}: {error}") from None
+            raise DataError(f"{file}, line {line_number}: {error}") from None
         except json.JSONDecodeError as error:
-            if number == 1 and "\0" in line[:8]:
+            if line_number == 1 and "\0" in line[:8]:  # as when UTF-16 is read as UTF-8
                 raise DataError(f"{file}, line 1: not readable text; {ENCODING_REMEDY}.") from None
             if not line.endswith("\n"):
-                raise truncated(file, number, "its last line is not whole JSON") from None
-            yield malformed(number, f"not valid JSON at column {error.pos + 1}")
+                raise truncated(file, line_number, "its last line is not whole JSON") from None
+            yield malformed(line_number, f"not valid JSON at column {error.pos + 1}")
+            continue
+        if isinstance(value, tuple):
+            yield line_number, value
         else:
-            yield (number, pairs) if isinstance(pairs, tuple) else malformed(number, "not a JSON object")
+            yield malformed(line_number, "not a JSON object")
 
 
-def _find_spellings(file: UPath, fields: Sequence[Field], encoding: str) -> dict[Field, _Spelling]:
-    """Any row may lack a field, but one of the first must have it."""
-    spellings, names, started = dict[Field, _Spelling](), dict[str, None](), False
-    objects = (found for found in _objects(file, encoding, None) if not isinstance(found, Dropped))
-    for number, pairs in itertools.islice(objects, _FIELD_WITHIN_ROWS):
-        started = True
-        names.update(dict.fromkeys(_names(pairs)))
+def _find_spellings(file: UPath, fields: Sequence[Field], encoding: str) -> dict[Field, _FieldSpelling]:
+    """Returns how the file spells each field, or nothing if it has no objects.
+
+    Any row may lack a field, but one of the first rows must have it.
+    """
+    spellings: dict[Field, _FieldSpelling] = {}
+    names_seen: dict[str, None] = {}  # an ordered set, for the message
+    has_objects = False
+    objects = (result for result in _read_numbered_objects(file, encoding, None) if not isinstance(result, Dropped))
+    for line, json_object in itertools.islice(objects, _MAX_ROWS_TO_FIND_FIELD):
+        has_objects = True
+        names_seen.update(dict.fromkeys(_dotted_names(json_object)))
         for field in fields:
-            if field not in spellings and (keys := [key for key, _ in _matches(pairs, field.name)]):
-                own = frozenset(keys[place] for place in matching(field, keys))
-                spellings[field] = _Spelling(number, own, frozenset(keys) - own)
+            if field in spellings:
+                continue
+            similar_keys = [key for key, _ in _matching_pairs(json_object, field.name)]
+            if similar_keys:
+                keys = frozenset(similar_keys[index] for index in matching(field, similar_keys))
+                spellings[field] = _FieldSpelling(line, keys, lookalikes=frozenset(similar_keys) - keys)
         if spellings.keys() >= set(fields):
             return spellings
-    if started:
-        raise missing_field(file, next(field for field in fields if field not in spellings), names)
+    if has_objects:
+        absent_field = next(field for field in fields if field not in spellings)
+        raise missing_field(file, absent_field, names_seen)
     return {}
 
 
-def _values(file: UPath, line: int, pairs: Pairs, field: Field, spelling: _Spelling | None) -> list[object]:
-    found = _matches(pairs, field.name)
-    if not found:
+def _field_values(
+    file: UPath, line: int, json_object: JsonObject, field: Field, spelling: _FieldSpelling | None
+) -> list[object]:
+    """Returns the object's values for the field. An optional field has no `spelling`, and is matched row by row."""
+    pairs = _matching_pairs(json_object, field.name)
+    if not pairs:
         return []
     if spelling is None:
-        return [found[place][1] for place in matching(field, [key for key, _ in found])]
-    if len(found) == 1 and found[0][0] in spelling.own:
-        return [found[0][1]]
-    found = [(key, value) for key, value in found if key not in spelling.rivals]
-    keys, usual = {key for key, _ in found}, min(spelling.own)
-    for new in sorted(keys - spelling.own):
-        # Exports joined end to end may differ in letter case. Anything more may be another field.
-        if len(keys) > 1 or new.strip().casefold() != usual.strip().casefold():
+        indices = matching(field, [key for key, _ in pairs])
+        return [pairs[index][1] for index in indices]
+    first_key, first_value = pairs[0]
+    if len(pairs) == 1 and first_key in spelling.keys:
+        return [first_value]
+    pairs = [(key, value) for key, value in pairs if key not in spelling.lookalikes]
+    _check_new_spellings(file, line, {key for key, _ in pairs}, spelling)
+    return [value for _, value in pairs]
+
+
+def _check_new_spellings(file: UPath, line: int, row_keys: set[str], spelling: _FieldSpelling) -> None:
+    """Refuses a key that the file has not used for the field, unless it stands alone and differs in case or padding.
+
+    Exports joined end to end may differ in letter case. Any greater difference may mean another field.
+    """
+    usual_key = min(spelling.keys)
+    for new_key in sorted(row_keys - spelling.keys):
+        if len(row_keys) > 1 or new_key.strip().casefold() != usual_key.strip().casefold():
             raise DataError(
-                f"{file}, line {line}: cannot tell whether {quoted(new)} is the field that line {spelling.line} "
-                f"calls {quoted(usual)}. Spell it one way in all rows, or rename the other."
+                f"{file}, line {line}: cannot tell whether {quoted(new_key)} is the field that line {spelling.line} "
+                f"calls {quoted(usual_key)}. Spell it one way in all rows, or rename the other."
             )
-    return [value for _, value in found]
 
 
-def _matches(pairs: Pairs, name: str) -> _Matches:
-    """A name with dots, such as `author.id`, also reaches into objects."""
-    wanted = name_key(name)
-    if (found := [pair for pair in pairs if name_key(pair[0]) == wanted]) or "." not in name:
-        return found
-    outer, _, inner = name.partition(".")
-    parents = ((key, value) for key, value in _matches(pairs, outer) if isinstance(value, tuple))
-    return [(f"{key}.{path}", value) for key, parent in parents for path, value in _matches(parent, inner)]
+def _matching_pairs(json_object: JsonObject, name: str) -> list[tuple[str, object]]:
+    """Returns the (key, value) pairs whose key loosely matches `name`, with each key as the object spells it.
+
+    If there are none, a name with dots, such as `author.id`, reaches into nested objects.
+    """
+    wanted_key = name_key(name)
+    pairs = [pair for pair in json_object if name_key(pair[0]) == wanted_key]
+    if pairs or "." not in name:
+        return pairs
+    outer_name, _, inner_name = name.partition(".")
+    for outer_key, child in _matching_pairs(json_object, outer_name):
+        if isinstance(child, tuple):
+            pairs += [(f"{outer_key}.{key}", value) for key, value in _matching_pairs(child, inner_name)]
+    return pairs
 
 
-def _names(pairs: Pairs) -> Iterator[str]:
-    for key, value in pairs:
+def _dotted_names(json_object: JsonObject) -> Iterator[str]:
+    """Yields the name of each field of the object, with nested ones written as in `author.id`."""
+    for key, value in json_object:
         if isinstance(value, tuple) and value:
-            yield from (f"{key}.{inner}" for inner in _names(value))
+            yield from (f"{key}.{inner_name}" for inner_name in _dotted_names(value))
         else:
             yield key

@@ -1,7 +1,6 @@
-"""Rows of a Parquet file. A row's number stands in for its line."""
+"""Reads the rows of a Parquet file. A row's number stands in for its line number."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
@@ -17,72 +16,98 @@ _BATCH_ROWS = 1024
 
 
 def cut_parquet(file: UPath, fields: Sequence[Field], encoding: str) -> list[RecordRange]:
-    """Runs of row groups."""
-    found, start, first_row, rows, size = [], 0, 1, 0, 0
-    with _opened(file, lambda: 1) as parquet:
+    """Returns runs of row groups for workers to share. Each but the last holds at least PART_BYTES."""
+    ranges = []
+    first_group = 0
+    first_row = 1
+    range_bytes = 0
+    rows_so_far = 0
+    with _open_parquet(file, lambda: 1) as parquet:
         for group in range(parquet.num_row_groups):
-            rows += parquet.metadata.row_group(group).num_rows
-            size += parquet.metadata.row_group(group).total_byte_size
-            if size >= text_cuts.PART_BYTES or group + 1 == parquet.num_row_groups:
-                found.append(RecordRange(start, group + 1, first_row))
-                start, first_row, size = group + 1, rows + 1, 0
-    return found
+            metadata = parquet.metadata.row_group(group)
+            rows_so_far += metadata.num_rows
+            range_bytes += metadata.total_byte_size
+            if range_bytes >= text_cuts.PART_BYTES or group + 1 == parquet.num_row_groups:
+                ranges.append(RecordRange(first_group, group + 1, first_row))
+                first_group = group + 1
+                first_row = rows_so_far + 1
+                range_bytes = 0
+    return ranges
 
 
-def read_parquet(file: UPath, fields: Sequence[Field], encoding: str, span: RecordRange | None = None) -> Iterator[Row]:
-    number = span.line if span else 1
-    with _opened(file, lambda: number) as parquet:
-        names = _flatten(parquet.schema_arrow.empty_table()).column_names
-        wanted = []
-        for field in fields:
-            if not (places := matching(field, names)) and not field.optional:
-                raise missing_field(file, field, names)
-            wanted += [names[place] for place in places]
-        groups = range(span.start, span.end) if span else None
-        for batch in parquet.iter_batches(_BATCH_ROWS, groups, list(dict.fromkeys(wanted))):
-            table = _flatten(pa.Table.from_batches([batch]))
-            columns = [
-                [_values(table.column(place), encoding) for place in matching(field, table.column_names)]
-                for field in fields
-            ]
-            for row in range(table.num_rows):
-                yield Row(number, [[column[row] for column in same_name] for same_name in columns])
-                number += 1
+def read_parquet(
+    file: UPath, fields: Sequence[Field], encoding: str, record_range: RecordRange | None = None
+) -> Iterator[Row]:
+    """Yields the rows of the file or the range. `encoding` applies to binary columns only."""
+    row_number = record_range.line if record_range else 1
+    with _open_parquet(file, lambda: row_number) as parquet:
+        column_names = _columns_to_read(file, parquet, fields)
+        row_groups = range(record_range.start, record_range.end) if record_range else None
+        for batch in parquet.iter_batches(_BATCH_ROWS, row_groups, column_names):
+            table = _flatten_structs(pa.Table.from_batches([batch]))
+            columns_by_field = [_field_columns(table, field, encoding) for field in fields]
+            for index in range(table.num_rows):
+                yield Row(row_number, [[column[index] for column in columns] for columns in columns_by_field])
+                row_number += 1
 
 
 @contextlib.contextmanager
-def _opened(file: UPath, row: Callable[[], int]) -> Iterator[pq.ParquetFile]:
-    with open_bytes(file, row) as stream:
+def _open_parquet(file: UPath, current_row: Callable[[], int]) -> Iterator[pq.ParquetFile]:
+    """Opens the file, and turns damage found while reading into a DataError that names `current_row()`."""
+    with open_bytes(file, current_row) as stream:
         try:
             yield pq.ParquetFile(stream, page_checksum_verification=True)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno:
-                raise  # the store's fault, not the file's
-            reason = "".join(itertools.islice(str(error).splitlines(), 1))
+                raise  # the storage failed, and the file may be fine
+            first_line = "".join(str(error).splitlines()[:1])
             raise DataError(
-                f"{file}, row {row()}: the file is truncated, damaged or not Parquet ({reason}). "
+                f"{file}, row {current_row()}: the file is truncated, damaged or not Parquet ({first_line}). "
                 "Download or export it again."
             ) from None
 
 
-def _flatten(table: pa.Table) -> pa.Table:
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+def _columns_to_read(file: UPath, parquet: pq.ParquetFile, fields: Sequence[Field]) -> list[str]:
+    """Returns the names of the columns that match a field, each once. Refuses a file that lacks a required field."""
+    names = _flatten_structs(parquet.schema_arrow.empty_table()).column_names
+    wanted_names = []
+    for field in fields:
+        indices = matching(field, names)
+        if not indices and not field.optional:
+            raise missing_field(file, field, names)
+        wanted_names += [names[index] for index in indices]
+    return list(dict.fromkeys(wanted_names))
+
+
+def _flatten_structs(table: pa.Table) -> pa.Table:
+    """Returns the table with each member of a struct as a column of its own, named as in `author.id`."""
+    while any(pa.types.is_struct(column_type) for column_type in table.schema.types):
         table = table.flatten()
     return table
 
 
-def _values(column: pa.ChunkedArray, encoding: str) -> list[object]:
-    """Values as a text file would spell them, so that every format gives the same dataset."""
-    kind = column.type
-    if pa.types.is_timestamp(kind):  # Python has no nanoseconds, and the instant does not depend on the zone
+def _field_columns(table: pa.Table, field: Field, encoding: str) -> list[list[object]]:
+    """Returns the values of each column that has the field's name."""
+    return [_column_values(table.column(index), encoding) for index in matching(field, table.column_names)]
+
+
+def _column_values(column: pa.ChunkedArray, encoding: str) -> list[object]:
+    """Returns the values as a text file would spell them, so that every format gives the same dataset.
+
+    Booleans and nested values stay as they are, and NaN becomes None.
+    """
+    column_type = column.type
+    if pa.types.is_timestamp(column_type):
+        # Python has no nanoseconds. The cast also drops the zone, on which the instant does not depend.
         column = column.cast(pa.timestamp("us"), safe=False)
     values = column.to_pylist()
-    if pa.types.is_fixed_size_binary(kind):
-        return [value and value.hex() for value in values]
-    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+    if pa.types.is_fixed_size_binary(column_type):
+        return [value.hex() if value else value for value in values]
+    if pa.types.is_binary(column_type) or pa.types.is_large_binary(column_type):
         return [None if value is None else value.decode(encoding, "surrogateescape") for value in values]
-    if pa.types.is_float32(kind):  # from 2²⁴ on it has lost digits, and must not pass for a whole id
+    if pa.types.is_float32(column_type):
+        # From 2²⁴ on, a float32 has lost digits. Scientific notation keeps it from passing for a whole id.
         values = [f"{value:.6e}" if value and abs(value) >= 2**24 else value for value in values]
-    if pa.types.is_nested(kind) or pa.types.is_boolean(kind):
+    if pa.types.is_nested(column_type) or pa.types.is_boolean(column_type):
         return values
-    return [None if value is None or value != value else str(value) for value in values]
+    return [None if value is None or value != value else str(value) for value in values]  # only NaN != NaN

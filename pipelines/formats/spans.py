@@ -1,6 +1,6 @@
 """Shares one large file among workers, where a pattern marks the start of each record.
 
-The file is cut at fixed offsets without being read. A record belongs to the span in which it starts.
+The file is cut into spans at fixed offsets, without being read. A record belongs to the span in which it starts.
 """
 
 import re
@@ -14,10 +14,12 @@ from pipelines.formats.inputs import open_bytes
 
 SPAN_BYTES = 32 << 20
 _CHUNK_BYTES = 1 << 20
-_LONGEST_MARK = 1 << 10  # no pattern may look further than this from where its match starts
+_MAX_MARK_BYTES = 1 << 10  # no pattern may look further than this from where its match starts
 
 
 class FileSpan(NamedTuple):
+    """A range of a file's bytes, which may start and end in the middle of a record."""
+
     name: UPath  # the file as the user knows it
     data: UPath  # where its bytes lie: the same file, or an unpacked copy
     start: int = 0
@@ -25,55 +27,74 @@ class FileSpan(NamedTuple):
 
     @property
     def file(self) -> UPath:
-        """For messages. The lines above a span are never read, so its line numbers count from its start."""
-        return self.name.with_name(f"{self.name.name} from byte {self.start}") if self.start else self.name
+        """Returns the name to show in messages, which includes the offset at which a later span starts.
+
+        The lines above a span are never read, so its line numbers count from that offset.
+        """
+        if not self.start:
+            return self.name
+        return self.name.with_name(f"{self.name.name} from byte {self.start}")
 
 
-class Piece(NamedTuple):
-    line: int
+class FileSegment(NamedTuple):
+    """The bytes from one mark up to the next, which normally hold one record."""
+
+    line: int  # on which it starts, counted from the start of the span
     data: bytes
     ends_file: bool
 
 
 def spans(name: UPath, data: UPath) -> list[FileSpan]:
-    cuts = range(SPAN_BYTES, data.stat().st_size, SPAN_BYTES)
-    return [FileSpan(name, data, start, end) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    """Cuts the plain file `data`, which the user knows as `name`, into spans of SPAN_BYTES."""
+    offsets = range(SPAN_BYTES, data.stat().st_size, SPAN_BYTES)
+    return [FileSpan(name, data, start, end) for start, end in zip([0, *offsets], [*offsets, None], strict=True)]
 
 
-def pieces(span: FileSpan, mark: re.Pattern[bytes], limit: int) -> Iterator[Piece]:
-    """The span's records, each running up to the next mark. Whatever precedes a file's first mark is a piece too."""
-    line, held = 1, bytearray()
-    ours = span.start == 0  # otherwise the first bytes are the tail of an earlier span's record
-    place = span.start
+def read_segments(span: FileSpan, mark: re.Pattern[bytes], max_bytes: int) -> Iterator[FileSegment]:
+    """Yields the segments that start in the span, reading past its end to finish the last.
+
+    Whatever precedes a file's first mark is a segment too. One over `max_bytes` raises DataError.
+    """
+    line = 1
+    segment = bytearray()
+    starts_in_span = span.start == 0  # otherwise the first bytes are the tail of an earlier span's segment
+    buffer_offset = span.start  # in the file
+    unsearched = b""
+    at_end = False
     with open_bytes(span.data, lambda: line) as stream:
         stream.seek(span.start)
-        unsearched, more = b"", True
-        while more:
+        while not at_end:
             chunk = stream.read(_CHUNK_BYTES)
-            more, buffer = bool(chunk), unsearched + chunk
-            sure = max(len(buffer) - _LONGEST_MARK, 0) if more else len(buffer)
-            taken = 0
+            at_end = not chunk
+            buffer = unsearched + chunk
+            # A mark near the end of the buffer may be incomplete, so those bytes wait for the next chunk.
+            search_end = len(buffer) if at_end else max(len(buffer) - _MAX_MARK_BYTES, 0)
+            consumed = 0
             for match in mark.finditer(buffer):
-                if (cut := match.start()) >= sure:
+                mark_start = match.start()
+                if mark_start >= search_end:
                     break
-                held += buffer[taken:cut]
-                if ours and held:
-                    _check_size(span, line, held, limit)
-                    yield Piece(line, bytes(held), False)
-                if span.end is not None and place + cut >= span.end:
+                segment += buffer[consumed:mark_start]
+                if starts_in_span and segment:
+                    _check_size(span, line, segment, max_bytes)
+                    yield FileSegment(line, bytes(segment), ends_file=False)
+                if span.end is not None and buffer_offset + mark_start >= span.end:
                     return
-                line += held.count(b"\n")
-                held, taken, ours = bytearray(), cut, True
-            held += buffer[taken:sure]
-            unsearched, place = buffer[sure:], place + sure
-            if ours:
-                _check_size(span, line, held, limit)
-            elif span.end is not None and place >= span.end:
+                line += segment.count(b"\n")
+                segment = bytearray()
+                consumed = mark_start
+                starts_in_span = True
+            segment += buffer[consumed:search_end]
+            unsearched = buffer[search_end:]
+            buffer_offset += search_end
+            if starts_in_span:
+                _check_size(span, line, segment, max_bytes)
+            elif span.end is not None and buffer_offset >= span.end:
                 return
-    if ours:
-        yield Piece(line, bytes(held), True)
+    if starts_in_span:
+        yield FileSegment(line, bytes(segment), ends_file=True)
 
 
-def _check_size(span: FileSpan, line: int, record: bytearray, limit: int) -> None:
-    if len(record) > limit:
-        raise DataError(f"{span.file}, line {line}: a record is over the limit of {limit >> 20} MiB. Remove it.")
+def _check_size(span: FileSpan, line: int, segment: bytearray, max_bytes: int) -> None:
+    if len(segment) > max_bytes:
+        raise DataError(f"{span.file}, line {line}: a record is over the limit of {max_bytes >> 20} MiB. Remove it.")

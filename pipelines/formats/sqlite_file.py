@@ -12,14 +12,15 @@ from pipelines.dataset import DataError
 from pipelines.dataset.storage import is_local
 
 _BLOCK_BYTES = 4 << 20
-_BLOCKS_KEPT = 16  # a scan goes back and forth between a table's leaves and its inner pages
+_MAX_CACHED_BLOCKS = 16  # a scan goes back and forth between a table's leaves and its inner pages
 
 
-class _File:
-    """What SQLite asks of a file that never changes."""
+class _ImmutableFile:
+    """Presents a stream to SQLite as a file that never changes. SQLite fixes the names of the methods."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
-        self._stream, self._size = stream, size
+        self._stream = stream
+        self._size = size
 
     def xRead(self, amount: int, offset: int) -> bytes:
         self._stream.seek(offset)
@@ -44,8 +45,10 @@ class _File:
         pass
 
 
-class _OneFileSystem(apsw.VFS):
-    def __init__(self, name: str, file: _File) -> None:
+class _SingleFileVfs(apsw.VFS):
+    """A SQLite virtual file system in which every name opens the same file."""
+
+    def __init__(self, name: str, file: _ImmutableFile) -> None:
         super().__init__(name, base="")
         self._file = file
 
@@ -55,16 +58,25 @@ class _OneFileSystem(apsw.VFS):
 
 @contextlib.contextmanager
 def open_database(file: UPath, name: UPath) -> Iterator[apsw.Connection]:
-    """`name` is the file as the user knows it."""
-    caching: dict[str, Any] = {"cache_type": "blockcache", "cache_options": {"maxblocks": _BLOCKS_KEPT}}
-    with file.open("rb") if is_local(file) else file.fs.open(file.path, block_size=_BLOCK_BYTES, **caching) as stream:
-        system_name = uuid.uuid4().hex
-        system = _OneFileSystem(system_name, _File(stream, file.stat().st_size))
+    """Opens a read-only connection to the database in `file`, which messages call `name`.
+
+    Damage that a query meets inside the `with` block raises DataError.
+    """
+    with _open_for_random_access(file) as stream:
+        vfs_name = uuid.uuid4().hex
+        vfs = _SingleFileVfs(vfs_name, _ImmutableFile(stream, file.stat().st_size))
         try:
-            connection = apsw.Connection("database", flags=apsw.SQLITE_OPEN_READONLY, vfs=system_name)
+            connection = apsw.Connection("database", flags=apsw.SQLITE_OPEN_READONLY, vfs=vfs_name)
             with contextlib.closing(connection):
                 yield connection
         except (apsw.CorruptError, apsw.NotADBError, apsw.CantOpenError) as error:
             raise DataError(f"{name} is truncated, damaged or not SQLite ({error}). Download it again.") from None
         finally:
-            system.unregister()
+            vfs.unregister()
+
+
+def _open_for_random_access(file: UPath) -> IO[bytes]:
+    if is_local(file):
+        return file.open("rb")
+    cache_options = {"maxblocks": _MAX_CACHED_BLOCKS}
+    return file.fs.open(file.path, block_size=_BLOCK_BYTES, cache_type="blockcache", cache_options=cache_options)

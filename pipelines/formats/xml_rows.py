@@ -10,46 +10,54 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.inputs import open_bytes
-from pipelines.formats.spans import FileSpan, Piece, pieces
+from pipelines.formats.spans import FileSegment, FileSpan, read_segments
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, truncated
 
 MAX_DEPTH = 100  # a dump has two levels
 # A raw "<" cannot occur in an attribute, so outside comments this finds rows and nothing else.
-_ROW = re.compile(rb"<row\s")
-_ROW_IN_UTF16 = re.compile(rb"<\0r\0o\0w\0\s\0")
+_ROW_START = re.compile(rb"<row\s")
+_ROW_START_IN_UTF16 = re.compile(rb"<\0r\0o\0w\0\s\0")
 
 XmlRow = tuple[int, dict[str, str]]  # a line number and the attributes
 
 
-class _Parser:
+class _RowParser:
+    """Collects the rows under the element `root`, from XML that is fed to it one segment at a time.
+
+    `encoding` overrides the file's own declaration.
+    """
+
     def __init__(self, file: UPath, root: str, encoding: str | None = None) -> None:
-        """`encoding` overrides the file's own declaration."""
-        self._file, self._root = file, root
+        self._file = file
+        self._root = root
         self._encoding = encoding
-        self.rows: list[dict[str, str]] = []
-        self.opened = self.closed = False
+        self.rows: list[dict[str, str]] = []  # the attributes of each row, until the caller clears them
+        self.root_opened = False
+        self.root_closed = False
         self.restart()
 
     def restart(self) -> None:
-        """Expat stops for good at an error, so a new one takes over, already inside the root."""
+        """Starts a new Expat parser, inside the root if that has opened. Expat cannot carry on after an error."""
         self._expat = expat.ParserCreate(self._encoding)
-        self._depth = int(self.opened)
-        if self.opened:
+        self._depth = int(self.root_opened)
+        if self.root_opened:
             self._expat.Parse(f"<{self._root}>".encode())
-        self._expat.XmlDeclHandler = self._declaration
-        self._expat.EntityDeclHandler = self._expat.AttlistDeclHandler = self._entity
-        self._expat.StartElementHandler = self._start
-        self._expat.EndElementHandler = self._end
+        self._expat.XmlDeclHandler = self._on_xml_declaration
+        self._expat.EntityDeclHandler = self._refuse_declaration
+        self._expat.AttlistDeclHandler = self._refuse_declaration
+        self._expat.StartElementHandler = self._on_element_start
+        self._expat.EndElementHandler = self._on_element_end
+        # Newer versions of Expat may put off parsing, and each segment must be parsed as it is fed.
         if hasattr(self._expat, "SetReparseDeferralEnabled"):
             self._expat.SetReparseDeferralEnabled(False)
 
-    def feed(self, piece: bytes, line: int) -> str | None:
-        """Adds to `rows`, and returns what is wrong with the piece, if anything."""
+    def feed(self, segment: bytes, line: int) -> str | None:
+        """Parses a segment, adds its rows to `rows`, and returns what is wrong with it, if anything."""
         self._line = line
         try:
-            self._expat.Parse(piece)
+            self._expat.Parse(segment)
         except expat.ExpatError as error:
-            if not self.opened:
+            if not self.root_opened:
                 problem = expat.ErrorString(error.code)
                 raise DataError(f"{self._file}, line {line}: not an XML dump ({problem}). Download it again.") from None
             self.restart()
@@ -60,17 +68,17 @@ class _Parser:
             raise DataError(f"{self._file}, line 1: its encoding cannot be read. Save it as UTF-8.") from None
         return None
 
-    def _declaration(self, version: str, encoding: str | None, standalone: int) -> None:
+    def _on_xml_declaration(self, version: str, encoding: str | None, standalone: int) -> None:
         self._encoding = self._encoding or encoding
 
-    def _entity(self, *_: object) -> NoReturn:
+    def _refuse_declaration(self, *_: object) -> NoReturn:
         raise DataError(
             f"{self._file}, line {self._expat.CurrentLineNumber}: an entity or attribute declaration is refused, "
             "because it can expand without limit. Stack Exchange dumps have none: remove it."
         )
 
-    def _start(self, name: str, attributes: dict[str, str]) -> None:
-        if not self.opened and name.lower() != self._root:
+    def _on_element_start(self, name: str, attributes: dict[str, str]) -> None:
+        if not self.root_opened and name.lower() != self._root:
             raise DataError(
                 f"{self._file}, line {self._expat.CurrentLineNumber}: found <{name[:60]}> where "
                 f"<{self._root}> belongs. Give the file from a Stack Exchange dump, under its own name."
@@ -81,59 +89,76 @@ class _Parser:
                 f"{self._file}, line {self._line}: XML is nested over the limit of {MAX_DEPTH} levels. "
                 "Give the file as the dump has it."
             )
-        self.opened, self.closed = True, False
+        self.root_opened = True
+        self.root_closed = False
         if name == "row":
             self.rows.append(attributes)
 
-    def _end(self, name: str) -> None:
+    def _on_element_end(self, name: str) -> None:
         self._depth -= 1
-        self.closed = name.lower() == self._root
+        self.root_closed = name.lower() == self._root
 
 
 def check_start(file: UPath, root: str, start: bytes) -> None:
     """Refuses a wrong kind of file, or one that declares entities, by its first bytes."""
-    _Parser(file, root).feed(start, 1)
-
-
-def _pieces(span: FileSpan, utf16: bool) -> Iterator[Piece]:
-    """UTF-16 comes out as UTF-8. A lone surrogate is passed on, for the parser to refuse its row."""
-    for piece in pieces(span, _ROW_IN_UTF16 if utf16 else _ROW, MAX_RECORD_SIZE):
-        if utf16:
-            text, _ = codecs.utf_16_le_decode(piece.data, "surrogatepass")
-            piece = piece._replace(data=text.encode(errors="surrogatepass"))
-        yield piece
+    _RowParser(file, root).feed(start, 1)
 
 
 def read_rows(span: FileSpan, root: str) -> Iterator[XmlRow | Dropped]:
+    """Yields the line and attributes of each row that starts in the span, and a Dropped for each broken one.
+
+    `root` is the lower-case name of the element around the rows, such as `posts`.
+    """
     with open_bytes(span.data, lambda: 1) as stream:
-        utf16 = stream.read(2) == codecs.BOM_UTF16_LE  # as Windows writes it; XML requires the mark
-    parser = _Parser(span.file, root, "utf-8" if utf16 else None)
-    if span.start:
-        # The top of the file names the encoding.
-        parser.feed(next(_pieces(FileSpan(span.name, span.data), utf16)).data, 1)
-        parser.opened = True
-        parser.rows.clear()
-        parser.restart()
-    unfinished = 0  # the line of a piece that has given neither a row nor an error yet
+        is_utf16 = stream.read(2) == codecs.BOM_UTF16_LE  # as Windows writes it; XML requires the mark
+    parser = _parser_at_start_of(span, root, is_utf16)
+    unfinished_line = None  # of a row that has given neither its attributes nor an error yet
     line = 1
-    for line, piece, ends_file in _pieces(span, utf16):
-        problem = parser.feed(piece, line)
-        if problem and unfinished and not parser.rows:
-            # A row that is cut short only shows as an error in the next one.
-            yield malformed(unfinished, "the row is cut short")
-            problem = parser.feed(piece, line)
+    for line, segment, ends_file in _read_row_segments(span, is_utf16):
+        problem = parser.feed(segment, line)
+        if problem and unfinished_line and not parser.rows:
+            # A row that is cut short only shows as an error in the next one, which is then parsed again.
+            yield malformed(unfinished_line, "the row is cut short")
+            problem = parser.feed(segment, line)
         yield from ((line, row) for row in parser.rows)
         if problem:
             yield malformed(line, f"not valid XML ({problem})")
-        unfinished = line if piece.startswith(b"<row") and not problem and not parser.rows else 0
+        is_unfinished = segment.startswith(b"<row") and not problem and not parser.rows
+        unfinished_line = line if is_unfinished else None
         parser.rows.clear()
-        if ends_file and not parser.closed and not piece.rstrip().lower().endswith(f"</{root}>".encode()):
+        if ends_file and not parser.root_closed and not segment.rstrip().lower().endswith(f"</{root}>".encode()):
             raise truncated(span.file, line, f"</{root}> is missing")
-    if parser.closed:
+    if parser.root_closed:
         return
     # One more row shows whether the last was cut short, or lies in a comment that is still open.
     problem = parser.feed(b"<row />", line)
-    if problem and unfinished:
-        yield malformed(unfinished, "the row is cut short")
+    if problem and unfinished_line:
+        yield malformed(unfinished_line, "the row is cut short")
     elif not problem and not parser.rows:
         raise DataError(f"{span.file}, line {line}: an XML comment around the rows is open here. Remove the comment.")
+
+
+def _parser_at_start_of(span: FileSpan, root: str, is_utf16: bool) -> _RowParser:
+    """Returns a parser that is ready for the span. For a later span it knows the encoding and is inside the root."""
+    parser = _RowParser(span.file, root, "utf-8" if is_utf16 else None)
+    if span.start:
+        whole_file = FileSpan(span.name, span.data)
+        top_of_file = next(_read_row_segments(whole_file, is_utf16))  # it names the encoding
+        parser.feed(top_of_file.data, 1)
+        parser.root_opened = True
+        parser.rows.clear()
+        parser.restart()
+    return parser
+
+
+def _read_row_segments(span: FileSpan, is_utf16: bool) -> Iterator[FileSegment]:
+    """Yields the span's bytes, cut where each row starts, with UTF-16 converted to UTF-8.
+
+    A lone surrogate is passed on, for the parser to refuse its row.
+    """
+    row_start = _ROW_START_IN_UTF16 if is_utf16 else _ROW_START
+    for segment in read_segments(span, row_start, MAX_RECORD_SIZE):
+        if is_utf16:
+            text, _ = codecs.utf_16_le_decode(segment.data, "surrogatepass")
+            segment = segment._replace(data=text.encode(errors="surrogatepass"))
+        yield segment
