@@ -1,4 +1,4 @@
-"""`preset`: builds one of the three datasets of Charles et al. (2024), and compares its counts with theirs."""
+"""The `preset` command: builds one of the three datasets of Charles et al. (2024), and compares the counts."""
 
 import dataclasses
 import logging
@@ -15,22 +15,25 @@ from pipelines.dataset.storage import check_sizes
 from pipelines.decontamination import decontaminate
 from pipelines.decontamination.matching import BAND_BYTES
 from pipelines.decontamination.removals import filtered_against
-from pipelines.fetching.download import Download, amount
-from pipelines.fetching.origin import file_name
-from pipelines.fetching.publications import find_publication
+from pipelines.fetching.download import Download, format_bytes
+from pipelines.fetching.publications import file_name, find_publication
 from pipelines.partitioning.inspection import describe
 from pipelines.partitioning.output import check_output
 from pipelines.prepare import prepare
 
-_PAPER, _PUBLISHER = "the paper", "the publisher"
+_PAPER = "the paper"
+_PUBLISHER = "the publisher"
 _REPEATS = "a user's repeated sentences count once here"
-_MEMORY_PER_BYTE = 3  # of a download: a local run keeps two shuffles or more, and the shard that it writes
+# A local run holds at least two shuffles of the text in memory, and the shard that it writes.
+_MEMORY_PER_DOWNLOADED_BYTE = 3
 _log = logging.getLogger("usertune.preset")
 
 
 @dataclasses.dataclass(frozen=True)
-class Expected:
-    count: str  # a field of `inspect`, after a split's name if it is that split's
+class PublishedCount:
+    """A count that the paper or the publisher gives for a dataset, and why ours may be lower."""
+
+    name: str  # a field of `inspect`, such as "users", or a split's field, such as "train users"
     value: int
     according_to: str
     why_fewer: str = ""
@@ -38,10 +41,12 @@ class Expected:
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
+    """How to build one dataset from its downloaded files, and the counts to compare it with."""
+
     source: str
     settings: Mapping[str, Any]
-    expected: tuple[Expected, ...]
-    against: tuple[str, ...] = ()
+    published_counts: tuple[PublishedCount, ...]
+    against: tuple[str, ...] = ()  # the presets whose text is filtered out of this one
 
 
 PRESETS = {
@@ -49,28 +54,28 @@ PRESETS = {
         "tff",
         {},
         (
-            Expected("read", 168_895_995, _PUBLISHER),
-            Expected("train users", 342_477, _PAPER),
-            Expected("train examples", 135_818_730, _PAPER, _REPEATS),
-            Expected("validation users", 38_758, _PUBLISHER),
-            Expected("validation examples", 16_491_230, _PUBLISHER, _REPEATS),
-            Expected("test users", 204_088, _PUBLISHER),
-            Expected("test examples", 16_586_035, _PUBLISHER, _REPEATS),
+            PublishedCount("read", 168_895_995, _PUBLISHER),
+            PublishedCount("train users", 342_477, _PAPER),
+            PublishedCount("train examples", 135_818_730, _PAPER, _REPEATS),
+            PublishedCount("validation users", 38_758, _PUBLISHER),
+            PublishedCount("validation examples", 16_491_230, _PUBLISHER, _REPEATS),
+            PublishedCount("test users", 204_088, _PUBLISHER),
+            PublishedCount("test examples", 16_586_035, _PUBLISHER, _REPEATS),
         ),
     ),
     "ccnews": Preset(
         "news",
         {"split_by": "example"},
         (
-            Expected("read", 708_241, _PUBLISHER),
-            Expected("examples", 708_241, _PAPER, "a domain's repeated articles count once here"),
-            Expected("users", 8_759, _PAPER, "all the hosts under one registered domain are one user here"),
+            PublishedCount("read", 708_241, _PUBLISHER),
+            PublishedCount("examples", 708_241, _PAPER, "a domain's repeated articles count once here"),
+            PublishedCount("users", 8_759, _PAPER, "all the hosts under one registered domain are one user here"),
         ),
     ),
     "c4": Preset(
         "decontaminate",
         {"exclude_domains": ["stackoverflow.com"]},
-        (Expected("read", 364_868_892, _PUBLISHER),),
+        (PublishedCount("read", 364_868_892, _PUBLISHER),),
         against=("stackoverflow", "ccnews"),
     ),
 }
@@ -85,31 +90,36 @@ def preset(
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Fetches into `data`/raw/`name` and builds `data`/`name`, unless that is done. "c4" needs the other two.
+    """Downloads a dataset into `data`/raw/`name` and builds `data`/`name`, unless it is built already.
 
-    Returns what `inspect` does, with `built` and the `comparison` of counts.
+    Returns what `inspect` does, with `built` (whether this call built it) and the `comparison` of its counts with the
+    published ones. "c4" is filtered against "stackoverflow" and "ccnews", so build those first.
     """
-    publication, root = find_publication(name), locate(data)
-    recipe, out = PRESETS[name], root / name
-    names = [file_name(url) for url in publication.addresses(mirror, files)]
-    against = [_needed(other, root) for other in recipe.against]
-    earlier = None if overwrite else _finished(out)
-    if earlier:
-        _check_same(earlier, recipe, names, {other.fingerprint for other in against}, out)
+    publication = find_publication(name)
+    root = locate(data)
+    recipe = PRESETS[name]
+    out = root / name
+    file_names = [file_name(url) for url in publication.urls(mirror, files)]
+    against = [_read_prerequisite(other, root) for other in recipe.against]
+    existing = None if overwrite else _read_if_built(out)
+    if existing:
+        _check_built_alike(existing, recipe, file_names, {other.fingerprint for other in against}, out)
         _log.info("%s is built already", out)
-        result = describe(out, earlier)
+        result = describe(out, existing)
     else:
         raw = root / "raw" / name
-        examples = sum(shard.examples for other in against for shard in other.shards)
-        _fetch_if_buildable(name, raw, out, files, mirror, examples, beam_options)
-        result = _build(recipe, [raw / file for file in names], out, overwrite, beam_options)
-    share = f"only {len(names):,} of {len(publication.paths):,} files were taken"
-    sampled = share if len(names) < len(publication.paths) else ""
-    comparison = [_compare(expected, result, sampled) for expected in recipe.expected]
-    return result | {"built": not earlier, "comparison": comparison}
+        against_examples = sum(_count_examples(other) for other in against)
+        _fetch_if_buildable(name, raw, out, files, mirror, against_examples, beam_options)
+        result = _build(recipe, [raw / file for file in file_names], out, overwrite, beam_options)
+    sample_note = ""
+    if len(file_names) < len(publication.paths):
+        sample_note = f"only {len(file_names):,} of {len(publication.paths):,} files were taken"
+    comparison = [_compare(count, result, sample_note) for count in recipe.published_counts]
+    return result | {"built": not existing, "comparison": comparison}
 
 
-def _finished(folder: UPath) -> Manifest | None:
+def _read_if_built(folder: UPath) -> Manifest | None:
+    """Returns the manifest of the dataset in `folder`, or None if there is none. Refuses a damaged dataset."""
     folder.fs.invalidate_cache()
     if not (folder / MANIFEST_FILE).exists():
         return None
@@ -118,56 +128,83 @@ def _finished(folder: UPath) -> Manifest | None:
     return manifest
 
 
-def _needed(name: str, root: UPath) -> Manifest:
-    if manifest := _finished(root / name):
+def _read_prerequisite(name: str, root: UPath) -> Manifest:
+    """Returns the manifest of a dataset that C4 is filtered against."""
+    if manifest := _read_if_built(root / name):
         return manifest
     raise DataError(
         f"C4 is filtered against {root / name}, which is not built yet. Run `usertune preset {name}` first."
     )
 
 
-def _check_same(earlier: Manifest, recipe: Preset, names: list[str], against: set[str], out: UPath) -> None:
-    job = earlier.job
+def _count_examples(manifest: Manifest) -> int:
+    return sum(shard.examples for shard in manifest.shards)
+
+
+def _check_built_alike(
+    existing: Manifest, recipe: Preset, file_names: list[str], against_fingerprints: set[str], out: UPath
+) -> None:
+    """Refuses an existing dataset that was not built the way this call would build it."""
+    job = existing.job
     if job.source != recipe.source or any(job.settings.get(key) != value for key, value in recipe.settings.items()):
-        how = "with other settings"
-    elif sorted(os.path.basename(file.path) for file in job.inputs) != names:
-        how = f"from other files ({len(job.inputs):,} of them, not these {len(names):,})"
-    elif against and filtered_against(out) not in (against, None):  # None: the private record has been removed
-        how = f"against other versions of {' and '.join(recipe.against)}"
+        difference = "with other settings"
+    elif sorted(os.path.basename(file.path) for file in job.inputs) != file_names:
+        difference = f"from other files ({len(job.inputs):,} of them, not these {len(file_names):,})"
+    # `filtered_against` is None if the private record of removals has been deleted, and then nobody can tell.
+    elif against_fingerprints and filtered_against(out) not in (against_fingerprints, None):
+        difference = f"against other versions of {' and '.join(recipe.against)}"
     else:
         return
-    raise DataError(f"{out} was built {how}. Pass --overwrite (for make, OVERWRITE=1), or choose another folder.")
-
-
-def _fetch_if_buildable(
-    name: str, raw: UPath, out: UPath, files: int | None, mirror: str | None, examples: int, beam_options: Sequence[str]
-) -> None:
-    """A download may take hours, so whatever would stop the job is looked for before it."""
-    from pipelines.runners import runner
-
-    check_output(out, Job(source=name), overwrite=True)  # a dataset that is there has been dealt with
-    pipeline = runner.make_pipeline(beam_options, out, [raw])
-    download = Download(name, raw, files, mirror)
-    if isinstance(pipeline.runner, runner.FnApiRunner):
-        _check_memory(name, download, examples)
-    download.complete()
-
-
-def _check_memory(name: str, download: Download, examples: int) -> None:
-    """`examples` counts those that the download is filtered against. Their keys are shuffled too."""
-    memory, keys, text = _memory(), BAND_BYTES * examples, _MEMORY_PER_BYTE * download.size
-    if keys + text <= memory:
-        return
-    for_keys = f" ({amount(keys)} of it for the {examples:,} examples that it is filtered against)" if keys else ""
-    fewer_would_fit = keys + text // len(download.tasks) <= memory
-    fewer = ", or take fewer files with --files (for make, FILES=N)" if fewer_would_fit else ""
     raise DataError(
-        f"A local run shuffles in memory, and {name} needs about {amount(keys + text)} or more{for_keys}, against "
-        f"{amount(memory)} of memory. Use Dataflow{fewer}."
+        f"{out} was built {difference}. Pass --overwrite (for make, OVERWRITE=1), or choose another folder."
     )
 
 
-def _memory() -> int:
+def _fetch_if_buildable(
+    name: str,
+    raw: UPath,
+    out: UPath,
+    files: int | None,
+    mirror: str | None,
+    against_examples: int,
+    beam_options: Sequence[str],
+) -> None:
+    """Downloads into `raw`. That may take hours, so it first checks the output folder, Beam's options and memory."""
+    from pipelines.runners import runner
+
+    check_output(out, Job(source=name), overwrite=True)  # the caller has dealt with any dataset that is there
+    pipeline = runner.make_pipeline(beam_options, out, [raw])
+    download = Download(name, raw, files, mirror)
+    if isinstance(pipeline.runner, runner.FnApiRunner):
+        _check_memory(name, download, against_examples)
+    download.complete()
+
+
+def _check_memory(name: str, download: Download, against_examples: int) -> None:
+    """Refuses a local run whose shuffles cannot fit in memory.
+
+    They hold the downloaded text, and the MinHash keys of the `against_examples` that it is filtered against.
+    """
+    memory = _physical_memory()
+    key_bytes = BAND_BYTES * against_examples
+    text_bytes = _MEMORY_PER_DOWNLOADED_BYTE * download.total_bytes
+    if key_bytes + text_bytes <= memory:
+        return
+    needed = f"{format_bytes(key_bytes + text_bytes)} or more"
+    if key_bytes:
+        examples = f"the {against_examples:,} examples that it is filtered against"
+        needed += f" ({format_bytes(key_bytes)} of it for {examples})"
+    remedy = "Use Dataflow"
+    one_file_would_fit = key_bytes + text_bytes // len(download.statuses) <= memory
+    if one_file_would_fit:
+        remedy += ", or take fewer files with --files (for make, FILES=N)"
+    raise DataError(
+        f"A local run shuffles in memory, and {name} needs about {needed}, against {format_bytes(memory)} of memory. "
+        f"{remedy}."
+    )
+
+
+def _physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -180,13 +217,17 @@ def _build(
     return prepare(recipe.source, inputs, out, **options)
 
 
-def _compare(expected: Expected, result: dict[str, Any], sampled: str) -> dict[str, Any]:
-    split, _, field = expected.count.rpartition(" ")
-    here = (result["splits"][split] if split else result)[field]
+def _compare(published: PublishedCount, result: dict[str, Any], sample_note: str) -> dict[str, Any]:
+    """Returns one row of the comparison. If only some files were taken, `sample_note` explains a lower count."""
+    split, _, field = published.name.rpartition(" ")
+    counts = result["splits"][split] if split else result
+    note = ""
+    if counts[field] < published.value:
+        note = sample_note or published.why_fewer
     return {
-        "count": expected.count,
-        "here": here,
-        "expected": expected.value,
-        "according_to": expected.according_to,
-        "note": (sampled or expected.why_fewer) if here < expected.value else "",
+        "count": published.name,
+        "here": counts[field],
+        "expected": published.value,
+        "according_to": published.according_to,
+        "note": note,
     }

@@ -32,7 +32,7 @@ from tests import loopback
 BUCKET = "bucket"
 # Google's libraries otherwise look for credentials, and ask the cloud's metadata address where they are.
 OFFLINE = {"NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1", "FSSPEC_GS_TOKEN": "anon", "FSSPEC_GCS_TOKEN": "anon"}
-_MOST_COMPOSED = 32
+_MAX_MERGED_OBJECTS = 32
 
 
 class Refusal(Exception):
@@ -164,8 +164,8 @@ class ObjectStore(loopback.Server):
 
     def _compose(self, request, bucket, name):
         sources = json.loads(request.body)["sourceObjects"]
-        if len(sources) > _MOST_COMPOSED:
-            raise Refusal(400, f"The number of source components exceeds the maximum ({_MOST_COMPOSED})")
+        if len(sources) > _MAX_MERGED_OBJECTS:
+            raise Refusal(400, f"The number of source components exceeds the maximum ({_MAX_MERGED_OBJECTS})")
         data = b"".join(self._find(bucket, source["name"], source).data for source in sources)
         return 200, self._store(bucket, name, data, request.query)
 

@@ -4,6 +4,7 @@ import base64
 import hashlib
 
 import google_crc32c
+import huggingface_hub
 
 from tests import loopback
 
@@ -20,14 +21,22 @@ class Publisher(loopback.Server):
         self.statuses = []  # for each coming request, an error status
         self.hangs_up = []  # for each coming request, whether it gets no answer at all
         self.damaged = {}  # path -> the bytes that are sent in place of the described ones
+        self.file_headers = {}  # sent with every file, besides those that describe it
         self.requests = []  # (method, path, range)
+        self.logins = []  # each request's Authorization header, or None
+
+    def __exit__(self, *details):
+        huggingface_hub.close_session()  # its shared client keeps connections open, and a port may be used again
+        super().__exit__(*details)
 
     def downloads(self):
+        """Returns the path and the range of each request for a file's bytes."""
         return [(path, span) for method, path, span in self.requests if method == "GET" and not _is_hub(path)]
 
     def answer(self, request):
         asked = request.path.lstrip("/")
         self.requests.append((request.command, asked, request.headers.get("Range")))
+        self.logins.append(request.headers.get("Authorization"))
         path = asked.removeprefix("store/")
         if self.hangs_up and self.hangs_up.pop(0):
             raise ConnectionError
@@ -41,7 +50,7 @@ class Publisher(loopback.Server):
             return request.reply(302, b"Found", {"Location": f"/store/{path}", "X-Linked-Size": len(data), **linked})
         digests = {"crc32c": google_crc32c.value(data).to_bytes(4), "md5": hashlib.md5(data).digest()}
         given = [f"{name}={base64.b64encode(value).decode()}" for name, value in digests.items() if name in self.hashes]
-        headers = {"ETag": f'"{digests["md5"].hex()}"', "X-Goog-Hash": ", ".join(given)}
+        headers = {"ETag": f'"{digests["md5"].hex()}"', "X-Goog-Hash": ", ".join(given), **self.file_headers}
         if request.headers.get("If-Match", headers["ETag"]) != headers["ETag"]:
             return request.reply(412)
         if not self.honours_ranges:

@@ -1,4 +1,4 @@
-"""Keeps what has arrived of a file, out of sight, until the whole of it has been checked."""
+"""Stores an unfinished download in a hidden folder, on a disk or in a bucket, so that a later fetch can resume it."""
 
 import abc
 import contextlib
@@ -11,108 +11,126 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.storage import is_local
-from pipelines.fetching.origin import CHUNK_BYTES, Offer
+from pipelines.fetching.remote import RemoteFile
 
+CHUNK_BYTES = 1 << 20
 PIECE_BYTES = 32 << 20
-_MOST_COMPOSED = 32  # Google Cloud Storage's limit for one request
+_MAX_MERGED_OBJECTS = 32  # Google Cloud Storage's limit for one request
 
 
 def read_chunks(file: UPath) -> Iterator[bytes]:
+    """Yields a stored file's bytes, a chunk at a time."""
     with file.open("rb") as stream:
         while chunk := stream.read(CHUNK_BYTES):
             yield chunk
 
 
-class Partial(abc.ABC):
-    """The start of one version of a file. `folder` holds nothing else of value."""
+class PartialFile(abc.ABC):
+    """The bytes of a file that have arrived so far, kept as pieces in a folder of their own.
 
-    def __init__(self, folder: UPath, offer: Offer) -> None:
-        version = f"{offer.size} {offer.digest or offer.etag}"
-        self._folder, self._version = folder, hashlib.sha256(version.encode()).hexdigest()[:16]
+    A piece is named for the file's version and its own offset, so pieces of two versions are never joined.
+    """
 
-    def _pieces(self) -> dict[str, int]:
-        """Each piece's path and size, in order, up to the first gap."""
-        self._folder.fs.invalidate_cache(self._folder.path)
-        found = self._folder.fs.find(self._folder.path, detail=True)
-        pieces, offset = {}, 0
-        while piece := found.pop(self._piece(offset).path, None):
-            pieces[piece["name"]] = piece["size"]
-            offset += piece["size"]
-        return pieces
+    def __init__(self, folder: UPath, file: RemoteFile) -> None:
+        self._folder = folder
+        version = f"{file.size} {file.digest or file.etag}"
+        self._version = hashlib.sha256(version.encode()).hexdigest()[:16]
 
-    def _piece(self, offset: int) -> UPath:
+    def _piece_at(self, offset: int) -> UPath:
         return self._folder / f"{self._version}-{offset:015d}"
 
+    def _piece_sizes(self) -> dict[str, int]:
+        """Returns each piece's path and size, in order, up to the first gap."""
+        self._folder.fs.invalidate_cache(self._folder.path)
+        listing = self._folder.fs.find(self._folder.path, detail=True)
+        sizes = {}
+        offset = 0
+        while piece := listing.pop(self._piece_at(offset).path, None):
+            sizes[piece["name"]] = piece["size"]
+            offset += piece["size"]
+        return sizes
+
     def size(self) -> int:
-        return sum(self._pieces().values())
+        """Returns the number of bytes that have arrived."""
+        return sum(self._piece_sizes().values())
 
     def read(self) -> Iterator[bytes]:
-        for path in self._pieces():
+        """Yields the bytes that have arrived."""
+        for path in self._piece_sizes():
             yield from read_chunks(self._folder / os.path.basename(path))
 
     def discard(self) -> None:
+        """Deletes the folder, with the pieces of every version."""
         with contextlib.suppress(FileNotFoundError):
             self._folder.fs.rm(self._folder.path, recursive=True)
 
-    def claimed(self) -> contextlib.AbstractContextManager[None]:
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other fetches from writing meanwhile, where that would do harm."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    def extend(self, offset: int, chunks: Iterable[bytes]) -> None: ...
+    def append(self, offset: int, chunks: Iterable[bytes]) -> None:
+        """Stores `chunks` after the `offset` bytes that have arrived."""
 
     @abc.abstractmethod
-    def become(self, file: UPath) -> None: ...
+    def move_to(self, destination: UPath) -> None:
+        """Turns the pieces into the file `destination`, which appears whole or not at all."""
 
 
-class _OnDisk(Partial):
-    """One piece that grows."""
+class _PartialOnDisk(PartialFile):
+    """A single piece that grows."""
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._piece(0).path, "ab") as stream:
+        with open(self._piece_at(0).path, "ab") as stream:
             try:
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise DataError(f"Another fetch is writing to {self._folder}. Wait for it, or stop it.") from None
             yield
 
-    def extend(self, offset: int, chunks: Iterable[bytes]) -> None:
-        with open(self._piece(0).path, "ab") as stream:
+    def append(self, offset: int, chunks: Iterable[bytes]) -> None:
+        with open(self._piece_at(0).path, "ab") as stream:
             stream.writelines(chunks)
             stream.flush()
             os.fsync(stream.fileno())
 
-    def become(self, file: UPath) -> None:
-        os.replace(self._piece(0).path, file.path)
+    def move_to(self, destination: UPath) -> None:
+        os.replace(self._piece_at(0).path, destination.path)
 
 
-class _InBucket(Partial):
-    """An object cannot grow, so each piece is one. Two fetches at once write the same pieces."""
+class _PartialInBucket(PartialFile):
+    """An object for each piece, since objects cannot grow. Two fetches write the same pieces, so they need no lock."""
 
-    def extend(self, offset: int, chunks: Iterable[bytes]) -> None:
-        waiting = bytearray()
+    def append(self, offset: int, chunks: Iterable[bytes]) -> None:
+        buffer = bytearray()
         for chunk in chunks:
-            waiting += chunk
-            while len(waiting) >= PIECE_BYTES:
-                self._piece(offset).write_bytes(bytes(waiting[:PIECE_BYTES]))
-                del waiting[:PIECE_BYTES]
+            buffer += chunk
+            while len(buffer) >= PIECE_BYTES:
+                self._piece_at(offset).write_bytes(bytes(buffer[:PIECE_BYTES]))
+                del buffer[:PIECE_BYTES]
                 offset += PIECE_BYTES
-        if waiting or not offset:
-            self._piece(offset).write_bytes(bytes(waiting))
+        if buffer or offset == 0:  # an empty file needs a piece too
+            self._piece_at(offset).write_bytes(bytes(buffer))
 
-    def become(self, file: UPath) -> None:
-        whole, pieces = self._folder / "whole", list(self._pieces())
-        if file.protocol in ("gs", "gcs"):  # which joins objects itself, with no traffic
-            for start in range(0, len(pieces), _MOST_COMPOSED - 1):
-                so_far = [whole.path] if start else []
-                file.fs.merge(whole.path, so_far + pieces[start : start + _MOST_COMPOSED - 1])
+    def move_to(self, destination: UPath) -> None:
+        whole = self._folder / "whole"
+        if destination.protocol in ("gs", "gcs"):  # this store joins objects itself, with no download
+            pieces = list(self._piece_sizes())
+            per_request = _MAX_MERGED_OBJECTS - 1
+            for start in range(0, len(pieces), per_request):
+                merged_so_far = [whole.path] if start else []
+                destination.fs.merge(whole.path, merged_so_far + pieces[start : start + per_request])
         else:
             with whole.open("wb") as stream:
                 for chunk in self.read():
                     stream.write(chunk)
-        file.fs.mv(whole.path, file.path)
+        destination.fs.mv(whole.path, destination.path)
 
 
-def partial_of(folder: UPath, offer: Offer) -> Partial:
-    return (_OnDisk if is_local(folder) else _InBucket)(folder, offer)
+def open_partial(folder: UPath, file: RemoteFile) -> PartialFile:
+    """Returns the unfinished download of `file` in `folder`, which need not exist yet."""
+    if is_local(folder):
+        return _PartialOnDisk(folder, file)
+    return _PartialInBucket(folder, file)

@@ -1,7 +1,8 @@
-"""Where each dataset is published, and on what terms."""
+"""Lists where each dataset is published, and under what licence."""
 
 import dataclasses
 import re
+from urllib.parse import urlsplit
 
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
@@ -11,19 +12,38 @@ _HUB = "https://huggingface.co"
 
 @dataclasses.dataclass(frozen=True)
 class Publication:
+    """A public dataset: its title, its licence, and the paths of its files on the publisher's host."""
+
     title: str
     licence: str
     host: str
     paths: tuple[str, ...]
 
-    def addresses(self, mirror: str | None, files: int | None) -> list[str]:
+    def urls(self, mirror: str | None, files: int | None) -> list[str]:
+        """Returns the URLs of the first `files` files, or of all, on the `mirror` if there is one."""
         if files is not None and files < 1:
             raise DataError(f"--files is {files}. Ask for at least 1.")
-        if mirror and "@" in mirror:  # an address is stored with its file, and shown in messages
-            raise DataError("--mirror holds a login. Leave it out of the address, and put it in ~/.netrc.")
-        if mirror is not None and not re.fullmatch(r"https?://[^/\s?#][^\s?#]*", mirror):
-            raise DataError(f"--mirror is {quoted(mirror)}. Give an address that starts with https:// or http://.")
-        return [f"{(mirror or self.host).rstrip('/')}/{path}" for path in self.paths[:files]]
+        host = self.host
+        if mirror is not None:
+            _check_mirror(mirror)
+            host = mirror.rstrip("/")
+        return [f"{host}/{path}" for path in self.paths[:files]]
+
+
+def _check_mirror(mirror: str) -> None:
+    if "@" in mirror:  # a file's URL is stored in its receipt, and shown in messages
+        raise DataError("--mirror holds a login. Leave it out of the address, and put it in ~/.netrc.")
+    if not re.fullmatch(r"https?://[^/\s?#][^\s?#]*", mirror):
+        raise DataError(f"--mirror is {quoted(mirror)}. Give an address that starts with https:// or http://.")
+    try:
+        _ = urlsplit(mirror).port  # the HTTP client does not check that a port is in range
+    except ValueError:
+        raise DataError(f"--mirror is {quoted(mirror)}. Correct its host or its port.") from None
+
+
+def file_name(url: str) -> str:
+    """Returns the last part of a URL, which is the name that the downloaded file gets."""
+    return url.rpartition("/")[2]
 
 
 # The hub's addresses name a commit, so their bytes cannot change.
@@ -57,6 +77,7 @@ PUBLICATIONS = {
 
 
 def find_publication(name: str) -> Publication:
+    """Returns the publication of "c4", "stackoverflow" or "ccnews", and refuses any other name."""
     if name not in PUBLICATIONS:
         raise DataError(f"There is no dataset called {quoted(name)}. Choose one of: {', '.join(PUBLICATIONS)}.")
     return PUBLICATIONS[name]

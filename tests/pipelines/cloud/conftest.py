@@ -1,49 +1,9 @@
-import os
-import time
-from types import SimpleNamespace
-
 import pytest
 
-from tests import loopback, object_store
-from tests.dataflow_service import DataflowService, Workers
-from tests.publisher import Publisher
+from tests.dataflow_service import Workers
+from tests.pipelines.cloud.fixtures import no_network, publisher, service, store
 
-# Google's auth library reads this once, when it is imported.
-os.environ["NO_GCE_CHECK"] = "true"
-
-
-@pytest.fixture(autouse=True)
-def no_network(monkeypatch, tmp_path):
-    """These tests may reach the servers that they start, and nothing else. They see no credentials."""
-    monkeypatch.setattr("google.auth.compute_engine._metadata._NO_GCE_CHECK", True)  # if imported before
-    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path / "no-gcloud"))
-    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
-    monkeypatch.setenv("no_proxy", f"{loopback.HOST},localhost")
-    with loopback.only_own_servers():
-        yield
-
-
-@pytest.fixture
-def store(no_network):
-    with object_store.running() as running:
-        yield running
-
-
-@pytest.fixture
-def publisher(no_network, monkeypatch):
-    monkeypatch.setattr("pipelines.fetching.origin.BACKOFF_SECONDS", 0)
-    with Publisher() as running:
-        yield running
-
-
-@pytest.fixture
-def service(store, monkeypatch):
-    """A Dataflow whose jobs do nothing until a test sets `execute`, and which Beam polls without long waits."""
-    from apache_beam.runners.dataflow import dataflow_runner
-
-    monkeypatch.setattr(dataflow_runner, "time", SimpleNamespace(time=time.time, sleep=lambda s: time.sleep(s / 100)))
-    with DataflowService(store, lambda staged: None) as running:
-        yield running
+__all__ = ["no_network", "publisher", "service", "store"]
 
 
 @pytest.fixture(scope="session")

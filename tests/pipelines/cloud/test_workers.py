@@ -7,7 +7,7 @@ from upath import UPath
 
 from pipelines.partitioning.inspection import inspect
 from tests import loopback
-from tests.pipelines.cloud import jobs
+from tests.pipelines.runners import jobs
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.sources import SOURCES
 from tests.dataflow_service import PLACE
-from tests.pipelines.cloud import jobs
+from tests.pipelines.runners import jobs
 
 DRY_RUN = [*PLACE, "--dry_run=true", "--experiments=disable_logging_submission_environment"]
 GROUP = common_urns.primitives.GROUP_BY_KEY.urn

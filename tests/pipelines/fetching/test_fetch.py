@@ -1,7 +1,10 @@
+import base64
 import fcntl
+import hashlib
 import json
 import random
 import shutil
+import socket
 import threading
 import uuid
 
@@ -9,8 +12,9 @@ import pytest
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.fetching import fetch, origin, partial, transfer
+from pipelines.fetching import fetch, partial, remote, transfer
 from pipelines.fetching.publications import PUBLICATIONS
+from tests.publisher import Publisher
 from usertune.cli import main
 
 DATABASE = "stackoverflow.sqlite.lzma"
@@ -20,7 +24,7 @@ DATA = random.Random(0).randbytes(10_000)
 
 @pytest.fixture(autouse=True)
 def small_files(publisher, monkeypatch):
-    monkeypatch.setattr(origin, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(partial, "CHUNK_BYTES", 100)
     monkeypatch.setattr(partial, "PIECE_BYTES", 1_000)
     publisher.files[DATABASE_PATH] = DATA
     for number, path in enumerate([*PUBLICATIONS["ccnews"].paths, *PUBLICATIONS["c4"].paths[:3]]):
@@ -42,20 +46,20 @@ def visible(folder):
 
 def break_off(publisher, out, after):
     """A fetch that gets `after` bytes, and then nothing more."""
-    publisher.cuts = [after] + [0] * origin.RETRIES
+    publisher.cuts = [after] + [0] * remote.MAX_RESUMES
     with pytest.raises(DataError, match="it resumes"):
         fetch("stackoverflow", out, mirror=publisher.url)
     publisher.requests.clear()
 
 
 def test_the_addresses_are_those_of_the_publishers_loaders():
-    c4, ccnews = (PUBLICATIONS[name].addresses(None, None) for name in ("c4", "ccnews"))
+    c4, ccnews = (PUBLICATIONS[name].urls(None, None) for name in ("c4", "ccnews"))
     assert (len(set(c4)), len(set(ccnews))) == (1024, 5)
     assert c4[-1] == (
         "https://huggingface.co/datasets/allenai/c4/resolve/1ddc917116b730e1859edef32896ec5c16be51d0"
         "/en/c4-train.01023-of-01024.json.gz"
     )
-    assert PUBLICATIONS["stackoverflow"].addresses(None, None) == [
+    assert PUBLICATIONS["stackoverflow"].urls(None, None) == [
         "https://storage.googleapis.com/tff-datasets-public/stackoverflow.sqlite.lzma"
     ]
 
@@ -131,7 +135,7 @@ def test_two_versions_are_never_joined_even_without_a_hash(publisher, out, monke
     assert visible(out) == {DATABASE: DATA[::-1]}
 
     publisher.cuts = [4_000]
-    monkeypatch.setattr(origin.Check, "update", lambda *_: publisher.files.update({DATABASE_PATH: DATA}))
+    monkeypatch.setattr(transfer.DownloadCheck, "update", lambda *_: publisher.files.update({DATABASE_PATH: DATA}))
     with pytest.raises(DataError, match="changed during the download"):
         fetch("stackoverflow", out / "again", mirror=publisher.url)
 
@@ -165,8 +169,8 @@ def test_two_fetches_cannot_append_to_one_file(publisher, tmp_path):
 
 
 def test_the_command_states_size_and_licence_before_the_first_byte(publisher, tmp_path, capsys, monkeypatch):
-    said, read = [], origin.read
-    monkeypatch.setattr(origin, "read", lambda *args: said.append(capsys.readouterr().err) or read(*args))
+    said, read = [], remote.read
+    monkeypatch.setattr(remote, "read", lambda *args: said.append(capsys.readouterr().err) or read(*args))
     assert main(["fetch", "stackoverflow", "--out", str(tmp_path), "--mirror", publisher.url, "--json"]) == 0
     assert "CC BY-SA 3.0" in said[0] and "10.0kB" in said[0]
     assert json.loads(capsys.readouterr().out)["files"] == [DATABASE]
@@ -186,16 +190,16 @@ def test_ctrl_c_keeps_what_has_arrived(publisher, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(transfer.origin, "read", interrupted)
+        patch.setattr(remote, "read", interrupted)
         assert main(["fetch", "stackoverflow", "--out", str(tmp_path), "--mirror", publisher.url]) == 130
     assert fetch("stackoverflow", tmp_path, mirror=publisher.url)["downloaded_bytes"] == len(DATA) - 700
 
 
 def test_a_server_that_never_answers_is_given_up_on_soon_but_a_download_outlasts_it(publisher, tmp_path):
-    publisher.hangs_up = [True] * 3
+    publisher.hangs_up = [True] * 4
     with pytest.raises(DataError, match="Check the connection"):
         fetch("stackoverflow", tmp_path, mirror=publisher.url)
-    assert len(publisher.requests) == 3
+    assert len(publisher.requests) == 4
 
     publisher.hangs_up = [False] + [True] * 10
     fetch("stackoverflow", tmp_path, mirror=publisher.url)
@@ -206,8 +210,90 @@ def test_a_stopped_download_does_not_try_again(publisher):
     (stopping := threading.Event()).set()
     publisher.cuts = [0]
     with pytest.raises(DataError, match="it resumes"):
-        list(origin.read(origin.ask(f"{publisher.url}/{DATABASE_PATH}"), 0, stopping))
+        list(remote.read(remote.describe(f"{publisher.url}/{DATABASE_PATH}"), 0, stopping))
     assert len(publisher.downloads()) == 1
+
+
+def test_a_busy_server_is_waited_for_during_a_download_and_named_if_it_stays_busy(publisher, tmp_path):
+    file = remote.describe(f"{publisher.url}/{DATABASE_PATH}")
+    publisher.statuses = [503, 429, 500] * 4
+    assert b"".join(remote.read(file, 0, threading.Event())) == DATA
+
+    publisher.statuses = [503] * 100
+    with pytest.raises(DataError, match=r"HTTP status 503\. Run the same command again"):
+        list(remote.read(file, 0, threading.Event()))
+    with pytest.raises(DataError, match=r"HTTP status 503\. Run the same command again"):
+        fetch("stackoverflow", tmp_path, mirror=publisher.url)
+
+
+def test_a_file_served_as_gzip_encoded_is_stored_as_it_is(publisher, tmp_path):
+    publisher.file_headers = {"Content-Encoding": "gzip"}
+    fetch("c4", tmp_path, files=1, mirror=publisher.url)
+    assert list(visible(UPath(tmp_path)).values()) == [publisher.files[PUBLICATIONS["c4"].paths[0]]]
+
+
+def test_receipts_and_pieces_keep_their_stored_form(publisher, tmp_path):
+    digest = hashlib.md5(DATA).hexdigest()
+    version = hashlib.sha256(f"10000 {digest}".encode()).hexdigest()[:16]
+    piece = tmp_path / f".fetch/{DATABASE}.partial/{version}-000000000000000"
+    piece.parent.mkdir(parents=True)
+    piece.write_bytes(DATA[:4_000])
+    assert fetch("stackoverflow", tmp_path, mirror=publisher.url)["downloaded_bytes"] == 6_000
+    assert json.loads((tmp_path / f".fetch/{DATABASE}.receipt").read_text()) == {
+        "url": f"{publisher.url}/{DATABASE_PATH}",
+        "size": 10_000,
+        "algorithm": "md5",
+        "digest": digest,
+        "etag": f'"{digest}"',
+    }
+
+
+@pytest.mark.parametrize("name", ["ccnews", "stackoverflow"])
+def test_a_mirror_is_never_sent_the_hub_token(publisher, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", publisher.url)  # even if it is the user's hub
+    fetch(name, tmp_path, mirror=publisher.url)
+    assert set(publisher.logins) == {None}
+
+
+def test_a_login_in_netrc_goes_to_the_mirror_and_not_to_a_host_that_it_redirects_to(publisher, tmp_path, monkeypatch):
+    def redirect(request):
+        mirror.logins.append(request.headers.get("Authorization"))
+        request.reply(302, headers={"Location": publisher.url + request.path})
+
+    (tmp_path / ".netrc").write_text("machine localhost login ann password secret\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC")
+    with Publisher() as mirror:
+        mirror.answer = redirect
+        result = fetch("ccnews", tmp_path / "raw", mirror=f"http://localhost:{mirror.port}")
+    assert result["checks"] == ["sha256"]
+    assert set(mirror.logins) == {f"Basic {base64.b64encode(b'ann:secret').decode()}"}
+    assert set(publisher.logins) == {None}
+
+
+def refuse_connection(*_):
+    raise ConnectionRefusedError
+
+
+def redirect_to_itself(self, request):
+    request.reply(302, headers={"Location": request.path})
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ((socket.socket, "connect", refuse_connection), "(ConnectError). Check the connection"),
+        ((Publisher, "answer", redirect_to_itself), "redirects without end. Check the --mirror"),
+        (("huggingface_hub.constants.HF_HUB_OFFLINE", True), "unset the `HF_HUB_OFFLINE`"),
+    ],
+)
+def test_a_transport_error_exits_with_its_cause_and_a_remedy(publisher, tmp_path, capsys, monkeypatch, fault, message):
+    with monkeypatch.context() as patch:
+        patch.setattr(*fault)
+        assert main(["fetch", "ccnews", "--out", str(tmp_path / "raw"), "--mirror", publisher.url]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "raw").exists()
 
 
 def test_refusals_name_the_cause(publisher, tmp_path, monkeypatch):
@@ -219,6 +305,7 @@ def test_refusals_name_the_cause(publisher, tmp_path, monkeypatch):
     refused("Choose one of: c4, stackoverflow, ccnews", name="books")
     refused("at least 1", files=0)
     refused("starts with https://", mirror="127.0.0.1")
+    refused("its host or its port", mirror="http://127.0.0.1:port")
     refused("holds a login", mirror=publisher.url.replace("//", "//ann:secret@"))
     refused("is a file", out=tmp_path / "file")
     refused(r"c4-train\.00003-of-01024\.json\.gz answers with HTTP status 404", name="c4", files=4)
