@@ -1,1 +1,1 @@
-"""Where Beam runs: in local worker processes, or on Dataflow."""
+"""Runs Beam pipelines: in this process, in local worker processes, or on Dataflow."""

@@ -1,4 +1,4 @@
-"""Completes the options of a job on Google Cloud Dataflow, and sees the job through."""
+"""Fills in the options of a job on Google Cloud Dataflow, submits the job, and waits for it."""
 
 import atexit
 import contextlib
@@ -7,7 +7,7 @@ import importlib.util
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import apache_beam as beam
@@ -35,30 +35,32 @@ _log = logging.getLogger("usertune.dataflow")
 
 
 def is_dataflow(options: PipelineOptions) -> bool:
-    name = options.view_as(StandardOptions).runner or ""
-    return name.rpartition(".")[2].lower().removesuffix("runner") == "dataflow"
+    """Returns whether the options name Dataflow's runner, in any of the spellings that Beam accepts."""
+    runner_name = options.view_as(StandardOptions).runner or ""
+    class_name = runner_name.rpartition(".")[2]
+    return class_name.lower().removesuffix("runner") == "dataflow"
 
 
 def complete_options(options: PipelineOptions, out: UPath | None = None, inputs: Sequence[UPath] = ()) -> None:
     """Fills in what Dataflow needs and can be derived, and refuses what would fail once the workers are up.
 
-    `out` and `inputs` are the places that the workers write and read. Other runners' options are left alone.
+    `out` and `inputs` are the paths that the workers write and read. Other runners' options are left alone.
     """
     if not is_dataflow(options):
         return
     if not all(map(_is_installed, _GCP_MODULES)):
         raise DataError("Dataflow needs Google's client libraries. Install the extra usertune[gcp].")
-    for path in [*inputs, *([out] if out else [])]:
-        if is_local(path):
+    for path in [*inputs, out]:
+        if path and is_local(path):
             raise DataError(f"Dataflow's workers cannot reach {path}, which is on this machine. Use a gs:// path.")
     cloud = options.view_as(GoogleCloudOptions)
-    _complete_places(cloud, out)
+    _complete_cloud_options(cloud, out)
     if not (cloud.no_auth or options.view_as(TestOptions).dry_run):
         _check_credentials()
     setup = options.view_as(SetupOptions)
     # Beam would upload every variable of the calling script or notebook. The workers need none.
     setup.save_main_session = bool(setup.save_main_session)
-    if not options.view_as(WorkerOptions).sdk_container_image:  # an image of one's own brings its packages
+    if not options.view_as(WorkerOptions).sdk_container_image:  # a custom image brings its own packages
         _complete_packages(setup)
 
 
@@ -69,16 +71,23 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _complete_places(cloud: GoogleCloudOptions, out: UPath | None) -> None:
+def _complete_cloud_options(cloud: GoogleCloudOptions, out: UPath | None) -> None:
+    """Chooses a temporary folder if none is named, and checks the project, the region and the folders."""
     # Left to itself Beam would create a bucket. The output's own bucket is already trusted with the data.
     if not cloud.temp_location and out and out.protocol in ("gs", "gcs"):
         cloud.temp_location = f"gs://{out.drive}/{TEMP_FOLDER}"
-    needed = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/FOLDER"}
-    if missing := [f"--{name}={example}" for name, example in needed.items() if not getattr(cloud, name)]:
+    placeholders = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/FOLDER"}
+    missing = [f"--{name}={placeholder}" for name, placeholder in placeholders.items() if not getattr(cloud, name)]
+    if missing:
         raise DataError(f"Dataflow needs more options. Add {' '.join(missing)} after the `--`.")
     for name in ("temp_location", "staging_location"):
-        if (place := getattr(cloud, name)) and not (place.startswith("gs://") and "/" in place.removeprefix("gs://")):
-            raise DataError(f"Dataflow cannot use --{name}={place}. Name a folder in a bucket, as in gs://BUCKET/temp.")
+        path = getattr(cloud, name)
+        if path and not _is_folder_in_bucket(path):
+            raise DataError(f"Dataflow cannot use --{name}={path}. Name a folder in a bucket, as in gs://BUCKET/temp.")
+
+
+def _is_folder_in_bucket(path: str) -> bool:
+    return path.startswith("gs://") and "/" in path.removeprefix("gs://")
 
 
 def _check_credentials() -> None:
@@ -92,6 +101,7 @@ def _check_credentials() -> None:
 
 
 def _complete_packages(setup: SetupOptions) -> None:
+    """Has the workers install this checkout and the package versions installed here, unless the options name others."""
     if not setup.setup_file and not SETUP_FILE.is_file():
         raise DataError(
             "Dataflow's workers install usertune from its setup.py, which this installation lacks. "
@@ -99,41 +109,55 @@ def _complete_packages(setup: SetupOptions) -> None:
         )
     setup.setup_file = os.path.abspath(setup.setup_file or SETUP_FILE)
     for name in ("setup_file", "requirements_file"):
-        if (file := getattr(setup, name)) and not os.path.isfile(file):
+        file = getattr(setup, name)
+        if file and not os.path.isfile(file):
             raise DataError(f"--{name}={file} does not exist. Correct it, or leave it out for the default.")
     if not setup.requirements_file:
-        descriptor, setup.requirements_file = tempfile.mkstemp(prefix="usertune-requirements-", suffix=".txt")
-        atexit.register(Path(setup.requirements_file).unlink, missing_ok=True)
-        with open(descriptor, "w", encoding="utf-8") as stream:
-            stream.writelines(f"{pin}\n" for pin in worker_requirements())
+        setup.requirements_file = _write_requirements_file()
         # The workers fetch the packages themselves; staging them would upload every wheel for every job.
         setup.requirements_cache = setup.requirements_cache or "skip"
 
 
+def _write_requirements_file() -> str:
+    """Writes the workers' requirements to a file that lasts until this process exits, and returns its path."""
+    descriptor, path = tempfile.mkstemp(prefix="usertune-requirements-", suffix=".txt")
+    atexit.register(Path(path).unlink, missing_ok=True)
+    with open(descriptor, "w", encoding="utf-8") as stream:
+        stream.writelines(f"{pin}\n" for pin in worker_requirements())
+    return path
+
+
 def worker_requirements() -> list[str]:
-    """Everything that usertune[gcp] needs, at the version installed here.
+    """Returns `name==version` for every package that usertune[gcp] needs, at the version installed here.
 
     Parsers and the public suffix list decide the output's bytes, so the workers may not take newer ones.
     """
     versions: dict[str, str] = {}
-    # The tfds source reads ArrayRecord files where that library is installed.
-    pending, seen = [("usertune", ""), ("usertune", "gcp"), ("array-record", "")], set()
+    # Pairs of a package and one of its extras. The tfds source reads ArrayRecord files if that library is installed.
+    pending = [("usertune", ""), ("usertune", "gcp"), ("array-record", "")]
+    visited = set()
     while pending:
-        name, extra = wanted = pending.pop()
-        if wanted in seen:
+        name, extra = pending.pop()
+        if (name, extra) in visited:
             continue
-        seen.add(wanted)
+        visited.add((name, extra))
         try:
             package = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             continue  # optional, or needed on Linux only
-        versions[name] = package.version.partition("+")[0]  # an index holds no local versions
-        for needed in map(Requirement, package.requires or ()):
-            if not needed.marker or needed.marker.evaluate(_WORKER_PLATFORM | {"extra": extra}):
-                pending += [(canonicalize_name(needed.name), option) for option in ("", *needed.extras)]
+        versions[name] = package.version.partition("+")[0]  # PyPI has no local versions, such as 1.0+cpu
+        pending += _direct_dependencies(package, extra)
     if not versions.pop("usertune", None):
         raise DataError("usertune is not installed, so its workers' packages are unknown. Run `make install`.")
     return [f"{name}=={version}" for name, version in sorted(versions.items())]
+
+
+def _direct_dependencies(package: importlib.metadata.Distribution, extra: str) -> Iterator[tuple[str, str]]:
+    """Yields each pair of a package and an extra that `package[extra]` needs on a worker. "" stands for no extra."""
+    for requirement in map(Requirement, package.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate(_WORKER_PLATFORM | {"extra": extra}):
+            for required_extra in ("", *requirement.extras):
+                yield canonicalize_name(requirement.name), required_extra
 
 
 def run_job(pipeline: beam.Pipeline) -> None:
@@ -157,14 +181,14 @@ def run_job(pipeline: beam.Pipeline) -> None:
     page = f"https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{job_id}?project={cloud.project}"
     _log.info("Running on Dataflow: %s\nKeep this command running: it publishes the result.", page)
     try:
-        with contextlib.suppress(DataflowRuntimeException):
+        with contextlib.suppress(DataflowRuntimeException):  # a failed job is reported below
             result.wait_until_finish()
     except KeyboardInterrupt:
         _log.info("Cancelling the Dataflow job")
         result.cancel()
         raise
     if result.state != PipelineState.DONE:
-        said = (getattr(pipeline.runner, "last_error_msg", None) or "").strip().splitlines()
-        raise DataError(
-            f"The Dataflow job ended as {result.state}{f' ({said[-1]})' if said else ''}. Its logs are at {page}"
-        )
+        last_error = getattr(pipeline.runner, "last_error_msg", None) or ""
+        error_lines = last_error.strip().splitlines()
+        reason = f" ({error_lines[-1]})" if error_lines else ""
+        raise DataError(f"The Dataflow job ended as {result.state}{reason}. Its logs are at {page}")

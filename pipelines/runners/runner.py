@@ -15,15 +15,17 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.runners import dataflow
-from pipelines.runners.local_workers import LocalProcess, private_sockets
+from pipelines.runners.local_workers import LocalProcessEnvironment, private_sockets
 
-_LOCAL = {"direct", "switchingdirect", "fnapi"}
-_BYTES_PER_START = 8 << 20  # about what a worker could have prepared in the time that it takes to start
+_LOCAL_RUNNER_NAMES = {"direct", "switchingdirect", "fnapi"}
+_WORKER_STARTUP_BYTES = 8 << 20  # about what a worker could have prepared in the time that it takes to start
 
 
 class _ProcessRunner(FnApiRunner):
+    """Beam's local runner, with its workers in processes that it reaches through private sockets."""
+
     def __init__(self) -> None:
-        super().__init__(default_environment=LocalProcess())
+        super().__init__(default_environment=LocalProcessEnvironment())
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> RunnerResult:
         with private_sockets():
@@ -33,72 +35,90 @@ class _ProcessRunner(FnApiRunner):
 def make_pipeline(
     beam_options: Sequence[str], out: UPath | None = None, inputs: Sequence[UPath] = (), work_bytes: int = 0
 ) -> beam.Pipeline:
-    """Refuses options that Beam would ignore or exit on. Starts nothing.
+    """Returns an empty pipeline for the runner that `beam_options` name. Nothing runs yet.
 
-    `out` and `inputs` are what the workers write and read. `work_bytes` sizes a local run.
+    Options that Beam would ignore or exit on are refused. `out` and `inputs` are the paths that the workers write and
+    read. `work_bytes` is the job's size, which sets the default number of local workers.
     """
-    unknown: list[str] = []
-    complaint = io.StringIO()
+    unknown_options: list[str] = []
+    command_line = " ".join(beam_options)
+    beam_stderr = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint), _quiet():
+        with contextlib.redirect_stderr(beam_stderr), _silence_beam():
             options = PipelineOptions(list(beam_options))
-            name = options.view_as(StandardOptions).runner or "DirectRunner"
-            # DirectRunner would first try Prism, which downloads a binary.
-            if name.lower().removesuffix("runner") in _LOCAL:
-                known = PipelineOptions([]).get_all_options()
-                unknown = sorted(options.get_all_options(retain_unknown_options=True).keys() - known.keys())
-                in_this_process = any(path.protocol == "memory" for path in [*inputs, *([out] if out else [])])
-                runner = _local_runner(options, " ".join(beam_options), work_bytes, in_this_process)
+            runner_name = options.view_as(StandardOptions).runner or "DirectRunner"
+            # The local runner is made here, since DirectRunner would first try Prism, which downloads a binary.
+            if runner_name.lower().removesuffix("runner") in _LOCAL_RUNNER_NAMES:
+                unknown_options = _find_unknown_options(options)
+                uses_memory_paths = any(path.protocol == "memory" for path in [*inputs, out] if path)
+                runner = _make_local_runner(options, command_line, work_bytes, uses_memory_paths)
                 pipeline = beam.Pipeline(runner, options)
             else:
                 dataflow.complete_options(options, out, inputs)
-                pipeline = beam.Pipeline(name, options)
+                pipeline = beam.Pipeline(runner_name, options)
     except DataError:
         raise
     except SystemExit:
-        problem = complaint.getvalue().rpartition("error: ")[2].strip()
+        problem = beam_stderr.getvalue().rpartition("error: ")[2].strip()
         raise DataError(f"A Beam option after `--` is wrong: {problem}. Correct it.") from None
     except (ValueError, ImportError) as error:
         problem = " ".join(str(error).split()).rstrip(".")
         raise DataError(f"Beam refuses the options after `--`: {problem}. Correct them.") from None
-    if unknown:
-        flag = unknown[0] if f"--{unknown[0]}" in " ".join(beam_options) else unknown[0].replace("_", "-")
+    if unknown_options:
+        flag = unknown_options[0]
+        if f"--{flag}" not in command_line:  # Beam has turned its hyphens into underscores
+            flag = flag.replace("_", "-")
         raise DataError(f"Beam has no option --{flag}. Options of usertune go before the `--`.")
     return pipeline
 
 
-def _local_runner(options: PipelineOptions, typed: str, work_bytes: int, in_this_process: bool) -> FnApiRunner:
-    """Settles the number of workers and where they run, unless the options that were `typed` do."""
+def _find_unknown_options(options: PipelineOptions) -> list[str]:
+    known = PipelineOptions([]).get_all_options()
+    return sorted(options.get_all_options(retain_unknown_options=True).keys() - known.keys())
+
+
+def _make_local_runner(
+    options: PipelineOptions, command_line: str, work_bytes: int, uses_memory_paths: bool
+) -> FnApiRunner:
+    """Returns a local runner, and sets the number of workers and where they run, unless the `command_line` does."""
     direct = options.view_as(DirectOptions)
     if direct.direct_num_workers < 0:
         raise DataError(
             f"--direct_num_workers is {direct.direct_num_workers}. Set it to 1 or more, or 0 for all cores."
         )
-    if "direct_num_workers" not in typed:
-        direct.direct_num_workers = 1 if in_this_process else default_workers(work_bytes)
-    direct.direct_num_workers = direct.direct_num_workers or _cores()
-    if "direct_running_mode" not in typed and direct.direct_num_workers > 1 and not in_this_process:
+    if "direct_num_workers" not in command_line:
+        direct.direct_num_workers = 1 if uses_memory_paths else default_workers(work_bytes)
+    if not direct.direct_num_workers:
+        direct.direct_num_workers = _count_cores()
+    if "direct_running_mode" not in command_line and direct.direct_num_workers > 1 and not uses_memory_paths:
         direct.direct_running_mode = "multi_processing"
     if direct.direct_running_mode != "multi_processing":
         return FnApiRunner()
-    if in_this_process:
+    if uses_memory_paths:
         raise DataError("Other processes cannot reach a memory:// path. Leave out --direct_running_mode.")
     direct.direct_running_mode = "in_memory"  # the one mode in which Beam keeps the runner's environment
     return _ProcessRunner()
 
 
 def default_workers(work_bytes: int) -> int:
-    """Every core, but no more workers than repay their start and their memory: 2 from 32 MiB, 8 from 512 MiB."""
-    return max(1, min(_cores(), math.isqrt(work_bytes // _BYTES_PER_START)))
+    """Returns the number of local workers for a job of this size, at most one for each core.
+
+    Each worker costs start-up time and memory, so the number grows as a square root: 2 from 32 MiB, 8 from 512 MiB.
+    """
+    worthwhile_workers = math.isqrt(work_bytes // _WORKER_STARTUP_BYTES)
+    return max(1, min(_count_cores(), worthwhile_workers))
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def run(pipeline: beam.Pipeline, build: Callable[[], object]) -> None:
-    """`build` applies the job's transforms to the pipeline."""
-    with _quiet() if isinstance(pipeline.runner, FnApiRunner) else contextlib.nullcontext():
+    """Calls `build`, which applies the job's transforms to the pipeline, then runs the pipeline to its end."""
+    runs_locally = isinstance(pipeline.runner, FnApiRunner)
+    with _silence_beam() if runs_locally else contextlib.nullcontext():
         build()
         try:
             if dataflow.is_dataflow(pipeline.options):
@@ -113,8 +133,8 @@ def run(pipeline: beam.Pipeline, build: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Beam logs a failure with its traceback before raising it, and warns of unused cloud packages."""
+def _silence_beam() -> Iterator[None]:
+    """Hides Beam's log, which repeats each raised failure with its traceback and warns of unused cloud packages."""
     log = logging.getLogger("apache_beam")
     level = log.level
     log.setLevel(logging.CRITICAL)
