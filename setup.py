@@ -12,8 +12,10 @@ setup(
     packages=find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]),
     package_data={"": ["py.typed", "*.jinja"]},
     entry_points={"console_scripts": ["usertune = usertune.cli:main"]},
+    # A package is pinned exactly if its version can change a dataset's bytes. Unicode's tables can too, but they come
+    # with Python: 3.11 has Unicode 14, and 3.12 has 15.
     install_requires=[
-        "apache-beam>=2.70,<3",
+        "apache-beam>=2.78,<2.79",  # pipelines/runners/local_workers.py relies on its internals
         "apsw>=3.46",
         "cryptography>=42",
         "dp-accounting>=0.6,<0.7",
@@ -21,7 +23,8 @@ setup(
         "filelock>=3",  # JAX needs it to bound its compilation cache
         "fsspec>=2025.3",
         "google-crc32c>=1.5",
-        "huggingface-hub>=1.0",
+        "grpcio>=1.71",
+        "huggingface-hub>=2.8,<3",  # `fetch` uses its HTTP client, which changes between major versions
         "jax>=0.10.2,<0.12.2",  # Flax 0.12.12 imports a name that 0.12.2 removed
         "jinja2>=3.1",
         "matplotlib>=3.9",
@@ -32,24 +35,23 @@ setup(
         "protobuf>=5",
         "publicsuffixlist==1.1.2.20261218",  # its data decides who is one user
         "py7zr>=1.1",
-        "pyarrow>=16",
+        "pyarrow==25.0.1",  # it turns Parquet's values into the ids, dates and text that are stored
         "pydantic>=2.9,<3",
-        "rensa>=0.5,<0.6",  # its MinHash signatures change between minor versions
-        "requests>=2.32",
+        "python-dateutil==2.9.0.post0",  # its parser decides each record's date
+        "rensa==0.5.0",  # its MinHash signatures decide which documents `decontaminate` removes
         "ruamel.yaml>=0.18",
         "safetensors>=0.5",
         "scipy>=1.13",
-        "selectolax>=0.3.27",
-        "sentencex==1.0.32",  # its rules decide the bytes of a dataset
-        "tokenizers>=0.22,<1",  # 1.0 has another API
+        "selectolax==1.0.2",  # its HTML parser decides the text of posts and mail
+        "sentencex==1.0.32",  # its rules decide where sentences end
+        "tokenizers==0.23.3",  # its trainer decides the files that `vocab` writes
         "tqdm>=4.66",
         "universal-pathlib>=0.3",
-        "urllib3>=2",
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
-        "gcp": ["apache-beam[gcp]", "build", "gcsfs", "setuptools>=69"],
+        "gcp": ["apache-beam[gcp]", "build", "gcsfs", "google-api-core>=2", "google-auth>=2", "setuptools>=69"],
         "seqio": [
             "importlib-resources",  # TFDS imports it without declaring it
             "seqio>=0.0.20",
