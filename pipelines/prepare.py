@@ -1,6 +1,7 @@
-"""`prepare`: raw text in, a dataset partitioned by user out."""
+"""`prepare`: turns raw text into a dataset that is partitioned by user."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Sequence
 from datetime import date
@@ -10,10 +11,11 @@ from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.manifest import Job
-from pipelines.dataset.paths import PathLike, listed, locate
-from pipelines.partitioning.exclusion import read_excluded, warn_of_unmatched
+from pipelines.dataset.paths import PathLike, as_path_list, locate
+from pipelines.partitioning.exclusion import read_excluded_users, warn_of_unmatched_lines
 from pipelines.partitioning.job import list_inputs, run_job
 from pipelines.partitioning.tally import Tally
+from pipelines.records.record import Source
 from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, boundary
 from pipelines.sources import open_source
 
@@ -41,28 +43,21 @@ def prepare(
 ) -> dict[str, Any]:
     """Partitions `inputs` (files, folders or globs) by user into the folder `out`, and describes it.
 
-    The arguments are those of `usertune prepare`, the source's own among them, such as `user_field`.
+    The arguments are those of `usertune prepare`, including the source's own options, such as `user_field`.
     Bad input raises DataError, and leaves `out` as it was.
     """
     folder = locate(out)
-    reader = open_source(source, listed(inputs), folder, source_options)
-    if reader.unit is None and (exclude_users is not None or split_by == "example"):
-        raise DataError("A public corpus has no users. Leave out --exclude-users and --split-by example.")
-    if reader.unit == EXAMPLE_UNIT and exclude_users is not None:
-        raise DataError("Example-level data has no users. Leave out --exclude-users, and remove the rows instead.")
-    if reader.unit == EXAMPLE_UNIT and split_by == "example":
-        raise DataError(
-            "--split-by example divides each user's examples, and in example-level data each example is its own "
-            "user. Use --split-by user."
-        )
+    reader = open_source(source, as_path_list(inputs), folder, source_options)
+    privacy_unit = reader.unit
+    _check_user_options(privacy_unit, split_by, excludes_users=exclude_users is not None)
     if split_by is None and (validation_from or test_from):
         split_by = "date"
     if split_by == "date" and source == "task":
         raise DataError("The benchmark tasks have no dates. Keep their splits, or use --split-by user.")
-    holdout = 0 if split_by == "date" else PUBLIC_HOLDOUT_SHARE if reader.unit is None else USER_HOLDOUT_SHARE
+    default_share = _default_held_out_share(privacy_unit, split_by)
     settings = Settings(
-        validation_share=holdout if validation_share is None else validation_share,
-        test_share=holdout if test_share is None else test_share,
+        validation_share=default_share if validation_share is None else validation_share,
+        test_share=default_share if test_share is None else test_share,
         max_bad_share=max_bad_share,
         max_examples_per_user=max_examples_per_user,
         max_bytes_per_user=max_bytes_per_user,
@@ -71,39 +66,71 @@ def prepare(
         validation_from=boundary("--validation-from", validation_from),
         test_from=boundary("--test-from", test_from),
     )
-    if split_by == "date" and "date_field" in reader.options and not reader.options["date_field"] and source != "news":
+    lacks_date_field = "date_field" in reader.options and not reader.options["date_field"]
+    if split_by == "date" and lacks_date_field and source != "news":
         raise DataError("A split by date needs the examples' dates. Name their field with --date-field.")
-    erasures = None if exclude_users is None else locate(exclude_users)
-    requests = {} if erasures is None else read_excluded(erasures, reader)
-    excluded = frozenset(user for users in requests.values() for user in users)
+
+    exclusion_file = None if exclude_users is None else locate(exclude_users)
+    excluded_by_line = {} if exclusion_file is None else read_excluded_users(exclusion_file, reader)
+    excluded_users = frozenset(itertools.chain.from_iterable(excluded_by_line.values()))
     reader.check()
     keeps_splits = reader.comes_split and split_by is None
     if keeps_splits and (validation_share is not None or test_share is not None):
         _log.warning("Warning: this data keeps its own splits, so the shares are not used. Add --split-by to use them.")
-    # The list's path and nothing of its content: a hash of a few ids is undone by guessing.
-    recorded = reader.options | dataclasses.asdict(settings) | {"exclude_users": erasures and str(erasures)}
-    if keeps_splits:
-        recorded |= {"validation_share": None, "test_share": None}
+    stored_settings = _settings_to_store(reader, settings, exclusion_file, keeps_splits)
 
     def build(pipeline: Any, work: UPath) -> Any:
+        # This imports Beam, which takes seconds, so the checks above come first.
         from pipelines.partitioning.reading import ReadSource
 
-        return pipeline | ReadSource(reader, settings, excluded, work)
+        return pipeline | ReadSource(reader, settings, excluded_users, work)
 
-    def when_done(tally: Tally) -> None:
-        if erasures is not None:
-            warn_of_unmatched(erasures, requests, tally.erased)
+    def warn_about_result(tally: Tally) -> None:
+        if exclusion_file is not None:
+            warn_of_unmatched_lines(exclusion_file, excluded_by_line, tally.erased)
         if keeps_splits and "train" not in tally.shards:
             _log.warning("Warning: none of this data is in the split train. To divide it anew, add --split-by user.")
 
     return run_job(
-        Job(source=source, settings=recorded, inputs=list_inputs(reader.files)),
+        Job(source=source, settings=stored_settings, inputs=list_inputs(reader.files)),
         folder,
         settings,
         build,
-        unit=reader.unit,
+        privacy_unit=privacy_unit,
         not_covered=reader.not_covered,
         overwrite=overwrite,
         beam_options=beam_options,
-        when_done=when_done,
+        when_done=warn_about_result,
     )
+
+
+def _check_user_options(privacy_unit: str | None, split_by: str | None, *, excludes_users: bool) -> None:
+    """Raises DataError if an option needs users, and the data is a public corpus or example-level."""
+    if privacy_unit is None and (excludes_users or split_by == "example"):
+        raise DataError("A public corpus has no users. Leave out --exclude-users and --split-by example.")
+    if privacy_unit == EXAMPLE_UNIT and excludes_users:
+        raise DataError("Example-level data has no users. Leave out --exclude-users, and remove the rows instead.")
+    if privacy_unit == EXAMPLE_UNIT and split_by == "example":
+        raise DataError(
+            "--split-by example divides each user's examples, and in example-level data each example is its own "
+            "user. Use --split-by user."
+        )
+
+
+def _default_held_out_share(privacy_unit: str | None, split_by: str | None) -> float:
+    """Returns the share of the data that goes to validation, and to test, unless the caller sets it."""
+    if split_by == "date":
+        return 0
+    return PUBLIC_HOLDOUT_SHARE if privacy_unit is None else USER_HOLDOUT_SHARE
+
+
+def _settings_to_store(
+    reader: Source, settings: Settings, exclusion_file: UPath | None, keeps_splits: bool
+) -> dict[str, Any]:
+    """Returns the settings for the manifest: the keyword arguments with which `prepare` makes the dataset again."""
+    stored = reader.options | dataclasses.asdict(settings)
+    # Only the path of the excluded users' list is stored. Even a hash of a few ids could be reversed by guessing.
+    stored["exclude_users"] = None if exclusion_file is None else str(exclusion_file)
+    if keeps_splits:
+        stored |= {"validation_share": None, "test_share": None}
+    return stored

@@ -15,9 +15,9 @@ from pipelines.partitioning.output import work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES
 
-_DECONTAMINATE = "decontaminate"
+_DECONTAMINATE = "decontaminate"  # the `source` in the manifest of a filtered corpus
 
-_Move = tuple[str, str]
+_PathMove = tuple[str, str]  # an old path and the new one
 
 
 def rebuild(
@@ -29,71 +29,108 @@ def rebuild(
 ) -> dict[str, Any]:
     """Makes `dataset` again from its inputs, and describes it. Raises DataError unless the bytes are the same.
 
-    The new copy is kept in `out`, or else deleted. Each of `moved`, "OLD=NEW", says that what the manifest
-    places under OLD now lies under NEW.
+    The new copy is kept in `out`, or deleted if there is no `out`. Each of `moved`, "OLD=NEW", says that the files
+    which the manifest places under OLD are now under NEW.
     """
     folder = locate(dataset)
     original = read_manifest(folder)
     if original.job.source not in (*SOURCES, _DECONTAMINATE):
         raise DataError(f"{folder} was not made by `prepare` or `decontaminate`, so there is no job to run again.")
-    moves = [_parse_move(move) for move in ([moved] if isinstance(moved, str) else moved)]
-    with _scratch(folder) if out is None else contextlib.nullcontext(locate(out)) as target:
-        result = _run(original.job, moves, target, beam_options)
-        rebuilt = read_manifest(target)
+    if isinstance(moved, str):
+        moved = [moved]
+    moves = [_parse_move(move) for move in moved]
+
+    destination = _temporary_output(folder) if out is None else contextlib.nullcontext(locate(out))
+    with destination as rebuilt_folder:
+        description = _run_job_again(original.job, moves, rebuilt_folder, beam_options)
+        rebuilt = read_manifest(rebuilt_folder)
     if rebuilt.fingerprint != original.fingerprint:
-        kept = "Pass --out to keep it" if out is None else f"It is in {target}"
-        raise DataError(f"The rebuilt dataset differs from {folder}: {_differences(original, rebuilt)}. {kept}.")
-    # A manifest may be passed on without its data.
-    if any((folder / file.name).exists() for shard in original.shards[:2] for file in (shard.records, shard.index)):
+        differences = _describe_differences(original, rebuilt)
+        where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
+        raise DataError(f"The rebuilt dataset differs from {folder}: {differences}. {where}.")
+    # A manifest may be passed on without its data, and then there are no files to check.
+    if _has_shard_files(folder, original):
         check_files(folder, original.files)
-    return result | {"path": str(folder if out is None else target), "identical": True}
+    return description | {"path": str(folder if out is None else rebuilt_folder), "identical": True}
 
 
-def _parse_move(move: str) -> _Move:
-    # A path may hold an equals sign, as in day=1/, but the old one is absolute and the new one comes last.
-    old, _, new = move.partition("=/") if "=/" in move else move.rpartition("=")
-    if not old or not (new or "=/" in move):
+def _has_shard_files(folder: UPath, manifest: Manifest) -> bool:
+    """Returns whether the folder holds any file of the dataset's first two shards."""
+    return any(
+        (folder / shard.records.name).exists() or (folder / shard.index.name).exists() for shard in manifest.shards[:2]
+    )
+
+
+def _parse_move(move: str) -> _PathMove:
+    """Returns the two paths of "OLD=NEW", absolute and without a final slash."""
+    # A path may hold an equals sign, as in day=1/. If NEW is absolute, "=/" shows where it starts. Otherwise it is
+    # taken to start after the last equals sign.
+    if "=/" in move:
+        old, _, rest = move.partition("=/")
+        new = f"/{rest}"
+    else:
+        old, _, new = move.rpartition("=")
+    if not old or not new:
         raise DataError(f"--moved is {move!r}. Write it as OLD=NEW, as in --moved /mnt/exports=gs://bucket/exports.")
-    return str(locate(old)).rstrip("/"), str(locate(f"/{new}" if "=/" in move else new)).rstrip("/")
+    return str(locate(old)).rstrip("/"), str(locate(new)).rstrip("/")
 
 
-def _relocated(value: Any, moves: Sequence[_Move]) -> Any:
-    """Settings hold paths too, such as the list of excluded users."""
+def _apply_moves(value: Any, moves: Sequence[_PathMove]) -> Any:
+    """Returns a path, or a list of paths, as it is after the moves. Any other value is returned unchanged."""
     if isinstance(value, list):
-        return [_relocated(item, moves) for item in value]
-    for old, new in sorted(moves, reverse=True) if isinstance(value, str) else ():  # the deepest first
+        return [_apply_moves(item, moves) for item in value]
+    if not isinstance(value, str):
+        return value
+    for old, new in sorted(moves, reverse=True):  # the deepest folder first
         if value == old or value.startswith(f"{old}/"):
             return new + value.removeprefix(old)
     return value
 
 
 @contextlib.contextmanager
-def _scratch(folder: UPath) -> Iterator[UPath]:
-    """Remote workers cannot reach this machine's disk, so a remote dataset is rebuilt beside itself."""
-    with tempfile.TemporaryDirectory() if is_local(folder) else work_folder(folder.parent) as scratch:
-        yield UPath(scratch) / "dataset"
+def _temporary_output(folder: UPath) -> Iterator[UPath]:
+    """Yields a place to rebuild the dataset in `folder`, and deletes it on exit.
+
+    Remote workers cannot reach this machine's disk, so a remote dataset is rebuilt beside itself.
+    """
+    temporary_folder = tempfile.TemporaryDirectory() if is_local(folder) else work_folder(folder.parent)
+    with temporary_folder as parent:
+        yield UPath(parent) / "dataset"
 
 
-def _run(job: Job, moves: Sequence[_Move], out: UPath, beam_options: Sequence[str]) -> dict[str, Any]:
-    inputs = [locate(_relocated(file.path, moves)) for file in job.inputs]
-    if absent := next((file for file in inputs if not file.exists()), None):
-        raise DataError(f"The input {absent} is not there. If the inputs lie elsewhere, say where: --moved OLD=NEW.")
-    settings = {name: _relocated(value, moves) for name, value in job.settings.items()}
+def _run_job_again(job: Job, moves: Sequence[_PathMove], out: UPath, beam_options: Sequence[str]) -> dict[str, Any]:
+    """Runs `prepare` or `decontaminate` with the job's inputs and settings, and returns the result's description."""
+    inputs = [locate(_apply_moves(file.path, moves)) for file in job.inputs]
+    for file in inputs:
+        if not file.exists():
+            raise DataError(f"The input {file} is not there. If the inputs lie elsewhere, say where: --moved OLD=NEW.")
+    # Settings hold paths too, such as that of the list of excluded users.
+    settings = {name: _apply_moves(value, moves) for name, value in job.settings.items()}
     if job.source != _DECONTAMINATE:
         return prepare(job.source, inputs, out, beam_options=beam_options, **settings)
     from pipelines.decontamination import decontaminate
 
-    result = decontaminate(inputs, out, beam_options=beam_options, **settings)
-    return {name: value for name, value in result.items() if name != "record"}
+    description = decontaminate(inputs, out, beam_options=beam_options, **settings)
+    return {name: value for name, value in description.items() if name != "record"}
 
 
-def _differences(original: Manifest, rebuilt: Manifest) -> str:
-    def facts(manifest: Manifest) -> dict[str, int]:
-        dropped = {f"dropped as {reason}": count for reason, count in manifest.dropped.items()}
-        size = sum(file.size for file in manifest.job.inputs)
-        return {"bytes of input": size, "records read": manifest.read, "kept": manifest.kept} | dropped
+def _describe_differences(original: Manifest, rebuilt: Manifest) -> str:
+    """Returns a phrase that lists the counts which differ, or gives the likely causes if none does."""
+    old_counts = _list_counts(original)
+    new_counts = _list_counts(rebuilt)
+    changes = []
+    for name in old_counts | new_counts:
+        old = old_counts.get(name, 0)
+        new = new_counts.get(name, 0)
+        if new != old:
+            changes.append(f"{new:,} {name} instead of {old:,}")
+    if not changes:
+        return "the counts agree, so an input was edited, or another version of usertune or a library read it"
+    return "; ".join(changes)
 
-    old, new = facts(original), facts(rebuilt)
-    counts = [(name, new.get(name, 0), old.get(name, 0)) for name in old | new]
-    changes = "; ".join(f"{now:,} {name} instead of {before:,}" for name, now, before in counts if now != before)
-    return changes or "the counts agree, so an input was edited, or another version of usertune or a library read it"
+
+def _list_counts(manifest: Manifest) -> dict[str, int]:
+    """Returns the manifest's counts, each under the words that a message uses for it."""
+    input_bytes = sum(file.size for file in manifest.job.inputs)
+    dropped = {f"dropped as {reason}": count for reason, count in manifest.dropped.items()}
+    return {"bytes of input": input_bytes, "records read": manifest.read, "kept": manifest.kept} | dropped

@@ -17,57 +17,77 @@ from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_sizes
 
 SPECIAL_TOKENS = {"pad_token": "[PAD]", "unk_token": "[UNK]", "bos_token": "[BOS]", "eos_token": "[EOS]"}
-# In tokenizer_config.json, so that what the corpus must disclose goes wherever the vocabulary does.
+# A key in tokenizer_config.json, so that what the corpus must disclose goes wherever the vocabulary does.
 NOT_COVERED_KEY = "usertune_not_covered"
-_FILES = ("vocab.txt", "tokenizer_config.json", "tokenizer.json")  # the one that loads it comes last
+# In the order written. tokenizer.json is what gets loaded, so it comes last.
+_FILE_NAMES = ("vocab.txt", "tokenizer_config.json", "tokenizer.json")
 MAX_DOCUMENTS = 1_000_000
 MAX_SIZE = 1_000_000
-_ASCII = [char for char in string.printable if not char.isspace()]
-# Digits and punctuation always stand alone, so only letters can continue a word.
-_ASCII_TOKENS = [*_ASCII, *(f"##{letter}" for letter in string.ascii_letters)]
+_ASCII_CHARACTERS = [char for char in string.printable if not char.isspace()]
+# "##" marks a token that continues a word. Digits and punctuation always stand alone, so only letters need it.
+_ASCII_TOKENS = [*_ASCII_CHARACTERS, *(f"##{letter}" for letter in string.ascii_letters)]
 MIN_SIZE = len(SPECIAL_TOKENS) + len(_ASCII_TOKENS)
-_BATCH = 1024
-_NOT_ASCII = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]+")  # with the letter that an accent may belong to
+_DOCUMENTS_PER_BATCH = 1024
+# A match includes the ASCII character before it, since a combining accent may belong to that letter.
+_NOT_ASCII = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]+")
 
 
 def fit_vocabulary(corpus: PathLike, out: PathLike, size: int) -> dict[str, Any]:
-    """Writes a tokenizer of at most `size` tokens to `out`. The same corpus gives the same files."""
+    """Writes a tokenizer of at most `size` tokens to `out`, and describes it. The same corpus gives the same files.
+
+    The corpus must be public, since fitting a vocabulary has no privacy guarantee.
+    """
     if not MIN_SIZE <= size <= MAX_SIZE:
         raise DataError(f"--size is {size}. Set it from {MIN_SIZE}, which ASCII needs, to {MAX_SIZE:,}.")
-    source = locate(corpus)
-    manifest = read_manifest(source)
+    corpus_folder = locate(corpus)
+    manifest = read_manifest(corpus_folder)
     if not manifest.public:
         raise DataError(
-            f"{source} holds users' text, and a vocabulary fitted on it would reveal their words. "
+            f"{corpus_folder} holds users' text, and a vocabulary fitted on it would reveal their words. "
             "Fit it on a corpus made with `usertune decontaminate` or `usertune prepare table --public`."
         )
-    check_sizes(source, manifest.files)
+    check_sizes(corpus_folder, manifest.files)
     shards = manifest.splits["train"]
-    if not (documents := min(sum(shard.examples for shard in shards), MAX_DOCUMENTS)):
-        raise DataError(f"{source} has no training documents. Prepare a larger corpus.")
+    document_count = min(sum(shard.examples for shard in shards), MAX_DOCUMENTS)
+    if not document_count:
+        raise DataError(f"{corpus_folder} has no training documents. Prepare a larger corpus.")
+
     folder = locate(out)
-    _check_output(folder, dict.fromkeys(_FILES))  # before the fit, which takes minutes
-    tokens = _fit(functools.partial(_batches, source, shards, documents), size)
-    files = _files(tokens, manifest.not_covered)
+    _check_output(folder, dict.fromkeys(_FILE_NAMES))  # a first check before the fit, which takes minutes
+    read_batches = functools.partial(_read_batches, corpus_folder, shards, document_count)
+    tokens = _fit_tokens(read_batches, size)
+    files = _encode_files(tokens, manifest.not_covered)
     _check_output(folder, files)
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return {"path": str(folder), "size": len(tokens), "documents": documents, "not_covered": list(manifest.not_covered)}
+    return {
+        "path": str(folder),
+        "size": len(tokens),
+        "documents": document_count,
+        "not_covered": list(manifest.not_covered),
+    }
 
 
-def _batches(corpus: UPath, shards: Sequence[Shard], documents: int) -> Iterator[list[str]]:
-    """The first documents, a shard at a time. They lie in order of hash, so these are a random sample."""
+def _read_batches(corpus: UPath, shards: Sequence[Shard], document_count: int) -> Iterator[list[str]]:
+    """Yields batches of the first `document_count` texts, opening one shard at a time.
+
+    Documents are stored in order of hash, so the first ones are a random sample.
+    """
+    remaining = document_count
     for shard in shards:
-        if not (numbers := range(min(shard.examples, documents))):
+        numbers = range(min(shard.examples, remaining))
+        if not numbers:
             continue
-        split, documents = Split(corpus, [shard]), documents - len(numbers)
-        for start in numbers[::_BATCH]:
-            yield [example.text for example in split.read_flat(numbers[start : start + _BATCH])]
+        remaining -= len(numbers)
+        split = Split(corpus, [shard])
+        for start in numbers[::_DOCUMENTS_PER_BATCH]:
+            yield [example.text for example in split.read_flat(numbers[start : start + _DOCUMENTS_PER_BATCH])]
 
 
-def _tokenizer(tokens: Iterable[str]) -> Tokenizer:
-    vocabulary = {token: number for number, token in enumerate(tokens)}
+def _make_tokenizer(tokens: Iterable[str]) -> Tokenizer:
+    """Returns a WordPiece tokenizer with these tokens. It keeps case and accents, and splits numbers into digits."""
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=SPECIAL_TOKENS["unk_token"]))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.NFC(), normalizers.BertNormalizer(lowercase=False, strip_accents=False)]
@@ -79,46 +99,63 @@ def _tokenizer(tokens: Iterable[str]) -> Tokenizer:
     return tokenizer
 
 
-def _fit(batches: Callable[[], Iterator[list[str]]], size: int) -> list[str]:
-    tokenizer = _tokenizer([])
-    counts: Counter[str] = Counter()
-    for batch in batches():
-        found = (part for text in batch if not text.isascii() for part in _NOT_ASCII.findall(text))
-        counts.update(tokenizer.normalizer.normalize_str(" ".join(found)))
-    # Each character takes two tokens, and most of the room is kept for words.
-    others = [char for char, _ in counts.most_common() if not char.isascii() and not char.isspace()]
-    others = others[: (size - MIN_SIZE) // 8]
+def _fit_tokens(read_batches: Callable[[], Iterator[list[str]]], size: int) -> list[str]:
+    """Returns the vocabulary's tokens, in order of id. It reads the corpus twice."""
+    tokenizer = _make_tokenizer([])
+    # Each character takes two tokens, with and without "##", and most of the room is kept for words.
+    max_characters = (size - MIN_SIZE) // 8
+    non_ascii = _rank_non_ascii_characters(read_batches(), tokenizer)[:max_characters]
     # The trainer numbers "##" characters in a random order, and breaks ties by number. Reserving
     # them fixes the order, and keeps a letter that the corpus lacks from making a word unknown.
-    reserved = [*SPECIAL_TOKENS.values(), *_ASCII_TOKENS, *others, *(f"##{char}" for char in others)]
+    reserved = [*SPECIAL_TOKENS.values(), *_ASCII_TOKENS, *non_ascii, *(f"##{char}" for char in non_ascii)]
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
         special_tokens=reserved,
-        initial_alphabet=[*_ASCII, *others],
-        limit_alphabet=len(_ASCII) + len(others),
+        initial_alphabet=[*_ASCII_CHARACTERS, *non_ascii],
+        limit_alphabet=len(_ASCII_CHARACTERS) + len(non_ascii),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(batches(), trainer)
-    vocabulary = tokenizer.get_vocab(with_added_tokens=False)
-    return sorted(vocabulary, key=vocabulary.__getitem__)
+    tokenizer.train_from_iterator(read_batches(), trainer)
+    id_by_token = tokenizer.get_vocab(with_added_tokens=False)
+    return sorted(id_by_token, key=id_by_token.__getitem__)
 
 
-def _files(tokens: list[str], not_covered: Sequence[str]) -> dict[str, bytes]:
-    tokenizer = _tokenizer(tokens)
+def _rank_non_ascii_characters(batches: Iterable[list[str]], tokenizer: Tokenizer) -> list[str]:
+    """Returns the characters outside ASCII in the normalised texts, most common first, leaving out whitespace."""
+    counts: Counter[str] = Counter()
+    for batch in batches:
+        matches = []
+        for text in batch:
+            if not text.isascii():
+                matches += _NOT_ASCII.findall(text)
+        counts.update(tokenizer.normalizer.normalize_str(" ".join(matches)))
+    return [char for char, _ in counts.most_common() if not char.isascii() and not char.isspace()]
+
+
+def _encode_files(tokens: list[str], not_covered: Sequence[str]) -> dict[str, bytes]:
+    """Returns the content of each of the vocabulary's files, by name."""
+    tokenizer = _make_tokenizer(tokens)
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **SPECIAL_TOKENS, NOT_COVERED_KEY: list(not_covered)}
-    texts = "".join(f"{token}\n" for token in tokens), json.dumps(config, indent=2), tokenizer.to_str(pretty=True)
-    return {name: text.encode() for name, text in zip(_FILES, texts, strict=True)}
+    token_lines = "".join(f"{token}\n" for token in tokens)
+    texts = [token_lines, json.dumps(config, indent=2), tokenizer.to_str(pretty=True)]
+    return {name: text.encode() for name, text in zip(_FILE_NAMES, texts, strict=True)}
 
 
 def _check_output(folder: UPath, files: Mapping[str, bytes | None]) -> None:
-    """A model is useless without its vocabulary, so only the same one, or the start of it, may be written over."""
-    if folder.exists() and not folder.is_dir():
+    """Raises DataError unless the folder is new, or holds only these files, whole or cut short.
+
+    A model is useless without its vocabulary, so a different one is never overwritten. A file whose content is None,
+    because it is not known yet, is judged by its name alone.
+    """
+    if not folder.exists():
+        return
+    if not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a new or empty folder for --out.")
-    for present in folder.iterdir() if folder.exists() else ():
-        content = files.get(present.name)
-        if present.name not in files or (content and not content.startswith(present.read_bytes())):
+    for existing in folder.iterdir():
+        content = files.get(existing.name)
+        if existing.name not in files or (content and not content.startswith(existing.read_bytes())):
             raise DataError(
-                f"{folder} holds another vocabulary or something else ({present.name!r}). "
+                f"{folder} holds another vocabulary or something else ({existing.name!r}). "
                 "Choose a new or empty folder for --out."
             )

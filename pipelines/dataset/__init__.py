@@ -1,4 +1,7 @@
-"""Reads prepared datasets. It imports neither Beam nor TensorFlow, so a training host can use it."""
+"""Reads prepared datasets, whose format docs/dataset-format.md describes. Start with `open_dataset`.
+
+This package imports neither Beam nor TensorFlow, so a training host can use it.
+"""
 
 from pipelines.dataset.errors import DataError
 from pipelines.dataset.example import PAIR_FIELD, Example, Message

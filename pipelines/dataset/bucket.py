@@ -1,4 +1,4 @@
-"""Finds out at the start whether a bucket can be used."""
+"""Checks that a Cloud Storage bucket can be used, before any work starts."""
 
 import logging
 
@@ -6,22 +6,27 @@ from upath import UPath
 
 from pipelines.dataset.errors import DataError, printable
 
-# gcsfs logs each error with its traceback before it raises it.
+# gcsfs logs each error with its traceback before it raises it. This handler keeps that off the terminal.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def check_bucket(path: UPath) -> None:
-    """Left to gcsfs, a write would create a misspelt bucket, and a refusal would look like a missing file."""
+    """Raises DataError unless the path's bucket exists and can be listed.
+
+    Without this check, gcsfs would create a misspelt bucket on the first write, and would report a denied request as
+    a missing file.
+    """
     from gcsfs.retry import HttpError
     from google.auth.exceptions import GoogleAuthError
 
-    bucket, name, _ = path.fs.split_path(path.path)
+    bucket, prefix, _ = path.fs.split_path(path.path)
     try:
-        path.fs.call("GET", "b/{}/o", bucket, prefix=name, maxResults=1)
+        path.fs.call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
     except FileNotFoundError:
         raise DataError(f"Cannot find the bucket of {path}. Create it, or correct its name.") from None
     except (OSError, ValueError, HttpError, GoogleAuthError) as error:
-        reason = printable(" ".join(str(error).split())).rstrip(".")
+        one_line = " ".join(str(error).split())
+        reason = printable(one_line).rstrip(".")
         raise DataError(
             f"Cannot reach {path}: {reason}. Check the connection, and that your credentials may list the bucket "
             "(`gcloud auth application-default login`)."

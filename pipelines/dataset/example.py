@@ -1,4 +1,4 @@
-"""One example, and its stored form: a serialized `tf.Example`."""
+"""One example, and its stored form: a serialized `tf.Example` whose features each hold one UTF-8 string."""
 
 import functools
 import json
@@ -9,20 +9,26 @@ from typing import NamedTuple
 from pipelines.dataset.wire import field_header, field_span, nested_header
 
 FEATURES_FILE = "features.json"
-PAIR_FIELD = "text_pair"  # among an example's `fields`, the second text of a pair
-_FEATURES = ("text", "messages", "label", "fields", "date", "url")  # in the order stored
-_KEYS = {name: field_header(1, len(name)) + name.encode() for name in _FEATURES}
-_NAMES = {key: name for name, key in _KEYS.items()}
-_TFDS = "tensorflow_datasets.core.features"
-_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+PAIR_FIELD = "text_pair"  # the key in an example's `fields` that holds the second text of a pair
+_FEATURE_NAMES = ("text", "messages", "label", "fields", "date", "url")  # in the order stored
+# A `tf.Example` is a map from names to features. A key is a name as it is encoded in that map.
+_KEY_BY_NAME = {name: field_header(1, len(name)) + name.encode() for name in _FEATURE_NAMES}
+_NAME_BY_KEY = {key: name for name, key in _KEY_BY_NAME.items()}
+_MAX_HEADER_BYTES = 40  # a bound on what precedes the text in an example that has no other feature
+_TFDS_FEATURES_PACKAGE = "tensorflow_datasets.core.features"
+_to_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Message(NamedTuple):
+    """One turn of a chat."""
+
     role: str
     content: str
 
 
 class Example(NamedTuple):
+    """One text of a dataset, with whatever else is known about it."""
+
     text: str
     date: datetime | None = None  # in UTC
     url: str | None = None
@@ -33,58 +39,71 @@ class Example(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 14)
 def _feature_header(name: str, size: int) -> bytes:
-    entry = _KEYS[name] + nested_header((2, 1, 1), size)  # entry.value.bytes_list.value
+    """Returns the bytes that precede a value of `size` bytes in the feature `name`."""
+    entry = _KEY_BY_NAME[name] + nested_header((2, 1, 1), size)  # entry.value.bytes_list.value
     return field_header(1, len(entry) + size) + entry  # Features.feature
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _example_header(size: int) -> bytes:
+    """Returns the bytes that precede `size` bytes of encoded features in an example."""
     return field_header(1, size)  # Example.features
 
 
 def encode_feature(name: str, value: str) -> bytes:
+    """Returns one encoded feature. Encoded features can be concatenated, and then given to `wrap_features`."""
     data = value.encode()
     return _feature_header(name, len(data)) + data
 
 
 def wrap_features(features: bytes) -> bytes:
-    """The example that holds these encoded features, laid end to end."""
+    """Returns the serialized `tf.Example` that holds these concatenated, encoded features."""
     return _example_header(len(features)) + features
 
 
-def names_after_text(features: bytes) -> list[str]:
-    """The other features among these encoded ones, of which the text comes first."""
-    at = field_span(features, 0)[1]
-    return [name for name, _ in _entries(features, at, len(features))] if at < len(features) else []
+def feature_names_after_text(features: bytes) -> list[str]:
+    """Returns the names of these encoded features, except for the text, which must come first."""
+    _, text_end = field_span(features, 0)
+    if text_end >= len(features):
+        return []
+    return [name for name, _ in _find_features(features, text_end, len(features))]
 
 
-def _entries(data: bytes, at: int, end: int) -> Iterator[tuple[str, int]]:
-    """The name of each known feature, and where its value's field starts."""
-    while at < end:
-        entry, at = field_span(data, at)
-        _, start = field_span(data, entry)
-        if name := _NAMES.get(data[entry:start]):
-            yield name, start
+def _find_features(data: bytes, position: int, end: int) -> Iterator[tuple[str, int]]:
+    """Yields the name of each known feature in `data[position:end]`, and where the field with its value starts."""
+    while position < end:
+        entry_start, position = field_span(data, position)
+        _, key_end = field_span(data, entry_start)
+        if name := _NAME_BY_KEY.get(data[entry_start:key_end]):
+            yield name, key_end
 
 
 def date_text(date: datetime) -> str:
-    """Of one length, so that dates sort as their texts do."""
+    """Returns the date as it is stored, as in 2024-01-31T09:30:00Z.
+
+    The length is fixed, so sorting these strings sorts the dates.
+    """
     return date.astimezone(UTC).isoformat(timespec="seconds")[:19] + "Z"
 
 
 def encode_structure(messages: Sequence[Message] | None, label: str | None, fields: Mapping[str, str] | None) -> bytes:
-    """The features that follow the text and, with it, tell one example from another."""
+    """Returns the encoded features that follow the text, leaving out the empty ones.
+
+    These and the text decide whether two examples are duplicates. The date and the URL do not.
+    """
     features = b""
     if messages:
-        features += encode_feature("messages", _json([{"role": role, "content": said} for role, said in messages]))
+        turns = [{"role": role, "content": content} for role, content in messages]
+        features += encode_feature("messages", _to_compact_json(turns))
     if label:
         features += encode_feature("label", label)
     if fields:
-        features += encode_feature("fields", _json(dict(sorted(fields.items()))))
+        features += encode_feature("fields", _to_compact_json(dict(sorted(fields.items()))))
     return features
 
 
 def encode_example(example: Example | str) -> bytes:
+    """Returns the example as a serialized `tf.Example`. A string stands for an example with only a text."""
     if isinstance(example, str):
         return wrap_features(encode_feature("text", example))
     features = encode_feature("text", example.text) + encode_structure(example.messages, example.label, example.fields)
@@ -96,44 +115,54 @@ def encode_example(example: Example | str) -> bytes:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _header_if_only_text(total: int) -> bytes | None:
-    for size in range(total, max(total - 40, -1), -1):
-        feature = _feature_header("text", size)
-        if len(header := field_header(1, len(feature) + size) + feature) + size == total:
+def _text_only_header(example_size: int) -> bytes | None:
+    """Returns the bytes before the text in a text-only example of this size, or None if none has this size."""
+    for text_size in range(example_size, max(example_size - _MAX_HEADER_BYTES, -1), -1):
+        feature_header = _feature_header("text", text_size)
+        header = field_header(1, len(feature_header) + text_size) + feature_header
+        if len(header) + text_size == example_size:
             return header
     return None
 
 
 def decode_example(data: bytes) -> Example:
-    """Passes over features it does not know, so a dataset may hold more."""
-    if (header := _header_if_only_text(len(data))) and data.startswith(header):
+    """Decodes a serialized `tf.Example`. Unknown features are skipped, so the format can gain new ones."""
+    # The fast path: an example that has only a text needs no parsing.
+    header = _text_only_header(len(data))
+    if header and data.startswith(header):
         return Example(data[len(header) :].decode())
+
     values = {}
-    for name, start in _entries(data, *field_span(data, 0)):
-        for _ in range(3):  # entry.value.bytes_list.value
-            start, stop = field_span(data, start)
-        values[name] = data[start:stop].decode()
+    for name, start in _find_features(data, *field_span(data, 0)):
+        for _ in range(3):  # step into entry.value.bytes_list.value
+            start, end = field_span(data, start)
+        values[name] = data[start:end].decode()
     turns = json.loads(values["messages"]) if "messages" in values else ()
+    messages = tuple(Message(turn["role"], turn["content"]) for turn in turns) if turns else None
     return Example(
         values["text"],
         datetime.fromisoformat(values["date"]) if "date" in values else None,
         values.get("url"),
-        tuple(Message(turn["role"], turn["content"]) for turn in turns) or None,
+        messages,
         values.get("label"),
         json.loads(values["fields"]) if "fields" in values else None,
     )
 
 
-def features_json(others: Iterable[str] = ()) -> bytes:
-    """The examples' schema, as TensorFlow Datasets reads it. It demands each listed feature of every example."""
-    text = {"pythonClassName": f"{_TFDS}.text_feature.Text", "text": {}}
+def encode_schema(optional_features: Iterable[str] = ()) -> bytes:
+    """Returns the content of features.json: the examples' schema, as TensorFlow Datasets reads it.
+
+    That library requires each listed feature in every example, so pass only features that all examples have.
+    """
+    text_feature = {"pythonClassName": f"{_TFDS_FEATURES_PACKAGE}.text_feature.Text", "text": {}}
+    names = sorted(["text", *optional_features])
     schema = {
-        "featuresDict": {"features": dict.fromkeys(sorted(["text", *others]), text)},
-        "pythonClassName": f"{_TFDS}.features_dict.FeaturesDict",
+        "featuresDict": {"features": dict.fromkeys(names, text_feature)},
+        "pythonClassName": f"{_TFDS_FEATURES_PACKAGE}.features_dict.FeaturesDict",
     }
     return (json.dumps(schema, indent=2) + "\n").encode()
 
 
-def listed_features(schema: bytes) -> list[str]:
-    """The names in what `features_json` wrote."""
+def feature_names_in_schema(schema: bytes) -> list[str]:
+    """Returns the names of the features in a schema that `encode_schema` made."""
     return list(json.loads(schema)["featuresDict"]["features"])

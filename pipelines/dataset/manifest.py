@@ -1,96 +1,116 @@
 """The manifest: what a dataset holds and how it was made. A folder without one is unfinished."""
 
 import hashlib
+import itertools
 import json
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from upath import UPath
 
-from pipelines.dataset.errors import DataError, altered
+from pipelines.dataset.errors import DataError, altered_dataset_error
 
 FORMAT = "usertune-dataset"
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SPLITS = ("train", "validation", "test")
-EXAMPLE_UNIT = "one example"  # the unit of data without users, in which each example is stored as a user
+EXAMPLE_UNIT = "one example"  # the privacy unit of data without users, in which each example is stored as a user
 
 
-class _Frozen(BaseModel):
+class _FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class StoredFile(_Frozen):
+class StoredFile(_FrozenModel):
+    """A file in the dataset's folder, with the size and hash that it must have."""
+
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     size: int
     sha256: str
 
 
-class Shard(_Frozen):
+class Shard(_FrozenModel):
+    """One part of a split: a TFRecord file, its index, and how many users and examples it holds."""
+
     records: StoredFile
     index: StoredFile
     users: int
     examples: int
 
 
-class InputFile(_Frozen):
+class InputFile(_FrozenModel):
+    """A file that the job read, and its size in bytes."""
+
     path: str
     size: int
 
 
-class BadRecord(_Frozen):
+class BadRecord(_FrozenModel):
+    """Where a malformed input record is, and what is wrong with it."""
+
     file: str
     line: int
     problem: str
 
 
-class Job(_Frozen):
-    """Enough to run the job again."""
+class Job(_FrozenModel):
+    """The source, settings and inputs that a dataset was made from: enough to run its job again."""
 
     source: str
     settings: dict[str, Any] = {}
     inputs: tuple[InputFile, ...] = ()
 
 
-class Manifest(_Frozen):
-    unit: str | None  # None for a public corpus
-    not_covered: tuple[str, ...] = ()
+class Manifest(_FrozenModel):
+    """The content of manifest.json. It is as private as the dataset, since its counts and hashes are exact."""
+
+    unit: str | None  # the privacy unit, which says what one user is; None for a public corpus
+    not_covered: tuple[str, ...] = ()  # sentences that a release must disclose because of how the data was made
     features: StoredFile
     splits: dict[str, tuple[Shard, ...]]
-    read: int
+    read: int  # input records; equals `kept` plus all of `dropped`
     kept: int
-    dropped: dict[str, int] = {}
-    malformed: tuple[BadRecord, ...] = ()
-    capped: dict[str, int] = {}
+    dropped: dict[str, int] = {}  # by reason
+    malformed: tuple[BadRecord, ...] = ()  # only the first ones, if there are many
+    capped: dict[str, int] = {}  # the users over a cap, and the examples cut from records that were kept in part
     job: Job
 
     @property
     def public(self) -> bool:
+        """Whether this is a public corpus, which has no users."""
         return self.unit is None
 
     @property
     def example_level(self) -> bool:
+        """Whether each example is its own user, so that the guarantee protects single examples."""
         return self.unit == EXAMPLE_UNIT
 
     @property
     def shards(self) -> list[Shard]:
-        return [shard for split in SPLITS for shard in self.splits[split]]
+        """The shards of all the splits."""
+        return list(itertools.chain.from_iterable(self.splits[split] for split in SPLITS))
 
     @property
     def files(self) -> list[StoredFile]:
-        return [self.features, *(file for shard in self.shards for file in (shard.records, shard.index))]
+        """Every file of the dataset except the manifest itself."""
+        files = [self.features]
+        for shard in self.shards:
+            files += [shard.records, shard.index]
+        return files
 
     @property
     def fingerprint(self) -> str:
-        """Names the content, and leaves out where it came from and what was dropped on the way."""
-        return _digest([self.unit, self.not_covered, [[file.name, file.sha256] for file in self.files]])
+        """A hash that identifies the content. Where the data came from and what was dropped do not affect it."""
+        file_hashes = [[file.name, file.sha256] for file in self.files]
+        return _hash_json([self.unit, self.not_covered, file_hashes])
 
 
-def _digest(value: object) -> str:
+def _hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def write_manifest(folder: UPath, manifest: Manifest) -> None:
+    """Writes manifest.json, adding the format's name and version, the fingerprint, and a checksum of all the rest."""
     fields = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -98,11 +118,12 @@ def write_manifest(folder: UPath, manifest: Manifest) -> None:
         "public": manifest.public,
         **manifest.model_dump(mode="json"),
     }
-    text = json.dumps({**fields, "checksum": _digest(fields)}, indent=2)
+    text = json.dumps({**fields, "checksum": _hash_json(fields)}, indent=2)
     (folder / MANIFEST_FILE).write_bytes(text.encode() + b"\n")
 
 
 def read_manifest(folder: UPath) -> Manifest:
+    """Reads a dataset's manifest. Raises DataError if it is missing, damaged, or in another or a newer format."""
     path = folder / MANIFEST_FILE
     if not folder.exists():
         raise DataError(f"There is no dataset at {folder}. Check the path, or run `usertune prepare` first.")
@@ -115,7 +136,7 @@ def read_manifest(folder: UPath) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
-        raise altered(path, "is not valid JSON") from None
+        raise altered_dataset_error(path, "is not valid JSON") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise DataError(f"{path} does not describe a usertune dataset. Make one with `usertune prepare`.")
     version = fields.get("format_version")
@@ -124,9 +145,10 @@ def read_manifest(folder: UPath) -> Manifest:
             f"{path} has format version {version}, and this usertune reads up to {FORMAT_VERSION}. "
             "Upgrade usertune, or prepare the data again."
         )
-    if fields.pop("checksum", None) != _digest(fields):
-        raise altered(path, "does not match its checksum")
+    checksum = fields.pop("checksum", None)
+    if checksum != _hash_json(fields):
+        raise altered_dataset_error(path, "does not match its checksum")
     try:
         return Manifest.model_validate(fields)
     except ValidationError:
-        raise altered(path, "has missing or invalid fields") from None
+        raise altered_dataset_error(path, "has missing or invalid fields") from None

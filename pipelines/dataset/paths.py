@@ -1,4 +1,4 @@
-"""Turns what a user typed into a path on a local disk or in a remote store."""
+"""Turns a path as it was typed into a path on a local disk or in a remote store."""
 
 import os
 from collections.abc import Sequence
@@ -11,21 +11,28 @@ from pipelines.dataset.errors import DataError
 PathLike = str | os.PathLike[str] | UPath
 
 
-def listed(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
+def as_path_list(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    """Returns one path, or several, as a list."""
     return [paths] if isinstance(paths, str | os.PathLike | UPath) else list(paths)
 
 
 def locate(path: PathLike) -> UPath:
-    """An absolute path, since workers and later reads may have another working folder."""
+    """Returns the path made absolute, since workers and later reads may have another working folder.
+
+    Raises DataError if the path's store cannot be used. The path itself need not exist.
+    """
     text = str(path) if isinstance(path, UPath) else os.fspath(path)
-    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # or gcsfs asks the cloud's metadata address, even on a laptop
+    # Without this, gcsfs contacts the cloud's metadata address, even on a laptop.
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
     try:
         located = UPath(text)
-        _ = located.fs  # fails now, not midway, if the store's package is missing
+        _ = located.fs  # fails now, not midway through a job, if the store's package is missing
     except (ImportError, ValueError) as error:
         raise DataError(
             f"Cannot reach {text}: {error}. Check its spelling; gs:// needs the extra usertune[gcp]."
         ) from None
     if located.protocol in ("gs", "gcs"):
         check_bucket(located)
-    return located if located.protocol else UPath(os.path.abspath(os.path.expanduser(text)))
+    if located.protocol:
+        return located
+    return UPath(os.path.abspath(os.path.expanduser(text)))

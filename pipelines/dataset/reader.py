@@ -8,11 +8,17 @@ from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.split import Split
 from pipelines.dataset.storage import check_hash, check_sizes, is_local
 
-FULL_CHECK_BYTES = 2 << 30
+# Opening a local dataset hashes its TFRecord files if they total at most this.
+MAX_FULL_CHECK_BYTES = 2 << 30
 
 
 class Dataset:
-    """A prepared dataset: text grouped by user, examples that are each their own unit, or a public corpus."""
+    """A prepared dataset: text grouped by user, example-level data, or a public corpus.
+
+    `unit` is the privacy unit: what one user is, such as "registered domain". In example-level data each example is
+    stored as its own user, and a public corpus has no users and no privacy unit. `not_covered` holds the sentences
+    that a release must disclose because of how the data was made.
+    """
 
     def __init__(self, folder: UPath, manifest: Manifest) -> None:
         self.path: str = str(folder)
@@ -25,23 +31,25 @@ class Dataset:
         self._splits = {name: Split(folder, manifest.splits[name]) for name in SPLITS}
 
     def split(self, name: str) -> Split:
+        """Returns the split "train", "validation" or "test". It may be empty."""
         if name not in self._splits:
             raise DataError(f"There is no split {name!r}. Choose one of {', '.join(SPLITS)}.")
         return self._splits[name]
 
 
 def open_dataset(path: PathLike, *, check_all: bool = False) -> Dataset:
-    """Checks the manifest, every file's size and every index's hash.
+    """Opens a dataset, after checking its manifest, every file's size, and the hashes of its schema and indexes.
 
-    Shards are hashed too, unless they are remote or very large. Either way, each example is checked
-    against the index when it is read.
+    The TFRecord files are hashed too if they are local and not very large, or if `check_all` is set. Either way, each
+    example is checked against the index when it is read.
     """
     folder = locate(path)
     manifest = read_manifest(folder)
     check_sizes(folder, manifest.files)
     check_hash(folder, manifest.features)
-    records = [shard.records for shard in manifest.shards]
-    if check_all or (is_local(folder) and sum(file.size for file in records) <= FULL_CHECK_BYTES):
-        for file in records:
+    tfrecord_files = [shard.records for shard in manifest.shards]
+    quick_to_hash = is_local(folder) and sum(file.size for file in tfrecord_files) <= MAX_FULL_CHECK_BYTES
+    if check_all or quick_to_hash:
+        for file in tfrecord_files:
             check_hash(folder, file)
     return Dataset(folder, manifest)

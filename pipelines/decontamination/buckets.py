@@ -1,38 +1,44 @@
-"""The join that proposes pairs. Rows travel as arrays, since Beam pays a fixed cost for each element.
+"""The join that proposes pairs: it finds the ids of texts that share a key.
 
-A table has two uint64 columns. It holds (key, id) on the way in, and (id, id) for the pairs that come out.
+Rows travel as arrays, since Beam pays a fixed cost for each element. A table is an array with two uint64 columns. It
+holds (key, id) on the way into the join, and (id, id) for the pairs that come out.
 """
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-# A key that many texts share would make pairs without end. Only this many of them stand for the rest.
-BUCKET_LIMIT = 8
+# A bucket is the texts that share a key. A key that very many texts share would make too many pairs, so only this many
+# of its texts stand for the rest.
+MAX_IDS_PER_BUCKET = 8
 _CHUNK_BYTES = 8 << 20
 
 
-def table(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def make_table(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Returns a table with these two columns."""
     return np.column_stack([left.astype(np.uint64, copy=False), right.astype(np.uint64, copy=False)])
 
 
-def scatter(rows: np.ndarray, places: np.ndarray) -> Iterator[tuple[int, bytes]]:
-    """The rows of each place."""
+def scatter(rows: np.ndarray, destinations: np.ndarray) -> Iterator[tuple[int, bytes]]:
+    """Yields each destination with its rows, as bytes. `destinations` holds a small integer for each row."""
     if not len(rows):
         return
-    places = places.astype(np.min_scalar_type(int(places.max())))  # small integers sort in linear time
-    order = np.argsort(places, kind="stable")
-    places, rows = places[order], rows.take(order, axis=0)
-    starts = np.flatnonzero(np.r_[True, places[1:] != places[:-1]]).tolist()
-    for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
-        yield int(places[start]), rows[start:end].astype("<u8", copy=False).tobytes()
+    smallest_type = np.min_scalar_type(int(destinations.max()))  # small integer types sort in linear time
+    destinations = destinations.astype(smallest_type)
+    order = np.argsort(destinations, kind="stable")
+    destinations = destinations[order]
+    rows = rows.take(order, axis=0)
+    starts = np.flatnonzero(np.r_[True, destinations[1:] != destinations[:-1]]).tolist()
+    ends = [*starts[1:], len(rows)]
+    for start, end in zip(starts, ends, strict=True):
+        yield int(destinations[start]), rows[start:end].astype("<u8", copy=False).tobytes()
 
 
-def gather(pieces: Iterable[bytes]) -> Iterator[np.ndarray]:
-    """What `scatter` sent, in tables of a bounded size."""
+def gather(payloads: Iterable[bytes]) -> Iterator[np.ndarray]:
+    """Yields the rows that `scatter` turned into bytes, in tables of a bounded size."""
     chunk = bytearray()
-    for piece in pieces:
-        chunk += piece
+    for payload in payloads:
+        chunk += payload
         if len(chunk) >= _CHUNK_BYTES:
             yield np.frombuffer(chunk, "<u8").reshape(-1, 2)
             chunk = bytearray()
@@ -40,35 +46,38 @@ def gather(pieces: Iterable[bytes]) -> Iterator[np.ndarray]:
         yield np.frombuffer(chunk, "<u8").reshape(-1, 2)
 
 
-def distinct(rows: np.ndarray) -> np.ndarray:
-    """Each row once, in order."""
+def unique_rows(rows: np.ndarray) -> np.ndarray:
+    """Returns each distinct row of the table once, sorted by the first column and then the second."""
     rows = rows.take(np.lexsort((rows[:, 1], rows[:, 0])), axis=0)
-    new = np.ones(len(rows), bool)
-    new[1:] = (rows[1:, 0] != rows[:-1, 0]) | (rows[1:, 1] != rows[:-1, 1])
-    return rows[new]
+    differs_from_previous = np.ones(len(rows), bool)
+    differs_from_previous[1:] = (rows[1:, 0] != rows[:-1, 0]) | (rows[1:, 1] != rows[:-1, 1])
+    return rows[differs_from_previous]
 
 
-class Buckets:
-    """The lowest BUCKET_LIMIT ids of each key, in whatever order the rows arrive."""
+class KeyBuckets:
+    """The MAX_IDS_PER_BUCKET lowest ids of each key in tables of (key, id), whatever the order of the rows."""
 
     def __init__(self, tables: Iterable[np.ndarray]) -> None:
         kept = np.empty((0, 2), np.uint64)
         for rows in tables:
-            kept = distinct(np.concatenate([kept, rows]))
-            fits = np.ones(len(kept), bool)
-            fits[BUCKET_LIMIT:] = kept[BUCKET_LIMIT:, 0] != kept[:-BUCKET_LIMIT, 0]
-            kept = kept[fits]
+            kept = unique_rows(np.concatenate([kept, rows]))
+            # The rows are sorted, so a row is over the limit if the row that many before it has the same key.
+            within_limit = np.ones(len(kept), bool)
+            within_limit[MAX_IDS_PER_BUCKET:] = kept[MAX_IDS_PER_BUCKET:, 0] != kept[:-MAX_IDS_PER_BUCKET, 0]
+            kept = kept[within_limit]
         self._keys, self._ids = kept.T.copy()
 
-    def pairs(self, rows: np.ndarray) -> np.ndarray:
-        """(an id in a bucket, the id of a row with that bucket's key), for all such."""
+    def find_pairs(self, rows: np.ndarray) -> np.ndarray:
+        """Returns a table that pairs each id in a bucket (left) with the id of each row that has its key (right)."""
         if not len(self._keys):
             return rows[:0]
-        keys, ids = rows.take(np.argsort(rows[:, 0]), axis=0).T  # ordered keys are found much faster
-        found, places = [], np.asarray(self._keys.searchsorted(keys))
-        for _ in range(BUCKET_LIMIT):
-            hit = (places < len(self._keys)) & (self._keys.take(places, mode="clip") == keys)
-            keys, ids, places = keys[hit], ids[hit], places[hit]
-            found.append(table(self._ids[places], ids))
-            places += 1
-        return np.concatenate(found)
+        keys, ids = rows.take(np.argsort(rows[:, 0]), axis=0).T  # sorted keys are found much faster
+        positions = np.asarray(self._keys.searchsorted(keys))
+        pairs = []
+        # Each pass pairs every row with the next id in its bucket, and drops the rows whose bucket has no more.
+        for _ in range(MAX_IDS_PER_BUCKET):
+            in_bucket = (positions < len(self._keys)) & (self._keys.take(positions, mode="clip") == keys)
+            keys, ids, positions = keys[in_bucket], ids[in_bucket], positions[in_bucket]
+            pairs.append(make_table(self._ids[positions], ids))
+            positions += 1
+        return np.concatenate(pairs)

@@ -1,7 +1,7 @@
 """Reads a public corpus from JSON lines, Parquet and the other table formats, and from TFDS shards."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike
-from pipelines.decontamination.removals import lies_in
+from pipelines.decontamination.removals import is_within
 from pipelines.formats.fields import Field, missing_field
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.tfrecords import is_tfrecord, parse_example, read_records
@@ -18,83 +18,120 @@ from pipelines.records.inheritance import inherited, manifests_beside
 from pipelines.records.record import Dropped, Record, Source, malformed, record
 from pipelines.sources.table.source import open_table
 
-_SAMPLED_FOR_URLS = 1000
-_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
-# These lie beside the documents, and their names alone would pass for JSON lines.
-_METADATA = {"dataset_info.json", "dataset_infos.json", "features.json", "metadata.json", MANIFEST_FILE}
+_RECORDS_SAMPLED_FOR_URLS = 1000
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+# These are found beside the documents, and their suffix alone would pass them for JSON lines.
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "features.json", "metadata.json", MANIFEST_FILE}
 
 
 @dataclass(frozen=True)
 class TfdsShard:
+    """A part of the corpus that is one TFRecord file of `tf.Example` records."""
+
     file: UPath
 
 
 @dataclass(frozen=True)
-class Corpus(Source):
-    tables: Source | None
+class CorpusSource(Source):
+    """The source of `decontaminate`. It reads TFDS shards itself, and leaves the other files to a table source."""
+
+    tables: Source | None  # None if all the files are TFDS shards
     text_field: str
-    url_field: str | None  # None: "url", where a file has it
+    url_field: str | None  # None means "url", in the files that have it
 
     def parts(self) -> Iterable[Any]:
-        yield from self.tables.parts() if self.tables else ()
+        """Yields the table source's parts, and then one part for each TFDS shard."""
+        if self.tables:
+            yield from self.tables.parts()
         yield from (TfdsShard(file) for file in self.files if is_tfrecord(file))
 
     def unpack(self, part: Any, scratch: UPath) -> Iterable[Any]:
-        return [part] if isinstance(part, TfdsShard) or not self.tables else self.tables.unpack(part, scratch)
+        """Returns the parts to read in place of this one. A TFDS shard is read as it is."""
+        if isinstance(part, TfdsShard) or not self.tables:
+            return [part]
+        return self.tables.unpack(part, scratch)
 
     def read(self, part: Any) -> Iterator[Record | Dropped]:
-        return self._read_shard(part.file) if isinstance(part, TfdsShard) or not self.tables else self.tables.read(part)
+        """Returns one result for each of the part's input records."""
+        if isinstance(part, TfdsShard) or not self.tables:
+            return self._read_shard(part.file)
+        return self.tables.read(part)
 
     def has_urls(self) -> bool:
-        """Judged by the start of each file, so C4 is known by its first document."""
-        starts = (itertools.islice(self.read(part), _SAMPLED_FOR_URLS) for part in self.parts())
-        return any(isinstance(result, Record) and result.url for start in starts for result in start)
+        """Returns whether any record near the start of a part has a URL.
+
+        It stops at the first URL, so for C4 it reads one document.
+        """
+        for part in self.parts():
+            sample = itertools.islice(self.read(part), _RECORDS_SAMPLED_FOR_URLS)
+            if any(isinstance(result, Record) and result.url for result in sample):
+                return True
+        return False
 
     def _read_shard(self, file: UPath) -> Iterator[Record | Dropped]:
-        """By the features that the records hold: C4's features.json may leave `url` out."""
+        """Reads a TFDS shard by the features that its records hold, since C4's features.json may leave `url` out."""
         for number, data in read_records(file):
-            if (features := parse_example(data)) is None:
+            features = parse_example(data)
+            if features is None:
                 yield malformed(number, "not a tf.Example")
                 continue
             if number == 1:
-                for name, option in ((self.text_field, "--text-field"), (self.url_field, "--url-field")):
-                    if name and name not in features:
-                        raise missing_field(file, Field(name, option), sorted(features))
+                self._check_fields(file, features)
             try:
-                text, url = (_string(features.get(name)) for name in (self.text_field, self.url_field or "url"))
+                text = _decode_string_feature(features.get(self.text_field))
+                url = _decode_string_feature(features.get(self.url_field or "url"))
             except ValueError:
                 yield malformed(number, "its text or its URL is not one string in UTF-8")
             else:
                 yield record(None, text, url=url.strip())
 
+    def _check_fields(self, file: UPath, features: Mapping[str, object]) -> None:
+        """Raises DataError if the features lack the text field, or a URL field that was asked for by name."""
+        for name, option in ((self.text_field, "--text-field"), (self.url_field, "--url-field")):
+            if name and name not in features:
+                raise missing_field(file, Field(name, option), sorted(features))
 
-def _string(values: Sequence[object] | None) -> str:
-    (value,) = values or [b""]
-    if not isinstance(value, bytes):
-        raise ValueError("not a string")
-    return value.decode()
+
+def _decode_string_feature(values: Sequence[object] | None) -> str:
+    """Returns the feature's one string, or "" if it has no value. Raises ValueError for any other content."""
+    if not values:
+        return ""
+    if len(values) > 1 or not isinstance(values[0], bytes):
+        raise ValueError("not one string")
+    return values[0].decode()
 
 
 def _holds_documents(file: UPath) -> bool:
-    return is_tfrecord(file) or (plain_name(file).endswith(_TABLES) and file.name not in _METADATA)
+    return is_tfrecord(file) or (plain_name(file).endswith(_TABLE_SUFFIXES) and file.name not in _METADATA_FILES)
 
 
 def open_corpus(
-    inputs: Sequence[PathLike], out: UPath, record_folder: UPath, text_field: str, url_field: str | None, encoding: str
-) -> Corpus:
-    description = f"TFDS shards (.tfrecord-...) or files that end in {', '.join(_TABLES)}, plain or with .gz added"
-    files = find_files(
-        inputs, out, lambda file: _holds_documents(file) and not lies_in(file, record_folder), description
-    )
+    inputs: Sequence[PathLike],
+    out: UPath,
+    removals_folder: UPath,
+    text_field: str,
+    url_field: str | None,
+    encoding: str,
+) -> CorpusSource:
+    """Finds the corpus's files among `inputs`, and returns their source. A dataset of users is refused."""
+
+    def is_input(file: UPath) -> bool:
+        return _holds_documents(file) and not is_within(file, removals_folder)
+
+    suffixes = ", ".join(_TABLE_SUFFIXES)
+    description = f"TFDS shards (.tfrecord-...) or files that end in {suffixes}, plain or with .gz added"
+    files = find_files(inputs, out, is_input, description)
     tables = None
     if table_files := [file for file in files if not is_tfrecord(file)]:
         tables = open_table(
             table_files, out, public=True, text_field=text_field, url_field=url_field, encoding=encoding
         )
     options = {"text_field": text_field, "url_field": url_field, "encoding": encoding}
-    earlier = dict(manifests_beside(filter(is_tfrecord, files)))
-    for folder, manifest in earlier.items():
+
+    # Some shards may belong to datasets that usertune wrote. What those must disclose carries over.
+    input_manifests = dict(manifests_beside(filter(is_tfrecord, files)))
+    for folder, manifest in input_manifests.items():
         if not manifest.public:
             raise DataError(f"{folder} holds users' text, not a public corpus. Name it with --against.")
-    not_covered = inherited(earlier.values())
-    return Corpus(tables, text_field, url_field, files=files, options=options, unit=None, not_covered=not_covered)
+    not_covered = inherited(input_manifests.values())
+    return CorpusSource(tables, text_field, url_field, files=files, options=options, unit=None, not_covered=not_covered)

@@ -1,6 +1,7 @@
-"""Data travels between Beam steps in compressed blocks.
+"""Packs lists into compressed blocks, the form in which data travels between Beam steps.
 
-Beam pays a fixed cost for each element, and the local runner holds every shuffle in memory.
+Blocks save time because Beam pays a fixed cost for each element. They are compressed because the local runner holds
+every shuffle in memory.
 """
 
 import pickle
@@ -8,13 +9,16 @@ from typing import Any
 
 import pyarrow as pa
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 4 << 20  # roughly how much text goes into a block, before compression
 
 
-def pack(entries: list[Any]) -> bytes:
-    data = pickle.dumps(entries)
+def pack(items: list[Any]) -> bytes:
+    """Returns a block: the size of the pickled list in 8 bytes, and then that pickle, compressed."""
+    data = pickle.dumps(items)
     return len(data).to_bytes(8, "little") + pa.compress(data, "zstd", asbytes=True)
 
 
 def unpack(block: bytes) -> list[Any]:
-    return pickle.loads(pa.decompress(memoryview(block)[8:], int.from_bytes(block[:8], "little"), "zstd"))
+    """Returns the list that `pack` put into the block."""
+    size = int.from_bytes(block[:8], "little")
+    return pickle.loads(pa.decompress(memoryview(block)[8:], size, "zstd"))

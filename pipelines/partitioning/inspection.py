@@ -1,4 +1,4 @@
-"""`inspect`: checks a dataset and describes it, holding one shard's index at a time."""
+"""`inspect`: checks a dataset and describes it, holding the user table of one shard of each split at a time."""
 
 import heapq
 import itertools
@@ -14,6 +14,8 @@ from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.shard import USER_ROW
 from pipelines.dataset.storage import check_files
 
+_QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+
 
 def inspect(path: PathLike) -> dict[str, Any]:
     """Checks every byte of the dataset against its manifest, and returns its counts."""
@@ -24,50 +26,69 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 
 def describe(folder: UPath, manifest: Manifest) -> dict[str, Any]:
-    splits = {
-        name: {count: sum(getattr(shard, count) for shard in manifest.splits[name]) for count in ("users", "examples")}
-        for name in SPLITS
-    }
-    examples = sum(split["examples"] for split in splits.values())
-    # An example that its publisher put in two splits has one id, and is still two units.
-    sizes = +Counter({1: examples}) if manifest.example_level else _user_sizes(folder, manifest)
+    """Returns the dataset's counts, as `inspect` does, without checking its files."""
+    splits = {name: _count_split(manifest.splits[name]) for name in SPLITS}
+    example_count = sum(split["examples"] for split in splits.values())
+    users_by_size: Counter[int] = Counter()
+    if not manifest.example_level:
+        users_by_size = _count_users_by_size(folder, manifest)
+    elif example_count:
+        # Not counted by hash: an example that its publisher put in two splits has one hash, and is still two privacy
+        # units.
+        users_by_size[1] = example_count
     return {
         "path": str(folder),
         "source": manifest.job.source,
         "public": manifest.public,
-        "level": None if manifest.public else "example" if manifest.example_level else "user",
+        "level": _privacy_level(manifest),
         "unit": manifest.unit,
         "read": manifest.read,
         "kept": manifest.kept,
         "dropped": dict(manifest.dropped),
-        "malformed": [row.model_dump() for row in manifest.malformed],
+        "malformed": [bad_record.model_dump() for bad_record in manifest.malformed],
         "capped": dict(manifest.capped),
-        "examples": examples,
-        "users": sizes.total(),
+        "examples": example_count,
+        "users": users_by_size.total(),
         "splits": splits,
-        "examples_per_user": _spread(sizes),
+        "examples_per_user": _summarise_user_sizes(users_by_size),
         "not_covered": list(manifest.not_covered),
         "fingerprint": manifest.fingerprint,
     }
 
 
-def _user_sizes(folder: UPath, manifest: Manifest) -> Counter[int]:
-    """How many users have each number of examples. A user who is in several splits counts once."""
-    by_hash = heapq.merge(*(_users(folder, manifest.splits[name]) for name in SPLITS))
-    return Counter(sum(count for _, count in rows) for _, rows in itertools.groupby(by_hash, key=lambda row: row[0]))
+def _count_split(shards: Sequence[Shard]) -> dict[str, int]:
+    return {"users": sum(shard.users for shard in shards), "examples": sum(shard.examples for shard in shards)}
 
 
-def _users(folder: UPath, shards: Sequence[Shard]) -> Iterator[tuple[bytes, int]]:
+def _privacy_level(manifest: Manifest) -> str | None:
+    """Returns what a guarantee on this data protects: "user", "example", or None for a public corpus."""
+    if manifest.public:
+        return None
+    return "example" if manifest.example_level else "user"
+
+
+def _count_users_by_size(folder: UPath, manifest: Manifest) -> Counter[int]:
+    """Returns number of examples -> how many users have that many. A user who is in several splits counts once."""
+    # Each split is in order of hash, so merging them brings the rows of one user together.
+    rows = heapq.merge(*(_read_user_rows(folder, manifest.splits[name]) for name in SPLITS))
+    rows_by_user = itertools.groupby(rows, key=lambda row: row[0])
+    return Counter(sum(examples for _, examples in user_rows) for _, user_rows in rows_by_user)
+
+
+def _read_user_rows(folder: UPath, shards: Sequence[Shard]) -> Iterator[tuple[bytes, int]]:
+    """Yields each user's hash and number of examples, from the shards' indexes."""
     for shard in shards:
         if shard.users:
-            table = folder.fs.cat_file((folder / shard.index.name).path, start=0, end=shard.users * USER_ROW.itemsize)
-            yield from np.frombuffer(table, USER_ROW).tolist()
+            index_path = (folder / shard.index.name).path
+            user_table = folder.fs.cat_file(index_path, start=0, end=shard.users * USER_ROW.itemsize)
+            yield from np.frombuffer(user_table, USER_ROW).tolist()
 
 
-def _spread(sizes: Counter[int]) -> dict[str, float] | None:
-    if not sizes:
+def _summarise_user_sizes(users_by_size: Counter[int]) -> dict[str, float] | None:
+    """Returns the quantiles and the mean of the number of examples per user, or None if there are no users."""
+    if not users_by_size:
         return None
-    shares = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-    counts, users = np.array(sorted(sizes.items())).T
-    values = np.quantile(counts, list(shares.values()), method="inverted_cdf", weights=users).tolist()
-    return dict(zip(shares, values, strict=True)) | {"mean": round(float(np.average(counts, weights=users)), 2)}
+    sizes, user_counts = np.array(sorted(users_by_size.items())).T
+    quantiles = np.quantile(sizes, list(_QUANTILES.values()), method="inverted_cdf", weights=user_counts).tolist()
+    mean = float(np.average(sizes, weights=user_counts))
+    return dict(zip(_QUANTILES, quantiles, strict=True)) | {"mean": round(mean, 2)}

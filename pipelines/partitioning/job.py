@@ -1,4 +1,4 @@
-"""Runs a Beam job that ends in a dataset: guards the folder, writes the shards, and publishes the manifest."""
+"""Runs a Beam job that ends in a dataset: checks the output folder, writes the shards, and publishes the manifest."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
-from pipelines.dataset.example import FEATURES_FILE, features_json
+from pipelines.dataset.example import FEATURES_FILE, encode_schema
 from pipelines.dataset.manifest import SPLITS, InputFile, Job, Manifest, Shard
-from pipelines.dataset.shard import store
+from pipelines.dataset.shard import store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.partitioning.inspection import describe
 from pipelines.partitioning.output import check_output, publish, work_folder
@@ -21,19 +21,27 @@ from pipelines.records.settings import Settings
 if TYPE_CHECKING:
     import apache_beam as beam
 
-_LONG_JOB_BYTES = 100 << 20
-_COMPRESSED = (".gz", ".7z", ".lzma", ".bz2", ".parquet")
+_LONG_JOB_BYTES = 100 << 20  # a job with more input than this logs how much it is about to read
+_COMPRESSED_SUFFIXES = (".gz", ".7z", ".lzma", ".bz2", ".parquet")
+_ASSUMED_COMPRESSION_RATIO = 3
+# What the rows lacked, by the reason that they were dropped for.
+_MISSING_BY_REASON = {NO_DATE: "a date (see --date-field)", NO_LABEL: "a label", NO_REFERENCE: "a reference"}
 _log = logging.getLogger("usertune.prepare")
 
 
 def list_inputs(files: Iterable[UPath]) -> tuple[InputFile, ...]:
+    """Returns each file's path and size, as the manifest stores them."""
     with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
         return tuple(pool.map(lambda file: InputFile(path=str(file), size=file.stat().st_size), files))
 
 
-def unpacked_size(inputs: Iterable[InputFile]) -> int:
-    """A rough guess, for sharing out the work."""
-    return sum(file.size * (3 if file.path.lower().endswith(_COMPRESSED) else 1) for file in inputs)
+def estimate_unpacked_size(inputs: Iterable[InputFile]) -> int:
+    """Returns a rough guess at the inputs' bytes after decompression. It only decides how the work is shared out."""
+    total = 0
+    for file in inputs:
+        is_compressed = file.path.lower().endswith(_COMPRESSED_SUFFIXES)
+        total += file.size * _ASSUMED_COMPRESSION_RATIO if is_compressed else file.size
+    return total
 
 
 def run_job(
@@ -42,55 +50,66 @@ def run_job(
     settings: Settings,
     build: Callable[["beam.Pipeline", UPath], "beam.PCollection"],
     *,
-    unit: str | None,
+    privacy_unit: str | None,
     not_covered: tuple[str, ...] = (),
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
     also_reads: Sequence[UPath] = (),
-    effort: int = 1,
+    relative_cost: int = 1,
     when_done: Callable[[Tally], None] = lambda tally: None,
 ) -> dict[str, Any]:
-    """`build(pipeline, work_folder)` gives what `partition.WriteShards` takes. Returns what `inspect` does.
+    """Runs the job, publishes its dataset in `out`, and returns the same description as `inspect`.
 
-    It may add a `Tally(error=...)` to fail the job with a message. `also_reads` names what the workers
-    read besides the job's inputs, and `effort` is the work on a byte, counting a plain table's as 1.
+    `build(pipeline, work_folder)` returns the blocks and tallies that `partition.WriteShards` takes. It may include a
+    `Tally(error=...)` to fail the job with that message. `privacy_unit` is None for a public corpus. `also_reads` names
+    what the workers read besides the job's inputs. `relative_cost` is the work per byte of input, where a plain table
+    counts as 1. `when_done` is called with the job's tally once the dataset is published.
     """
-    job = Job.model_validate_json(job.model_dump_json())  # as a manifest will give it back
+    # After a round trip through JSON, the job compares equal to the same job read from a manifest.
+    job = Job.model_validate_json(job.model_dump_json())
     check_output(out, job, overwrite)
-    if (size := sum(file.size for file in job.inputs)) > _LONG_JOB_BYTES:
-        _log.info("Reading %s MB of input", f"{size / 1e6:,.0f}")
+    input_bytes = sum(file.size for file in job.inputs)
+    if input_bytes > _LONG_JOB_BYTES:
+        _log.info("Reading %s MB of input", f"{input_bytes / 1e6:,.0f}")
 
-    # Beam takes seconds to import, and a mistake found before this should not wait for it.
+    # Beam takes seconds to import, so the checks above come first.
     from pipelines.partitioning import partition
     from pipelines.runners import runner
 
-    read = [*(UPath(file.path) for file in job.inputs), *also_reads]
-    pipeline = runner.make_pipeline(beam_options, out, read, effort * unpacked_size(job.inputs))
+    paths_read = [*(UPath(file.path) for file in job.inputs), *also_reads]
+    pipeline = runner.make_pipeline(beam_options, out, paths_read, relative_cost * estimate_unpacked_size(job.inputs))
+    public = privacy_unit is None
     with work_folder(out) as work:
-        runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, unit is None))
+        runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, public))
         work.fs.invalidate_cache()
         tally = Tally.model_validate_json((work / TALLY_FILE).read_bytes())
-        if failure := tally.failure(settings.max_bad_share):
-            raise DataError(failure)
-        manifest = _manifest(job, tally, work, unit, not_covered)
+        if message := tally.failure_message(settings.max_bad_share):
+            raise DataError(message)
+        manifest = _make_manifest(job, tally, work, privacy_unit, not_covered)
         publish(out, work, manifest, overwrite)
     when_done(tally)
     return describe(out, manifest)
 
 
-def _manifest(job: Job, tally: Tally, work: UPath, unit: str | None, not_covered: tuple[str, ...]) -> Manifest:
+def _make_manifest(
+    job: Job, tally: Tally, work: UPath, privacy_unit: str | None, not_covered: tuple[str, ...]
+) -> Manifest:
+    """Checks the job's counts, writes features.json into `work`, and returns the manifest."""
     dropped = dict(sorted(tally.dropped.items()))
     if tally.read != tally.kept + sum(dropped.values()):
         raise RuntimeError(f"The runner lost or repeated records: read {tally.read}, kept {tally.kept}, {dropped}")
     if not tally.kept:
-        raise _nothing_kept(job, dropped, unit)
-    splits = {split: _in_order(tally.shards.get(split, [])) for split in SPLITS}
-    examples = sum(shard.examples for shards in splits.values() for shard in shards)
-    in_every_example = [name for name, count in tally.features.items() if count == examples]
+        raise _nothing_kept_error(job, dropped, privacy_unit)
+    splits = {}
+    example_count = 0
+    for split in SPLITS:
+        splits[split] = _sort_shards(tally.shards.get(split, []))
+        example_count += sum(shard.examples for shard in splits[split])
+    in_every_example = [name for name, count in tally.features.items() if count == example_count]
     return Manifest(
-        unit=unit,
+        unit=privacy_unit,
         not_covered=(*not_covered, *sorted(tally.not_covered)),
-        features=store(work / FEATURES_FILE, [features_json(in_every_example)]),
+        features=store_file(work / FEATURES_FILE, [encode_schema(in_every_example)]),
         splits=splits,
         read=tally.read,
         kept=tally.kept,
@@ -101,19 +120,26 @@ def _manifest(job: Job, tally: Tally, work: UPath, unit: str | None, not_covered
     )
 
 
-def _in_order(shards: list[Shard]) -> tuple[Shard, ...]:
+def _sort_shards(shards: list[Shard]) -> tuple[Shard, ...]:
+    """Returns a split's shards in order of their numbers, or no shards if the split has no examples."""
     if not any(shard.examples for shard in shards):
         return ()
+    # By length first, since a shard's number may outgrow its five digits.
     return tuple(sorted(shards, key=lambda shard: (len(shard.index.name), shard.index.name)))
 
 
-def _nothing_kept(job: Job, dropped: dict[str, int], unit: str | None) -> DataError:
-    where = (job.inputs[0].path if job.inputs else "the input") + (" and the other inputs" if job.inputs[1:] else "")
+def _nothing_kept_error(job: Job, dropped: dict[str, int], privacy_unit: str | None) -> DataError:
+    """Returns the error for a job that kept no record. It says what was dropped, and what a row needs."""
+    where = job.inputs[0].path if job.inputs else "the input"
+    if len(job.inputs) > 1:
+        where += " and the other inputs"
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-    missed = {NO_DATE: "a date (see --date-field)", NO_LABEL: "a label", NO_REFERENCE: "a reference"}
-    needs = ["text", *(["an owner"] if unit not in (None, EXAMPLE_UNIT) else [])]
-    needs += [need for reason, need in missed.items() if reason in dropped]
+    outcome = f"dropped {reasons}" if reasons else "there are no records"
+    needs = ["text"]
+    if privacy_unit not in (None, EXAMPLE_UNIT):
+        needs.append("an owner")
+    needs += [missing for reason, missing in _MISSING_BY_REASON.items() if reason in dropped]
     return DataError(
-        f"No usable rows in {where}: {f'dropped {reasons}' if reasons else 'there are no records'}. "
+        f"No usable rows in {where}: {outcome}. "
         f"Check that this is the right input, and that its rows have {' and '.join(needs)}."
     )

@@ -1,4 +1,7 @@
-"""Guards the output folder. A job works in a hidden subfolder, and the manifest arrives last."""
+"""Protects the output folder, and moves a finished dataset into it.
+
+A job writes into a hidden subfolder, so a failure leaves earlier output untouched. The manifest is moved in last.
+"""
 
 import contextlib
 import itertools
@@ -15,17 +18,29 @@ from pipelines.dataset.manifest import MANIFEST_FILE, Job, Manifest, read_manife
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
 _WORK_PREFIX = ".unfinished-"
-_OUR_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # file browsers leave these behind
 
 
-def _names(out: UPath) -> list[str]:
+def _list_names(out: UPath) -> list[str]:
+    """Returns the sorted names in the folder, which need not exist, except for those of _IGNORED_FILES."""
     out.fs.invalidate_cache()
-    names = (child.name for child in out.iterdir()) if out.exists() else ()
-    return sorted(name for name in names if name not in _DESKTOP_LITTER)
+    if not out.exists():
+        return []
+    return sorted(child.name for child in out.iterdir() if child.name not in _IGNORED_FILES)
 
 
-def _differs(out: UPath) -> DataError:
+def _foreign_names(names: list[str]) -> list[str]:
+    """Returns those of a folder's names that no job of ours wrote."""
+    foreign = [name for name in names if not _DATASET_FILE.fullmatch(name) and not name.startswith(_WORK_PREFIX)]
+    if foreign:
+        return foreign
+    # Other tools use some of the same file names, but write no index and no work folder.
+    written_by_us = any(".index-" in name or name.startswith(_WORK_PREFIX) for name in names)
+    return [] if written_by_us else names
+
+
+def _other_dataset_error(out: UPath) -> DataError:
     return DataError(
         f"{out} already holds a dataset made from other inputs or settings. "
         "Choose another --out, or pass --overwrite to replace it."
@@ -33,15 +48,15 @@ def _differs(out: UPath) -> DataError:
 
 
 def check_output(out: UPath, job: Job, overwrite: bool) -> Manifest | None:
-    """Refuses a folder that the job may not write to. Returns the manifest of a dataset already there."""
+    """Raises DataError if the job may not write to `out`.
+
+    Returns the manifest of the dataset that the same job wrote there earlier, or None if there is none or `overwrite`
+    is set. A folder that holds other files is refused even with `overwrite`.
+    """
     if out.exists() and not out.is_dir():
         raise DataError(f"{out} is a file. Choose a new or empty folder for --out.")
-    names = _names(out)
-    foreign = [name for name in names if not _OUR_FILE.fullmatch(name) and not name.startswith(_WORK_PREFIX)]
-    # Other tools use some of the same file names, but write no index and no work folder.
-    if names and not any(".index-" in name or name.startswith(_WORK_PREFIX) for name in names):
-        foreign = foreign or names
-    if foreign:
+    names = _list_names(out)
+    if foreign := _foreign_names(names):
         raise DataError(f"{out} holds something else ({quoted(foreign[0])}). Choose a new or empty folder for --out.")
     if overwrite or MANIFEST_FILE not in names:
         return None
@@ -53,14 +68,17 @@ def check_output(out: UPath, job: Job, overwrite: bool) -> Manifest | None:
             "Choose another --out, or pass --overwrite to replace it."
         ) from None
     if earlier.job != job:
-        raise _differs(out)
+        raise _other_dataset_error(out)
     return earlier
 
 
 @contextlib.contextmanager
 def work_folder(out: UPath) -> Iterator[UPath]:
-    """A folder of this job's own. It goes when the job ends, as does `out` if it was made in vain."""
-    existed = out.exists()
+    """Creates a hidden folder in `out` for this job alone, and removes it on exit.
+
+    `out` is removed too, if this call created it and it is still empty.
+    """
+    out_existed = out.exists()
     work = out / f"{_WORK_PREFIX}{uuid.uuid4().hex}"
     try:
         work.mkdir(parents=True)
@@ -70,7 +88,7 @@ def work_folder(out: UPath) -> Iterator[UPath]:
         yield work
     finally:
         _remove(work)
-        if not existed and out.exists() and not any(out.iterdir()):
+        if not out_existed and out.exists() and not any(out.iterdir()):
             _remove(out)
 
 
@@ -80,30 +98,49 @@ def _remove(path: UPath) -> None:
 
 
 def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> None:
-    """Moves the finished files from `work` into `out`, unless the same dataset is there already."""
+    """Moves the finished files from `work` into `out`, unless the same dataset is there already and intact.
+
+    Either way, it removes the work folders that other jobs left in `out`.
+    """
     earlier = check_output(out, manifest.job, overwrite)  # again, since the job may have taken hours
     if earlier and earlier.fingerprint != manifest.fingerprint:
-        raise _differs(out)
-    current = earlier == manifest and _is_intact(out, manifest)
+        raise _other_dataset_error(out)
+    up_to_date = earlier == manifest and _is_intact(out, manifest)
     write_manifest(work, manifest)
-    # The manifest goes first and comes back last, so no mix of old and new looks finished. An index
-    # goes last and comes back first, so any such mix is still recognised as ours.
-    stale = [name for name in _names(out) if name != work.name and (name.startswith(_WORK_PREFIX) or not current)]
-    _in_ranks(out, sorted(stale, key=_arrival, reverse=True), lambda name: _remove(out / name))
-    if not current:
-        fresh = sorted([*(file.name for file in manifest.files), MANIFEST_FILE], key=_arrival)
-        _in_ranks(out, fresh, lambda name: out.fs.mv((work / name).path, (out / name).path))
+
+    stale_names = [name for name in _list_names(out) if name != work.name]
+    if up_to_date:
+        stale_names = [name for name in stale_names if name.startswith(_WORK_PREFIX)]
+    stale_names.sort(key=_publishing_stage, reverse=True)
+    _apply_in_stages(out, stale_names, lambda name: _remove(out / name))
+    if not up_to_date:
+        new_names = sorted([*(file.name for file in manifest.files), MANIFEST_FILE], key=_publishing_stage)
+        _apply_in_stages(out, new_names, lambda name: out.fs.mv((work / name).path, (out / name).path))
 
 
-def _in_ranks(out: UPath, names: list[str], action: Callable[[str], object]) -> None:
-    """Finishes each rank of `_arrival` before the next. A large corpus in a bucket has tens of thousands of files."""
-    for _, rank in itertools.groupby(names, _arrival):
-        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            list((map if is_local(out) else pool.map)(action, rank))
+def _publishing_stage(name: str) -> int:
+    """Returns when a file is moved in: indexes first and the manifest last. Old files are removed in reverse.
+
+    If the job is stopped midway, the folder then has no manifest, so it does not look finished. If it has any of the
+    dataset's files it has an index, so `check_output` still recognises it as ours.
+    """
+    if name == MANIFEST_FILE:
+        return 2
+    return 0 if ".index-" in name else 1
 
 
-def _arrival(name: str) -> tuple[bool, bool]:
-    return name == MANIFEST_FILE, ".index-" not in name
+def _apply_in_stages(out: UPath, names: list[str], action: Callable[[str], object]) -> None:
+    """Calls `action` on each name, finishing one `_publishing_stage` before it starts the next.
+
+    In a remote store the calls of one stage run concurrently, since a large corpus has tens of thousands of files.
+    """
+    for _, names_in_stage in itertools.groupby(names, _publishing_stage):
+        if is_local(out):
+            for name in names_in_stage:
+                action(name)
+        else:
+            with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+                list(pool.map(action, names_in_stage))
 
 
 def _is_intact(out: UPath, manifest: Manifest) -> bool:

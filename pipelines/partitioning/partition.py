@@ -1,4 +1,4 @@
-"""The Beam transforms that group examples by user and write the shards, with one shuffle."""
+"""The Beam transform that groups examples by user and writes the shards, with one shuffle."""
 
 import errno
 from collections import defaultdict
@@ -8,104 +8,90 @@ from typing import Any
 import apache_beam as beam
 from upath import UPath
 
-from pipelines.dataset.example import encode_feature, names_after_text, wrap_features
-from pipelines.dataset.shard import Group, write_shard
+from pipelines.dataset.example import encode_feature, feature_names_after_text, wrap_features
+from pipelines.dataset.shard import UserExamples, write_shard
 from pipelines.partitioning.blocks import pack, unpack
-from pipelines.partitioning.layout import divide, shard_counts, shard_of, splits_in
-from pipelines.partitioning.packing import packed
-from pipelines.partitioning.selection import Item, Selection
-from pipelines.partitioning.tally import TALLY_FILE, Tally, add_up
+from pipelines.partitioning.layout import assign_splits, choose_shard, count_shards, splits_in_lane
+from pipelines.partitioning.selection import EncodedRecord, RecordSelector
+from pipelines.partitioning.tally import TALLY_FILE, Tally, add_tallies
 from pipelines.records.settings import Settings
 
+# A full or read-only disk fails the job with a message. Other write errors are raised, so that the runner retries.
 _NOT_WORTH_RETRYING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES}
-_BATCH = 2000
 
-ShardKey = tuple[str, int, int]  # a lane, a shard's number and the lane's count of shards
-
-
-class Pack(beam.PTransform):
-    """Turns `Record` and `Dropped` elements, one for each input record, into what `WriteShards` takes."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self._settings = settings
-
-    def expand(self, results: beam.PCollection) -> beam.PCollection:
-        return results | beam.BatchElements(_BATCH, _BATCH) | beam.FlatMap(packed, self._settings)
+ShardKey = tuple[str, int, int]  # a lane (see `layout`), a shard's number and the lane's count of shards
 
 
 class WriteShards(beam.PTransform):
-    """Takes the blocks and tallies of `packing.packed`. Writes the shards into `folder`, and last the job's tally."""
+    """Writes the shards into `folder`, and last the job's tally. It takes the output of `packing.pack_records`."""
 
     def __init__(self, settings: Settings, folder: UPath, public: bool) -> None:
         super().__init__()
-        self._settings, self._folder, self._public = settings, str(folder), public
+        self._settings = settings
+        self._folder = str(folder)
+        self._public = public
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        settings, folder = self._settings, self._folder
-        read = elements | "Set tallies apart" >> beam.Map(tag_tally).with_outputs("tally", main="blocks")
-        total = read.tally | "Add up reading" >> beam.CombineGlobally(add_up)
-        plan = total | "Plan shards" >> beam.Map(_plan, settings)
-        routed = read.blocks | "Route" >> beam.FlatMap(_route, beam.pvalue.AsSingleton(plan))
-        seeds = plan | "List shards" >> beam.FlatMap(_seed_every_shard)
-        written = (
-            (routed, seeds)
+        """Counts the shards from the tallies, sends each record to its user's shard, and writes each shard."""
+        tagged = elements | "Set tallies apart" >> beam.Map(tag_tally).with_outputs("tally", main="blocks")
+        reading_tally = tagged.tally | "Add up reading" >> beam.CombineGlobally(add_tallies)
+        shard_counts = reading_tally | "Plan shards" >> beam.Map(_count_shards_unless_failed, self._settings)
+        routed_blocks = tagged.blocks | "Route" >> beam.FlatMap(_route_to_shards, beam.pvalue.AsSingleton(shard_counts))
+        empty_blocks = shard_counts | "List shards" >> beam.FlatMap(_send_empty_blocks)
+        writing_tallies = (
+            (routed_blocks, empty_blocks)
             | "Join seeds" >> beam.Flatten()
             | "Group by shard" >> beam.GroupByKey()
-            | "Write shards" >> beam.Map(_write, settings, folder, self._public)
+            | "Write shards" >> beam.Map(_select_and_write, self._settings, self._folder, self._public)
         )
         return (
-            (total, written)
+            (reading_tally, writing_tallies)
             | "Join tallies" >> beam.Flatten()
-            | "Add up" >> beam.CombineGlobally(add_up)
-            | "Write tally" >> beam.Map(_write_tally, folder)
+            | "Add up" >> beam.CombineGlobally(add_tallies)
+            | "Write tally" >> beam.Map(_write_tally, self._folder)
         )
 
 
 def tag_tally(element: Any) -> Any:
+    """Sends a `Tally` to the output "tally", and any other element to the main output."""
     return beam.pvalue.TaggedOutput("tally", element) if isinstance(element, Tally) else element
 
 
-def _plan(total: Tally, settings: Settings) -> dict[str, int]:
-    return {} if total.failure(settings.max_bad_share) else shard_counts(total.lane_bytes, settings)
+def _count_shards_unless_failed(reading_tally: Tally, settings: Settings) -> dict[str, int]:
+    """Returns lane -> its number of shards. It is empty if reading failed, and then no shard is written."""
+    if reading_tally.failure_message(settings.max_bad_share):
+        return {}
+    return count_shards(reading_tally.lane_bytes, settings)
 
 
-def _route(block: bytes, counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
-    by_shard = defaultdict(list)
-    for entry in unpack(block) if counts else ():
-        lane, user, _ = entry
-        by_shard[lane, shard_of(user, counts[lane]), counts[lane]].append(entry)
-    for key, entries in by_shard.items():
-        yield key, pack(entries)
+def _route_to_shards(block: bytes, shard_counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
+    """Divides a block into one block for each shard that its users belong to."""
+    if not shard_counts:
+        return
+    entries_by_shard = defaultdict(list)
+    for entry in unpack(block):
+        lane, user_hash, _ = entry
+        shard_count = shard_counts[lane]
+        entries_by_shard[lane, choose_shard(user_hash, shard_count), shard_count].append(entry)
+    for shard_key, entries in entries_by_shard.items():
+        yield shard_key, pack(entries)
 
 
-def _seed_every_shard(counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
-    """A shard that gets no user is still written, so the numbering has no gaps."""
-    for lane, count in counts.items():
-        for number in range(count):
-            yield (lane, number, count), pack([])
+def _send_empty_blocks(shard_counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
+    """Yields an empty block for every shard, so that one without users is written and the numbering has no gaps."""
+    for lane, shard_count in shard_counts.items():
+        for shard_number in range(shard_count):
+            yield (lane, shard_number, shard_count), pack([])
 
 
-def _write(shard: tuple[ShardKey, Iterable[bytes]], settings: Settings, folder: str, public: bool) -> Tally:
-    (lane, number, count), blocks = shard
-    users: dict[bytes, Selection] = defaultdict(
-        lambda: Selection(settings.max_examples_per_user, settings.max_bytes_per_user)
-    )
-    for block in blocks:
-        for _, user, item in unpack(block):
-            users[user].add(item)
+def _select_and_write(shard: tuple[ShardKey, Iterable[bytes]], settings: Settings, folder: str, public: bool) -> Tally:
+    """Writes this shard of each of the lane's splits, and returns the tally of what was kept and dropped."""
+    (lane, shard_number, shard_count), blocks = shard
     tally = Tally()
-    groups: dict[str, list[Group]] = {split: [] for split in splits_in(lane)}
-    for user in sorted(users):
-        examples, dates = _examples(users.pop(user).finish(tally.dropped, tally.capped), tally)
-        by_split = defaultdict(list)
-        for example, split in zip(examples, divide(lane, user, dates, settings) if dates else (), strict=True):
-            by_split[split].append(example)
-        for split, members in by_split.items():
-            groups[split].append((user, members))
+    users_by_split = _select_and_split(lane, blocks, settings, tally)
     try:
-        for split, in_split in groups.items():
-            tally.shards[split] = [write_shard(UPath(folder), split, number, count, in_split, public=public)]
+        for split, users in users_by_split.items():
+            tally.shards[split] = [write_shard(UPath(folder), split, shard_number, shard_count, users, public=public)]
     except OSError as error:
         if error.errno not in _NOT_WORTH_RETRYING:
             raise
@@ -113,23 +99,53 @@ def _write(shard: tuple[ShardKey, Iterable[bytes]], settings: Settings, folder: 
     return tally
 
 
-def _examples(items: list[Item], tally: Tally) -> tuple[list[bytes], list[str]]:
-    """The serialized examples of these records, and the date of each. Counts them in `tally`."""
-    examples, dates, features, kept = [], [], tally.features, 0
-    for texts, date, url, rows in items:
-        kept += rows
-        extras = b""
-        for name, value in (("date", date), ("url", url)) if date or url else ():
-            if value:
-                extras += encode_feature(name, value)
-                features[name] += len(texts)
-        for name in names_after_text(texts[0]):
-            features[name] += len(texts)
-        for text in texts:
-            examples.append(wrap_features(text + extras))
+def _select_and_split(
+    lane: str, blocks: Iterable[bytes], settings: Settings, tally: Tally
+) -> dict[str, list[UserExamples]]:
+    """Returns split -> its users in order of hash, each deduplicated and capped. Counts the records in `tally`."""
+    selectors: dict[bytes, RecordSelector] = defaultdict(
+        lambda: RecordSelector(settings.max_examples_per_user, settings.max_bytes_per_user)
+    )
+    for block in blocks:
+        for _, user_hash, record in unpack(block):
+            selectors[user_hash].add(record)
+
+    users_by_split: dict[str, list[UserExamples]] = {split: [] for split in splits_in_lane(lane)}
+    for user_hash in sorted(selectors):
+        records = selectors.pop(user_hash).finish(tally.dropped, tally.capped)
+        examples, dates = _serialize_examples(records, tally)
+        if not examples:  # not even one fitted the caps
+            continue
+        examples_by_split = defaultdict(list)
+        for example, split in zip(examples, assign_splits(lane, user_hash, dates, settings), strict=True):
+            examples_by_split[split].append(example)
+        for split, examples_in_split in examples_by_split.items():
+            users_by_split[split].append((user_hash, examples_in_split))
+    return users_by_split
+
+
+def _serialize_examples(records: list[EncodedRecord], tally: Tally) -> tuple[list[bytes], list[str]]:
+    """Returns the records' serialized examples and the date of each. Counts the rows and the features in `tally`."""
+    serialized = []
+    dates = []
+    feature_counts = tally.features
+    rows_kept = 0
+    for examples, date, url, rows in records:
+        rows_kept += rows
+        date_and_url = b""
+        if date:
+            date_and_url += encode_feature("date", date)
+            feature_counts["date"] += len(examples)
+        if url:
+            date_and_url += encode_feature("url", url)
+            feature_counts["url"] += len(examples)
+        for name in feature_names_after_text(examples[0]):
+            feature_counts[name] += len(examples)
+        for example in examples:
+            serialized.append(wrap_features(example + date_and_url))
             dates.append(date)
-    tally.kept += kept
-    return examples, dates
+    tally.kept += rows_kept
+    return serialized, dates
 
 
 def _write_tally(tally: Tally, folder: str) -> None:

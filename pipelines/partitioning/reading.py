@@ -8,60 +8,70 @@ import apache_beam as beam
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.partitioning.job import list_inputs, unpacked_size
-from pipelines.partitioning.joining import Join, bucket_count, bucketed
-from pipelines.partitioning.packing import packed
+from pipelines.partitioning.job import estimate_unpacked_size, list_inputs
+from pipelines.partitioning.joining import JoinFragments, count_buckets, pack_fragments
+from pipelines.partitioning.packing import pack_records
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Dropped, JoinedSource, Record, Source
 from pipelines.records.settings import Settings
 
-_SCRATCH = "scratch"
+_SCRATCH_FOLDER = "scratch"
 
-PartKey = tuple[int, int]  # a part's number, and its piece's
+PartKey = tuple[int, int]  # a part's number, and the number of one of the smaller parts that it unpacks into
 
 
 class ReadSource(beam.PTransform):
-    """Gives what `partition.WriteShards` takes."""
+    """Reads a source into the blocks and tallies that `partition.WriteShards` takes."""
 
-    def __init__(self, source: Source, settings: Settings, excluded: frozenset[bytes], work: UPath) -> None:
+    def __init__(self, source: Source, settings: Settings, excluded_users: frozenset[bytes], work: UPath) -> None:
         super().__init__()
-        self._source, self._settings, self._excluded, self._scratch = source, settings, excluded, work / _SCRATCH
+        self._source = source
+        self._settings = settings
+        self._excluded_users = excluded_users
+        self._scratch = work / _SCRATCH_FOLDER
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
-        source, settings, excluded = self._source, self._settings, self._excluded
+        """Unpacks the parts and reads them. If the source yields fragments, it also joins them into records."""
+        source = self._source
         parts = (
             pipeline
             | "List parts" >> beam.Create(list(enumerate(source.parts()))).with_output_types(tuple[int, Any])
-            | "Unpack" >> beam.FlatMap(_unpack, source, self._scratch)
-            # Grouping spreads the pieces, and holds every read back until all is unpacked.
+            | "Unpack" >> beam.FlatMap(_unpack_part, source, self._scratch)
+            # Grouping spreads the parts over the workers, and makes every read wait until all parts are unpacked.
             | "Spread" >> beam.GroupByKey()
             | "Take parts" >> beam.FlatMapTuple(lambda _, parts: parts).with_output_types(Any)
         )
         if isinstance(source, JoinedSource):
-            buckets = bucket_count(unpacked_size(list_inputs(source.files)))
-            fragments = parts | "Read" >> beam.FlatMap(_read, source, functools.partial(bucketed, buckets=buckets))
-            return fragments | Join(source, settings, excluded)
-        pack = functools.partial(packed, settings=settings, excluded=excluded)
-        return parts | "Read" >> beam.FlatMap(_read, source, pack)
+            bucket_count = count_buckets(estimate_unpacked_size(list_inputs(source.files)))
+            pack_by_bucket = functools.partial(pack_fragments, bucket_count=bucket_count)
+            fragments = parts | "Read" >> beam.FlatMap(_read_part, source, pack_by_bucket)
+            return fragments | "Join" >> JoinFragments(source, self._settings, self._excluded_users)
+        pack = functools.partial(pack_records, settings=self._settings, excluded_users=self._excluded_users)
+        return parts | "Read" >> beam.FlatMap(_read_part, source, pack)
 
 
-def _unpack(numbered: tuple[int, Any], source: Source, scratch: UPath) -> Iterator[tuple[PartKey, Any]]:
-    number, part = numbered
+def _unpack_part(numbered_part: tuple[int, Any], source: Source, scratch: UPath) -> Iterator[tuple[PartKey, Any]]:
+    """Yields the parts to read in place of this one, each under its own key. On bad input it yields an error tally."""
+    part_number, part = numbered_part
     try:
-        pieces = list(source.unpack(part, scratch))
+        subparts = list(source.unpack(part, scratch))
     except DataError as error:
-        pieces = [Tally(error=str(error))]
-    for place, piece in enumerate(pieces):
-        yield (number, place), piece
+        subparts = [Tally(error=str(error))]
+    for subpart_number, subpart in enumerate(subparts):
+        yield (part_number, subpart_number), subpart
 
 
-def _read(part: Any, source: Source, pack: Callable[..., Iterator[Any]]) -> Iterator[Any]:
-    def results() -> Iterator[Record | Dropped]:
+def _read_part(part: Any, source: Source, pack: Callable[..., Iterator[Any]]) -> Iterator[Any]:
+    """Reads one part, and yields the blocks and the tally that `pack` makes of it."""
+
+    # A generator, so that even a DataError from the call to `read` is raised inside `pack`, which reports it.
+    def read_lazily() -> Iterator[Record | Dropped]:
         yield from source.read(part)
 
-    if isinstance(part, Tally):
+    if isinstance(part, Tally):  # unpacking failed
         yield part
-    else:
-        if sentences := getattr(part, "not_covered", ()):
-            yield Tally(not_covered=set(sentences))
-        yield from pack(results(), file=str(getattr(part, "file", part)))
+        return
+    if sentences := getattr(part, "not_covered", ()):
+        yield Tally(not_covered=set(sentences))
+    file = getattr(part, "file", part)
+    yield from pack(read_lazily(), file=str(file))

@@ -1,88 +1,122 @@
-"""Chooses what to keep of one user's records, from that user's data alone."""
+"""Removes one user's duplicate records and applies the caps per user, from that user's data alone."""
 
 import hashlib
 from collections import Counter
+from typing import Final
 
 from pipelines.records.record import DUPLICATE, OVER_USER_CAP
 
-# A record in transit: each example's encoded text and structure, its date and URL (or ""), and the
-# input records that it stands for. A plain tuple, since millions are pickled.
-Item = tuple[tuple[bytes, ...], str, str, int]
+# A record on its way through the job, as (examples, date, url, rows). It is a plain tuple, since millions are pickled.
+#   examples: for each of its examples, the encoded features other than the date and the URL
+#   date, url: "" if it has none
+#   rows: how many input rows it stands for
+EncodedRecord = tuple[tuple[bytes, ...], str, str, int]
+_EXAMPLES: Final = 0
+_ROWS: Final = 3
 
 
-def _preference(item: Item) -> tuple[bool, str, bool, str, int]:
-    """Of several copies the earliest is kept, so a text written before a split's date is not tested on."""
-    _, date, url, rows = item
+def _rank_copy(record: EncodedRecord) -> tuple[bool, str, bool, str, int]:
+    """Returns the sort key that puts first the copy to keep, among records with the same examples.
+
+    That is the earliest dated one, so that a text written before a split's date is not tested on.
+    """
+    _, date, url, rows = record
     return not date, date, not url, url, rows
 
 
-class Selection:
-    """Keeps the distinct records of lowest hash that fit the caps, in any order of arrival.
+class RecordSelector:
+    """Keeps those of one user's distinct records that have the lowest hashes and together fit the caps.
 
-    The first record that does not fit keeps those of its leading examples that do, and the rest go.
-    It holds at most twice the caps and one record. So it cannot remember what it let go, and a copy
-    of such a record counts as over the cap, not as a duplicate.
+    The result does not depend on the order in which the records arrive. In order of hash, the first record that does
+    not fit whole keeps those of its leading examples that do, and all later records are dropped.
+
+    The selector holds at most twice the caps plus one record. So it cannot remember what it discarded, and a copy of a
+    discarded record counts as over the cap, not as a duplicate.
     """
 
-    __slots__ = ("_bytes", "_count", "_cutoff", "_items", "_lost", "_max_bytes", "_max_examples", "_rows")
+    __slots__ = (
+        "_byte_count",
+        "_cutoff",
+        "_duplicate_rows",
+        "_example_count",
+        "_max_bytes",
+        "_max_examples",
+        "_records",
+        "_rows_over_cap",
+    )
 
     def __init__(self, max_examples: int, max_bytes: int) -> None:
-        self._max_examples, self._max_bytes = max_examples, max_bytes
-        self._items: dict[bytes, Item] = {}
-        self._rows: dict[bytes, int] = {}  # in the copies passed over
-        self._cutoff: bytes | None = None  # the lowest hash known not to fit whole
-        self._count = self._bytes = self._lost = 0
+        self._max_examples = max_examples
+        self._max_bytes = max_bytes
+        self._records: dict[bytes, EncodedRecord] = {}  # by the hash of their examples
+        self._duplicate_rows: dict[bytes, int] = {}  # by the same hash, the input rows of the copies not kept
+        self._cutoff: bytes | None = None  # the lowest hash of a record that is known not to fit whole
+        self._example_count = 0
+        self._byte_count = 0
+        self._rows_over_cap = 0
 
     def __len__(self) -> int:
-        return self._count
+        """Returns the number of examples held, not counting those of the cutoff record that do not fit."""
+        return self._example_count
 
-    def add(self, item: Item) -> None:
-        content = b"".join(item[0])
+    def add(self, record: EncodedRecord) -> None:
+        """Takes the user's next record."""
+        content = b"".join(record[_EXAMPLES])
         digest = hashlib.sha256(content).digest()
-        if held := self._items.get(digest):
-            self._items[digest], other = sorted((held, item), key=_preference)
-            self._rows[digest] = self._rows.get(digest, 0) + other[3]
+        if earlier_copy := self._records.get(digest):
+            preferred, duplicate = sorted((earlier_copy, record), key=_rank_copy)
+            self._records[digest] = preferred
+            self._duplicate_rows[digest] = self._duplicate_rows.get(digest, 0) + duplicate[_ROWS]
         elif self._cutoff is None or digest < self._cutoff:
-            self._items[digest] = item
-            self._count += len(item[0])
-            self._bytes += len(content)
-            if self._count > 2 * self._max_examples or self._bytes > 2 * self._max_bytes:
+            self._records[digest] = record
+            self._example_count += len(record[_EXAMPLES])
+            self._byte_count += len(content)
+            # Trimming sorts all the records, so it waits until there is a lot to trim.
+            if self._example_count > 2 * self._max_examples or self._byte_count > 2 * self._max_bytes:
                 self._trim()
         else:
-            self._lost += item[3]
+            self._rows_over_cap += record[_ROWS]
 
-    def finish(self, dropped: Counter[str], capped: Counter[str]) -> list[Item]:
-        """The records kept, in order of hash. Counts the rest in `dropped`, and what the caps did in `capped`."""
-        fitting = self._trim()
+    def finish(self, dropped: Counter[str], capped: Counter[str]) -> list[EncodedRecord]:
+        """Returns the records to keep, in order of hash.
+
+        It adds the rows of the other records to `dropped`, and what the caps did to `capped`.
+        """
+        examples_that_fit = self._trim()
         if self._cutoff is not None:
-            texts, date, url, rows = self._items[self._cutoff]
+            examples, date, url, rows = self._records[self._cutoff]
             capped["users"] += 1
-            if fitting:
-                capped["examples_cut_from_kept_records"] += len(texts) - fitting
-                self._items[self._cutoff] = texts[:fitting], date, url, rows
+            if examples_that_fit:
+                capped["examples_cut_from_kept_records"] += len(examples) - examples_that_fit
+                self._records[self._cutoff] = examples[:examples_that_fit], date, url, rows
             else:
-                self._let_go(self._cutoff)
-            dropped[OVER_USER_CAP] += self._lost
-        if self._rows:
-            dropped[DUPLICATE] += sum(self._rows.values())
-        return [self._items[digest] for digest in sorted(self._items)]
+                self._discard(self._cutoff)
+            dropped[OVER_USER_CAP] += self._rows_over_cap
+        if self._duplicate_rows:
+            dropped[DUPLICATE] += sum(self._duplicate_rows.values())
+        return [self._records[digest] for digest in sorted(self._records)]
 
     def _trim(self) -> int:
-        """Lets go of everything after the first record that overflows, and tells how many of its examples fit."""
-        if self._cutoff is None and self._count <= self._max_examples and self._bytes <= self._max_bytes:
+        """Makes the first record that does not fit whole the cutoff, and discards all the records after it.
+
+        Returns how many examples of the cutoff record fit, or 0 if everything fits.
+        """
+        if self._cutoff is None and self._example_count <= self._max_examples and self._byte_count <= self._max_bytes:
             return 0
-        order = iter(sorted(self._items))
-        self._count = self._bytes = 0
-        for digest in order:
-            for fitting, text in enumerate(self._items[digest][0]):
-                if self._count == self._max_examples or self._bytes + len(text) > self._max_bytes:
+        digests = iter(sorted(self._records))
+        self._example_count = 0
+        self._byte_count = 0
+        for digest in digests:
+            for position, example in enumerate(self._records[digest][_EXAMPLES]):
+                if self._example_count == self._max_examples or self._byte_count + len(example) > self._max_bytes:
                     self._cutoff = digest
-                    for later in order:
-                        self._let_go(later)
-                    return fitting
-                self._count += 1
-                self._bytes += len(text)
+                    for later_digest in digests:
+                        self._discard(later_digest)
+                    return position
+                self._example_count += 1
+                self._byte_count += len(example)
         raise AssertionError("the records held were known to overflow")
 
-    def _let_go(self, digest: bytes) -> None:
-        self._lost += self._items.pop(digest)[3] + self._rows.pop(digest, 0)
+    def _discard(self, digest: bytes) -> None:
+        """Forgets a record, and counts its rows and those of its copies as over the cap."""
+        self._rows_over_cap += self._records.pop(digest)[_ROWS] + self._duplicate_rows.pop(digest, 0)

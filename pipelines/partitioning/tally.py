@@ -1,4 +1,4 @@
-"""What a job read, dropped and wrote. Workers each report a part, and the parts add up in any order."""
+"""Counts what a job read, dropped and wrote. Each worker reports its own tallies, and they add up in any order."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,65 +8,71 @@ from pydantic import BaseModel, Field
 from pipelines.dataset.manifest import BadRecord, Shard
 from pipelines.records.record import MALFORMED, Dropped
 
-MALFORMED_LISTED = 1000
+MAX_MALFORMED_LISTED = 1000
 TALLY_FILE = "tally.json"
 
 
 class Tally(BaseModel):
-    read: int = 0
+    """The counts and findings of a job, or of a part of one. The manifest is made from their sum."""
+
+    read: int = 0  # input records
     kept: int = 0
-    dropped: Counter[str] = Field(default_factory=Counter)
+    dropped: Counter[str] = Field(default_factory=Counter)  # by reason
     malformed: list[BadRecord] = []
     capped: Counter[str] = Field(default_factory=Counter)
-    lane_bytes: Counter[str] = Field(default_factory=Counter)
-    features: Counter[str] = Field(default_factory=Counter)  # the examples written with each optional one
-    shards: dict[str, list[Shard]] = {}
-    erased: set[str] = set()  # the hashes of the excluded users who were met; never published
-    not_covered: set[str] = set()
-    # Bad input travels as data: a runner would retry an exception, and bury it in its own.
+    lane_bytes: Counter[str] = Field(default_factory=Counter)  # the bytes of examples in each lane (see `layout`)
+    features: Counter[str] = Field(default_factory=Counter)  # for each optional feature, the examples written with it
+    shards: dict[str, list[Shard]] = {}  # by split
+    erased: set[str] = set()  # the hashes, in hexadecimal, of the excluded users whom the job met; never published
+    not_covered: set[str] = set()  # sentences that a release must disclose, found while reading
+    # The message about bad input travels as data: a runner would retry an exception, and then bury it in its own.
     error: str | None = None
 
-    def drop(self, result: Dropped, file: str = "") -> None:
-        self.read += result.rows
-        self.dropped[result.reason] += result.rows
-        if result.reason == MALFORMED:
-            self.malformed.append(BadRecord(file=result.file or file, line=result.line, problem=result.problem))
-            if len(self.malformed) > 2 * MALFORMED_LISTED:
-                self.malformed = _first(self.malformed)
+    def count_dropped(self, dropped: Dropped, file: str = "") -> None:
+        """Counts the rows as read and dropped. A malformed record is also listed, in `file` unless it names its own."""
+        self.read += dropped.rows
+        self.dropped[dropped.reason] += dropped.rows
+        if dropped.reason == MALFORMED:
+            self.malformed.append(BadRecord(file=dropped.file or file, line=dropped.line, problem=dropped.problem))
+            if len(self.malformed) > 2 * MAX_MALFORMED_LISTED:
+                self.malformed = _first_malformed(self.malformed)
 
-    def failure(self, max_bad_share: float) -> str | None:
-        """Why nothing should be written, if so."""
+    def failure_message(self, max_bad_share: float) -> str | None:
+        """Returns why the job must fail and write nothing, or None if it may go on."""
         if self.error:
             return self.error
-        if (bad := self.dropped[MALFORMED]) and bad / self.read > max_bad_share:
-            places = "; ".join(f"{row.file}, line {row.line}: {row.problem}" for row in self.malformed[:3])
+        malformed_count = self.dropped[MALFORMED]
+        if malformed_count and malformed_count / self.read > max_bad_share:
+            places = "; ".join(f"{record.file}, line {record.line}: {record.problem}" for record in self.malformed[:3])
             return (
-                f"{bad:,} of {self.read:,} records are malformed, more than --max-bad-share "
+                f"{malformed_count:,} of {self.read:,} records are malformed, more than --max-bad-share "
                 f"{max_bad_share:g} allows. First: {places}. Fix them, or raise --max-bad-share."
             )
         return None
 
 
-def _first(rows: list[BadRecord]) -> list[BadRecord]:
-    return sorted(rows, key=lambda row: (row.file, row.line, row.problem))[:MALFORMED_LISTED]
+def _first_malformed(records: list[BadRecord]) -> list[BadRecord]:
+    """Returns the first MAX_MALFORMED_LISTED records, in order of file and line."""
+    return sorted(records, key=lambda record: (record.file, record.line, record.problem))[:MAX_MALFORMED_LISTED]
 
 
-def add_up(parts: Iterable[Tally]) -> Tally:
+def add_tallies(tallies: Iterable[Tally]) -> Tally:
+    """Returns the sum of the tallies. Of several errors it keeps one, and the same one in any order."""
     total = Tally()
-    for part in parts:
-        total.read += part.read
-        total.kept += part.kept
-        total.dropped += part.dropped
-        total.capped += part.capped
-        total.lane_bytes += part.lane_bytes
-        total.features += part.features
-        total.erased |= part.erased
-        total.not_covered |= part.not_covered
-        if part.malformed:
-            total.malformed = _first(total.malformed + part.malformed)
-        for split, shards in part.shards.items():
+    for tally in tallies:
+        total.read += tally.read
+        total.kept += tally.kept
+        total.dropped += tally.dropped
+        total.capped += tally.capped
+        total.lane_bytes += tally.lane_bytes
+        total.features += tally.features
+        total.erased |= tally.erased
+        total.not_covered |= tally.not_covered
+        if tally.malformed:
+            total.malformed = _first_malformed(total.malformed + tally.malformed)
+        for split, shards in tally.shards.items():
             total.shards.setdefault(split, []).extend(shards)
-        # Among errors that differ only in their line, the shortest has the lowest.
-        errors = filter(None, (total.error, part.error))
+        # Among errors that differ only in their line number, ordering by length and then text finds the lowest line.
+        errors = [error for error in (total.error, tally.error) if error]
         total.error = min(errors, key=lambda error: (len(error), error), default=None)
     return total

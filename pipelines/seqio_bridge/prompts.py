@@ -6,33 +6,38 @@ from typing import NamedTuple
 from pipelines.dataset import Example, Message, Split
 
 Prompt = tuple[Message, ...]
-_READ_AT_ONCE = 4096
+_EXAMPLES_PER_READ = 4096
 
 
 class Exchange(NamedTuple):
-    prompt: Prompt  # every turn before the last assistant turn
+    """A chat, divided at its last assistant turn."""
+
+    prompt: Prompt  # every turn before that one
     response: str
 
 
-def exchange(example: Example) -> Exchange | None:
-    """None if no assistant speaks."""
+def find_last_exchange(example: Example) -> Exchange | None:
+    """Returns the chat's last assistant turn with the turns before it, or None if no assistant speaks."""
     turns = example.messages or ()
-    last = max((place for place, turn in enumerate(turns) if turn.role == "assistant"), default=None)
-    return None if last is None else Exchange(turns[:last], turns[last].content)
+    for position in reversed(range(len(turns))):
+        if turns[position].role == "assistant":
+            return Exchange(turns[:position], turns[position].content)
+    return None
 
 
-def prompt_text(prompt: Prompt) -> str:
+def render_prompt(prompt: Prompt) -> str:
+    """Returns the prompt as plain text: a lone user turn as it is, and otherwise each turn as "role: content"."""
     if [turn.role for turn in prompt] == ["user"]:
         return prompt[0].content
     return "\n\n".join(f"{role}: {content}" for role, content in prompt)
 
 
-def references(split: Split) -> dict[Prompt, dict[int, str]]:
-    """Each distinct prompt's responses, by example number. It reads the whole split."""
-    found: dict[Prompt, dict[int, str]] = defaultdict(dict)
-    for start in range(0, split.examples, _READ_AT_ONCE):
-        numbers = range(start, min(start + _READ_AT_ONCE, split.examples))
+def collect_references(split: Split) -> dict[Prompt, dict[int, str]]:
+    """Returns each distinct prompt's responses, by example number. It reads the whole split."""
+    responses_by_prompt: dict[Prompt, dict[int, str]] = defaultdict(dict)
+    for start in range(0, split.examples, _EXAMPLES_PER_READ):
+        numbers = range(start, min(start + _EXAMPLES_PER_READ, split.examples))
         for number, example in zip(numbers, split.read_flat(numbers), strict=True):
-            if pair := exchange(example):
-                found[pair.prompt][number] = pair.response
-    return dict(found)
+            if exchange := find_last_exchange(example):
+                responses_by_prompt[exchange.prompt][number] = exchange.response
+    return dict(responses_by_prompt)

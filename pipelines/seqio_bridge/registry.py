@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Literal
 from upath import UPath
 
 from pipelines.dataset import DataError, Dataset, open_dataset
-from pipelines.dataset.example import listed_features
+from pipelines.dataset.example import feature_names_in_schema
 from pipelines.dataset.paths import PathLike
 from pipelines.seqio_bridge.scoring import require_scoring
 
 if TYPE_CHECKING:
     import seqio
 
-_KINDS = ("text", "classification", "chat")
+_TASK_KINDS = ("text", "classification", "chat")
 
 
 def seqio_vocabulary(folder: PathLike) -> "seqio.Vocabulary":
-    """The vocabulary that `usertune vocab` wrote to `folder`. It gives the same ids as in training."""
+    """Returns the vocabulary that `usertune vocab` wrote to `folder`. It gives the same ids as in training."""
     _require_seqio()
     from pipelines.seqio_bridge.vocabulary import WordPieceVocabulary
 
@@ -32,18 +32,19 @@ def seqio_task(
     *,
     kind: Literal["text", "classification", "chat"] | None = None,
 ) -> "seqio.Task":
-    """Registers a prepared dataset as the Task `name`. Each of its output features is tokens and then EOS.
+    """Registers a prepared dataset as the seqio Task `name`, and returns it. Each output feature is tokens, then EOS.
 
     For plain text, `targets` is the text. For classification and chats there are `inputs`, `targets` and metrics.
-    By default `kind` is classification if every example has a label, and else chat if every example is one.
-    `vocabulary` is a folder that `usertune vocab` wrote, or any seqio vocabulary. A Task shuffles, so training
-    on it carries no privacy guarantee.
+    By default `kind` is classification if every example has a label, else chat if every example is one, else text.
+    `vocabulary` is a folder that `usertune vocab` wrote, or any seqio vocabulary. A Task shuffles and adds no noise,
+    so training on it carries no privacy guarantee.
     """
     _require_seqio()
-    opened = open_dataset(dataset)
-    if (chosen := kind or _kind_of(opened)) not in _KINDS:
-        raise DataError(f"There is no kind of task {kind!r}. Choose one of {', '.join(_KINDS)}.")
-    if chosen != "text":
+    opened_dataset = open_dataset(dataset)
+    task_kind = kind if kind else _infer_task_kind(opened_dataset)
+    if task_kind not in _TASK_KINDS:
+        raise DataError(f"There is no kind of task {kind!r}. Choose one of {', '.join(_TASK_KINDS)}.")
+    if task_kind != "text":
         require_scoring()
     import seqio
 
@@ -51,21 +52,26 @@ def seqio_task(
 
     if isinstance(vocabulary, str | os.PathLike | UPath):
         vocabulary = seqio_vocabulary(vocabulary)
-    if chosen != "text":
-        from pipelines.seqio_bridge.task_definitions import task_arguments
+    if task_kind != "text":
+        from pipelines.seqio_bridge.task_definitions import make_task_arguments
 
-        return seqio.TaskRegistry.add(name, **task_arguments(opened, chosen, vocabulary))
+        return seqio.TaskRegistry.add(name, **make_task_arguments(opened_dataset, task_kind, vocabulary))
     return seqio.TaskRegistry.add(
         name,
-        source=DatasetSource(opened),
+        source=DatasetSource(opened_dataset),
         output_features={"targets": seqio.Feature(vocabulary)},
         preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
     )
 
 
-def _kind_of(dataset: Dataset) -> str:
-    in_every_example = listed_features((UPath(dataset.path) / dataset.manifest.features.name).read_bytes())
-    return "classification" if "label" in in_every_example else "chat" if "messages" in in_every_example else "text"
+def _infer_task_kind(dataset: Dataset) -> str:
+    schema = (UPath(dataset.path) / dataset.manifest.features.name).read_bytes()
+    in_every_example = feature_names_in_schema(schema)
+    if "label" in in_every_example:
+        return "classification"
+    if "messages" in in_every_example:
+        return "chat"
+    return "text"
 
 
 def _require_seqio() -> None:

@@ -10,14 +10,15 @@ import tensorflow as tf
 from pipelines.dataset import Dataset, Example, open_dataset
 from pipelines.dataset.manifest import SPLITS
 
-TEXT = tf.TensorSpec([], tf.string)
-_READ_AT_ONCE = 256
+TEXT_SPEC = tf.TensorSpec([], tf.string)
+_EXAMPLES_PER_READ = 256
 
 
 class DatasetSource(seqio.DataSource):
-    """Gives `targets`, the text, and for a dataset of users `user`, their hash in hexadecimal.
+    """A source whose rows hold `targets`, the text, and for a dataset of users `user`, their hash in hexadecimal.
 
-    It goes through our own reader, which checks each example and reaches every store that the trainer does.
+    It reads through `pipelines.dataset`, which checks each example and reaches every store that the trainer does.
+    Subclasses give other rows by overriding `_example_numbers`, `_feature_specs` and `_make_row`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -25,29 +26,33 @@ class DatasetSource(seqio.DataSource):
         self._dataset = dataset
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles only the class and the dataset's path. Unpickling opens the dataset again."""
         return _reopen, (type(self), self._dataset.path)
 
-    def _numbers(self, split: str) -> Sequence[int]:
-        """The examples to read."""
+    def _example_numbers(self, split: str) -> Sequence[int]:
+        """Returns the numbers of the split's examples to read."""
         return range(self._dataset.split(split).examples)
 
-    def _features(self) -> dict[str, tf.TensorSpec]:
-        """Each is one value, or a list of texts."""
-        return {"targets": TEXT}
+    def _feature_specs(self) -> dict[str, tf.TensorSpec]:
+        """Returns the spec of each feature of a row, besides `user`. A feature is one value, or a list of texts."""
+        return {"targets": TEXT_SPEC}
 
-    def _row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
-        """The example's features, or None to pass over it."""
+    def _make_row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
+        """Returns the example's features, or None to skip it."""
         return {"targets": example.text}
 
     @property
     def supports_arbitrary_sharding(self) -> bool:
+        """True, since `get_dataset` can divide a split into any number of shards."""
         return True
 
     def list_shards(self, split: str) -> Sequence[str]:
+        """Returns the split's name as its only shard, since seqio need not know about the files."""
         return [split]
 
     def num_input_examples(self, split: str) -> int:
-        return len(self._numbers(str(split)))
+        """Returns how many of the split's examples are read, including any that `_make_row` skips."""
+        return len(self._example_numbers(str(split)))
 
     def get_dataset(
         self,
@@ -57,45 +62,73 @@ class DatasetSource(seqio.DataSource):
         shard_info: seqio.ShardInfo | None = None,
         **unused: Any,
     ) -> tf.data.Dataset:
+        """Returns the rows of a split, or of the shard of it that `shard_info` names."""
         split = str(split)
-        data, wanted = self._dataset.split(split), self._numbers(split)
-        index, shards = (shard_info.index, shard_info.num_shards) if shard_info else (0, 1)
-        mine = wanted[len(wanted) * index // shards : len(wanted) * (index + 1) // shards]
-        reads = -(-len(mine) // _READ_AT_ONCE)
-        user_ends = np.cumsum(data.examples_per_user)
-        specs = self._features() | ({} if self._dataset.public else {"user": TEXT})
+        opened_split = self._dataset.split(split)
+        numbers = _take_shard(self._example_numbers(split), shard_info)
+        read_count = -(-len(numbers) // _EXAMPLES_PER_READ)  # rounded up
+        user_ends = np.cumsum(opened_split.examples_per_user)
+        has_users = not self._dataset.public
+        specs = self._feature_specs()
+        if has_users:
+            specs = specs | {"user": TEXT_SPEC}
 
-        def read(number: int) -> list[np.ndarray]:
-            # A user's examples lie together, and could fill seqio's shuffle buffer. So a read takes from all over.
-            chosen = mine[number::reads] if shuffle else mine[number * _READ_AT_ONCE :][:_READ_AT_ONCE]
-            users, rows = user_ends.searchsorted(chosen, "right"), []
-            for place, example, user in zip(chosen, data.read_flat(chosen), users, strict=True):
-                if row := self._row(split, place, example):
-                    rows.append(row | {"user": data.user_id(user).hex()} if "user" in specs else row)
-            return [_column([row[name] for row in rows], spec) for name, spec in specs.items()]
+        def read_columns(read_number: int) -> list[np.ndarray]:
+            """Reads one batch of examples, and returns an array for each feature."""
+            if shuffle:
+                # A user's examples are stored together, and could fill seqio's shuffle buffer. So a read takes
+                # examples from all over the shard.
+                batch = numbers[read_number::read_count]
+            else:
+                start = read_number * _EXAMPLES_PER_READ
+                batch = numbers[start : start + _EXAMPLES_PER_READ]
+            users = user_ends.searchsorted(batch, "right")
+            rows = []
+            for number, example, user in zip(batch, opened_split.read_flat(batch), users, strict=True):
+                if row := self._make_row(split, number, example):
+                    if has_users:
+                        row["user"] = opened_split.user_id(user).hex()
+                    rows.append(row)
+            return [_make_column([row[name] for row in rows], spec) for name, spec in specs.items()]
 
-        def features(number: tf.Tensor) -> dict[str, tf.Tensor]:
-            columns = tf.numpy_function(read, [number], [spec.dtype for spec in specs.values()], stateful=False)
-            named = zip(specs.items(), columns, strict=True)
-            return {name: tf.ensure_shape(column, [None, *spec.shape]) for (name, spec), column in named}
+        def read_tensors(read_number: tf.Tensor) -> dict[str, tf.Tensor]:
+            dtypes = [spec.dtype for spec in specs.values()]
+            columns = tf.numpy_function(read_columns, [read_number], dtypes, stateful=False)
+            return {
+                name: tf.ensure_shape(column, [None, *spec.shape])
+                for (name, spec), column in zip(specs.items(), columns, strict=True)
+            }
 
-        numbers = tf.data.Dataset.range(reads)
+        read_numbers = tf.data.Dataset.range(read_count)
         if shuffle:
-            numbers = numbers.shuffle(max(reads, 1), seed)
-        rows = numbers.map(features).unbatch()
-        return rows.map(_without_padding) if any(spec.shape.rank for spec in specs.values()) else rows
+            read_numbers = read_numbers.shuffle(max(read_count, 1), seed)
+        rows = read_numbers.map(read_tensors).unbatch()
+        has_lists = any(spec.shape.rank for spec in specs.values())
+        return rows.map(_remove_padding) if has_lists else rows
 
 
-def _column(values: list[Any], spec: tf.TensorSpec) -> np.ndarray:
+def _take_shard(numbers: Sequence[int], shard_info: seqio.ShardInfo | None) -> Sequence[int]:
+    """Returns the shard's consecutive share of the numbers, or all of them if there is no shard."""
+    if not shard_info:
+        return numbers
+    start = len(numbers) * shard_info.index // shard_info.num_shards
+    end = len(numbers) * (shard_info.index + 1) // shard_info.num_shards
+    return numbers[start:end]
+
+
+def _make_column(values: list[Any], spec: tf.TensorSpec) -> np.ndarray:
+    """Returns one feature of a batch of rows as an array. Lists of texts are padded with "" to the same length."""
     if not spec.shape.rank:
         return np.array(values, spec.dtype.as_numpy_dtype)
     width = max(map(len, values), default=0)
-    return np.array([texts + [""] * (width - len(texts)) for texts in values], object).reshape(len(values), width)
+    padded = [texts + [""] * (width - len(texts)) for texts in values]
+    return np.array(padded, object).reshape(len(values), width)
 
 
-def _without_padding(row: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+def _remove_padding(row: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Returns the row without the "" that `_make_column` added to its lists."""
     return {name: tf.boolean_mask(value, value != "") if value.shape.rank else value for name, value in row.items()}
 
 
-def _reopen(kind: type[DatasetSource], path: str) -> DatasetSource:
-    return kind(open_dataset(path))
+def _reopen(source_class: type[DatasetSource], path: str) -> DatasetSource:
+    return source_class(open_dataset(path))

@@ -1,4 +1,4 @@
-"""The seqio Tasks that have `inputs` and `targets`, made of t5's parts."""
+"""Defines the seqio Tasks that have `inputs` and `targets`, from t5's preprocessors, postprocessors and metrics."""
 
 import functools
 from typing import Any
@@ -12,29 +12,32 @@ from pipelines.seqio_bridge.metrics import bleu, rouge
 from pipelines.seqio_bridge.task_sources import ChatSource, GlueSource, LabelSource
 from pipelines.sources.task.glue import GLUE
 
-_TOKENIZE = (seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim)
+_TOKENIZING_STEPS = (seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim)
 
 
-def task_arguments(dataset: Dataset, kind: str, vocabulary: seqio.Vocabulary) -> dict[str, Any]:
-    """The keywords of `seqio.Task`, but for its name. `kind` is "classification" or "chat"."""
+def make_task_arguments(dataset: Dataset, kind: str, vocabulary: seqio.Vocabulary) -> dict[str, Any]:
+    """Returns the keyword arguments of `seqio.Task`, except for its name. `kind` is "classification" or "chat"."""
     features = dict.fromkeys(["inputs", "targets"], seqio.Feature(vocabulary))
-    shared = {"output_features": features, "preprocessors": _TOKENIZE}
+    common = {"output_features": features, "preprocessors": _TOKENIZING_STEPS}
     if kind == "chat":
-        return shared | {
+        return common | {
             "source": ChatSource(dataset),
             "postprocess_fn": postprocessors.qa,
             "metric_fns": [bleu, rouge],
         }
-    if (name := dataset.manifest.job.settings.get("task")) not in GLUE:
-        return shared | {"source": LabelSource(dataset), "metric_fns": [accuracy]}
-    labels = list(GLUE[name].labels)
+    benchmark_name = dataset.manifest.job.settings.get("task")
+    if benchmark_name not in GLUE:
+        return common | {"source": LabelSource(dataset), "metric_fns": [accuracy]}
+
+    labels = list(GLUE[benchmark_name].labels)
     # Sorted, as t5 has them: MNLI's hypothesis comes before its premise.
-    as_text = functools.partial(
-        preprocessors.glue, benchmark_name=name, label_names=labels, feature_names=sorted(GLUE[name].features)
+    feature_names = sorted(GLUE[benchmark_name].features)
+    format_as_text = functools.partial(
+        preprocessors.glue, benchmark_name=benchmark_name, label_names=labels, feature_names=feature_names
     )
-    return shared | {
+    return common | {
         "source": GlueSource(dataset),
-        "preprocessors": (as_text, *_TOKENIZE),
+        "preprocessors": (format_as_text, *_TOKENIZING_STEPS),
         "postprocess_fn": functools.partial(postprocessors.string_label_to_class_id, label_classes=labels),
         "metric_fns": [accuracy],
     }

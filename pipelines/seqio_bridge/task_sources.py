@@ -7,68 +7,76 @@ import tensorflow as tf
 
 from pipelines.dataset import Dataset, Example
 from pipelines.dataset.example import PAIR_FIELD
-from pipelines.seqio_bridge.prompts import Prompt, exchange, prompt_text, references
-from pipelines.seqio_bridge.source import TEXT, DatasetSource
+from pipelines.seqio_bridge.prompts import Prompt, collect_references, find_last_exchange, render_prompt
+from pipelines.seqio_bridge.source import TEXT_SPEC, DatasetSource
 from pipelines.sources.task.glue import GLUE
 
-_NUMBER = tf.TensorSpec([], tf.int32)
+_INTEGER_SPEC = tf.TensorSpec([], tf.int32)
 
 
-def _texts(example: Example) -> tuple[str, str]:
-    return example.text, (example.fields or {}).get(PAIR_FIELD, "")
+def _text_pair(example: Example) -> tuple[str, str]:
+    """Returns the example's text and the second text of its pair, which is "" if it has none."""
+    second_text = example.fields.get(PAIR_FIELD, "") if example.fields else ""
+    return example.text, second_text
 
 
 class LabelSource(DatasetSource):
-    """Gives the text, or the pair, as `inputs` and the label as `targets`."""
+    """A source whose `inputs` is the text or the pair of texts, and `targets` the label. It skips unlabelled ones."""
 
-    def _features(self) -> dict[str, tf.TensorSpec]:
-        return {"inputs": TEXT, "targets": TEXT}
+    def _feature_specs(self) -> dict[str, tf.TensorSpec]:
+        return {"inputs": TEXT_SPEC, "targets": TEXT_SPEC}
 
-    def _row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
-        inputs = "\n\n".join(filter(None, _texts(example)))
-        return {"inputs": inputs, "targets": example.label} if example.label else None
+    def _make_row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
+        if not example.label:
+            return None
+        inputs = "\n\n".join(text for text in _text_pair(example) if text)
+        return {"inputs": inputs, "targets": example.label}
 
 
 class GlueSource(DatasetSource):
-    """Gives the features of TFDS's GLUE, which t5's preprocessor expects."""
+    """A source with the features of GLUE in TensorFlow Datasets, which t5's preprocessor expects."""
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
-        self._glue = GLUE[dataset.manifest.job.settings["task"]]
+        self._glue_task = GLUE[dataset.manifest.job.settings["task"]]
 
-    def _features(self) -> dict[str, tf.TensorSpec]:
-        return dict.fromkeys(self._glue.features, TEXT) | {"label": _NUMBER, "idx": _NUMBER}
+    def _feature_specs(self) -> dict[str, tf.TensorSpec]:
+        return dict.fromkeys(self._glue_task.features, TEXT_SPEC) | {"label": _INTEGER_SPEC, "idx": _INTEGER_SPEC}
 
-    def _row(self, split: str, number: int, example: Example) -> dict[str, Any]:
-        sentences = dict(zip(self._glue.features, _texts(example), strict=False))
-        return {**sentences, "label": self._glue.labels.index(example.label), "idx": number}
+    def _make_row(self, split: str, number: int, example: Example) -> dict[str, Any]:
+        # Not strict, since a task may have one sentence and not a pair.
+        sentences = dict(zip(self._glue_task.features, _text_pair(example), strict=False))
+        return {**sentences, "label": self._glue_task.labels.index(example.label), "idx": number}
 
 
 class ChatSource(DatasetSource):
-    """Gives the prompt as `inputs`, a response as `targets`, and the references as `answers`.
+    """A source whose `inputs` is a chat's prompt, `targets` a response, and `answers` the references.
 
-    A held-out split has a row for each distinct prompt, since the metrics must count a prompt once.
+    The train split has a row for each chat, with its own response as the only reference. A held-out split has a row for
+    each distinct prompt, with all the responses to it, since the metrics must count a prompt once.
     """
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
-        self._held_out: dict[str, dict[Prompt, dict[int, str]]] = {}
+        self._references_by_split: dict[str, dict[Prompt, dict[int, str]]] = {}
 
     def _references(self, split: str) -> dict[Prompt, dict[int, str]]:
-        if split not in self._held_out:
-            self._held_out[split] = references(self._dataset.split(split))
-        return self._held_out[split]
+        """Returns each prompt's responses in a held-out split, which is read on the first call only."""
+        if split not in self._references_by_split:
+            self._references_by_split[split] = collect_references(self._dataset.split(split))
+        return self._references_by_split[split]
 
-    def _numbers(self, split: str) -> Sequence[int]:
+    def _example_numbers(self, split: str) -> Sequence[int]:
         if split == "train":
-            return super()._numbers(split)
-        return [min(responses) for responses in self._references(split).values()]
+            return super()._example_numbers(split)
+        return [min(responses) for responses in self._references(split).values()]  # each prompt's first example
 
-    def _features(self) -> dict[str, tf.TensorSpec]:
-        return {"inputs": TEXT, "targets": TEXT, "answers": tf.TensorSpec([None], tf.string)}
+    def _feature_specs(self) -> dict[str, tf.TensorSpec]:
+        return {"inputs": TEXT_SPEC, "targets": TEXT_SPEC, "answers": tf.TensorSpec([None], tf.string)}
 
-    def _row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
-        if not (pair := exchange(example)):
+    def _make_row(self, split: str, number: int, example: Example) -> dict[str, Any] | None:
+        exchange = find_last_exchange(example)
+        if exchange is None:
             return None
-        answers = [pair.response] if split == "train" else list(self._references(split)[pair.prompt].values())
-        return {"inputs": prompt_text(pair.prompt), "targets": pair.response, "answers": answers}
+        answers = [exchange.response] if split == "train" else list(self._references(split)[exchange.prompt].values())
+        return {"inputs": render_prompt(exchange.prompt), "targets": exchange.response, "answers": answers}

@@ -229,10 +229,10 @@ prepare.prepare("table", *sys.argv[1:])
 def test_a_giant_user_is_capped_in_bounded_memory_and_counted(tmp_path):
     settings, rng = Settings(0, 0, max_bytes_per_user=100_000), random.Random(0)
     records = (Record("giant", rng.randbytes(2500).hex()) for _ in range(8000))  # 40 MB
-    stream = (blocks.pack([("train", b"g" * 16, packing._item(record))]) for record in records)
+    stream = (blocks.pack([("train", b"g" * 16, packing._encode_record(record))]) for record in records)
     tracemalloc.start()
     try:
-        tally = partition._write((("train", 0, 1), stream), settings, str(tmp_path), False)
+        tally = partition._select_and_write((("train", 0, 1), stream), settings, str(tmp_path), False)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

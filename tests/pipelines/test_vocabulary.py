@@ -66,7 +66,7 @@ def test_the_smallest_size_is_met_and_a_smaller_one_refused(corpus, tmp_path):
 
 def test_a_large_corpus_gives_its_first_documents_however_it_is_sharded(tmp_path, monkeypatch):
     monkeypatch.setattr("pipelines.vocabulary.MAX_DOCUMENTS", 50)
-    monkeypatch.setattr("pipelines.vocabulary._BATCH", 7)
+    monkeypatch.setattr("pipelines.vocabulary._DOCUMENTS_PER_BATCH", 7)
     texts = ["early"] * 49 + ["fiftieth nin\u0303o"] + ["late"] * 50
     for shards in (1, 3):
         write_corpus(tmp_path / f"corpus{shards}", {"train": texts}, shards=shards)

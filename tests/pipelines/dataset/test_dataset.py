@@ -124,7 +124,7 @@ def test_damage_to_any_file_is_refused_by_name(folder, name, damage):
 
 
 def test_altered_text_is_caught_on_reading_when_opening_skipped_the_shards(folder, monkeypatch):
-    monkeypatch.setattr(reader, "FULL_CHECK_BYTES", 0)
+    monkeypatch.setattr(reader, "MAX_FULL_CHECK_BYTES", 0)
     write_dataset(folder, {"train": USERS}, "person")
     flip(folder / RECORDS, (folder / RECORDS).read_bytes().index(b"of bob"))
     train = open_dataset(str(folder)).split("train")

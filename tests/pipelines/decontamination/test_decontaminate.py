@@ -16,7 +16,7 @@ from pipelines.dataset.shard import hash_user
 from pipelines.dataset.wire import tfrecord
 from pipelines.dataset.writer import write_corpus, write_dataset
 from pipelines.decontamination import NOT_COVERED, decontaminate
-from pipelines.decontamination.matching import Profile
+from pipelines.decontamination.matching import TextProfile
 from pipelines.prepare import prepare
 from pipelines.rebuild import rebuild
 from tests.pipelines.decontamination import plain
@@ -217,8 +217,8 @@ def test_removals_agree_with_comparing_every_pair(tmp_path):
 
 def test_hot_buckets_cost_a_bounded_number_of_comparisons_and_hide_nothing(tmp_path, monkeypatch):
     rng, size, compared = random.Random(3), 400, []
-    similarity = Profile.similarity
-    monkeypatch.setattr(Profile, "similarity", lambda a, b: compared.append(1) or similarity(a, b))
+    similarity = TextProfile.similarity
+    monkeypatch.setattr(TextProfile, "similarity", lambda a, b: compared.append(1) or similarity(a, b))
     signature, template, spam = plain.prose(rng, 60), plain.prose(rng, 45), plain.prose(rng, 200)
     posts = {f"user{n}": [f"{plain.prose(rng, 30)} {signature}"] for n in range(size)}
     write_dataset(tmp_path / "posts", {"train": posts}, "person")

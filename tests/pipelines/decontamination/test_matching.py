@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from pipelines.dataset import DataError
-from pipelines.decontamination.buckets import BUCKET_LIMIT, Buckets, gather, scatter
-from pipelines.decontamination.matching import band_keys, passage_keys, profiles
-from pipelines.decontamination.urls import excluded_domain, normalise_url, parse_domain
+from pipelines.decontamination.buckets import MAX_IDS_PER_BUCKET, KeyBuckets, gather, scatter
+from pipelines.decontamination.matching import band_keys, passage_keys, profile_texts
+from pipelines.decontamination.urls import find_excluded_domain, normalise_url, parse_domain
 from pipelines.decontamination.words import hash_words
 from tests.pipelines.decontamination import plain
 
@@ -45,18 +45,18 @@ def test_the_measures_agree_with_plain_loops():
         one = plain.prose(rng, rng.choice([1, 4, 5, 13, 49, 50, 51, 90, 200]), vocabulary)
         edited = plain.changed(rng, one, min(rng.randrange(5), len(one.split())))
         other = f"{plain.prose(rng, rng.choice([0, 0, 80]), vocabulary)} {edited}"
-        a, _, b = profiles([one, "in between", other])
+        a, _, b = profile_texts([one, "in between", other])
         assert a.similarity(b) == b.similarity(a) == plain.similarity(one, other)
-        assert a.passage(b) == b.passage(a) == plain.passage(one, other)
-        passages += bool(a.passage(b))
+        assert a.count_passage_words(b) == b.count_passage_words(a) == plain.passage(one, other)
+        passages += bool(a.count_passage_words(b))
     assert 50 < passages < 250
 
 
 def test_a_repeated_sentence_is_no_passage():
     rng = random.Random(2)
     sentence = plain.prose(rng, 20)
-    repeats, once = profiles([f"{sentence} " * 5, f"{plain.prose(rng, 200)} {sentence}"])
-    assert repeats.passage(once) == 0
+    repeats, once = profile_texts([f"{sentence} " * 5, f"{plain.prose(rng, 200)} {sentence}"])
+    assert repeats.count_passage_words(once) == 0
 
 
 @pytest.mark.parametrize("length", [30, 400])
@@ -75,10 +75,10 @@ def test_a_shared_run_of_25_words_always_shares_a_key():
     for _ in range(200):
         run, before = plain.prose(rng, 25), rng.choice([0, 7, 25])
         texts = [f"{plain.prose(rng, before)} {run} {plain.prose(rng, 25 - before)}", f"{run} {plain.prose(rng, 60)}"]
-        keys, owners = passage_keys(hash_words([*texts, run, plain.prose(rng, 70)]))
-        assert set(keys[owners == 0]) & set(keys[owners == 1])
-        assert set(owners) == {0, 1, 3}
-        assert not set(keys[owners == 3]) & set(keys[owners < 3])
+        keys, text_numbers = passage_keys(hash_words([*texts, run, plain.prose(rng, 70)]))
+        assert set(keys[text_numbers == 0]) & set(keys[text_numbers == 1])
+        assert set(text_numbers) == {0, 1, 3}
+        assert not set(keys[text_numbers == 3]) & set(keys[text_numbers < 3])
 
 
 def test_buckets_keep_the_lowest_ids_however_the_rows_come(monkeypatch):
@@ -89,12 +89,14 @@ def test_buckets_keep_the_lowest_ids_however_the_rows_come(monkeypatch):
     members = defaultdict(set)
     for key, id in rows.tolist():
         members[key].add(id)
-    assert max(map(len, members.values())) > 10 * BUCKET_LIMIT
-    expected = sorted([member, id] for key, id in asking.tolist() for member in sorted(members[key])[:BUCKET_LIMIT])
+    assert max(map(len, members.values())) > 10 * MAX_IDS_PER_BUCKET
+    expected = sorted(
+        [member, id] for key, id in asking.tolist() for member in sorted(members[key])[:MAX_IDS_PER_BUCKET]
+    )
     for places in (1, 7, 400):
         pieces = [piece for _, piece in scatter(rows, rng.integers(places, size=900))]
-        assert sorted(Buckets(gather(pieces)).pairs(asking).tolist()) == expected
-    assert Buckets([]).pairs(asking).tolist() == []
+        assert sorted(KeyBuckets(gather(pieces)).find_pairs(asking).tolist()) == expected
+    assert KeyBuckets([]).find_pairs(asking).tolist() == []
 
 
 def test_spellings_of_one_url_agree_and_other_pages_do_not():
@@ -124,10 +126,10 @@ def test_a_domain_covers_its_subdomains_and_nothing_else():
     domains = set(map(parse_domain, spellings))
     assert domains == {"stackoverflow.com"}
     for url in ("https://stackoverflow.com/q/1", "http://RU.meta.stackoverflow.com.:8080", "stackoverflow.com/a"):
-        assert excluded_domain(url, domains) == "stackoverflow.com"
+        assert find_excluded_domain(url, domains) == "stackoverflow.com"
     for host in ("notstackoverflow.com", "stackoverflow.com.example", "a.example/stackoverflow.com", ""):
-        assert excluded_domain(f"https://{host}", domains) is None
-    assert excluded_domain("https://example.com/a", {"www.example.com"})
+        assert find_excluded_domain(f"https://{host}", domains) is None
+    assert find_excluded_domain("https://example.com/a", {"www.example.com"})
     for wrong in ("", "com", "a.com,b.com", "a.com b.com", "a.com/questions"):
         with pytest.raises(DataError, match="not one domain"):
             parse_domain(wrong)

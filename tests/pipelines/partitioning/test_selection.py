@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pipelines.partitioning.selection import Selection
+from pipelines.partitioning.selection import RecordSelector
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -31,10 +31,10 @@ def test_streaming_in_any_order_equals_sorting_everything(seed):
 
     for _ in range(3):
         rng.shuffle(items)
-        selection, dropped, capped = Selection(max_examples, max_bytes), Counter(), Counter()
+        selector, dropped, capped = RecordSelector(max_examples, max_bytes), Counter(), Counter()
         for item in items:
-            selection.add(item)
-            assert len(selection) <= 2 * max_examples
-        assert selection.finish(dropped, capped) == expected
+            selector.add(item)
+            assert len(selector) <= 2 * max_examples
+        assert selector.finish(dropped, capped) == expected
         assert dropped == lost
         assert capped == cut + Counter(users=full)

@@ -6,7 +6,7 @@ import pytest
 
 from pipelines.dataset import DataError
 from pipelines.dataset.shard import hash_user
-from pipelines.partitioning.layout import ALL_SPLITS, divide
+from pipelines.partitioning.layout import ALL_SPLITS, assign_splits
 from pipelines.prepare import prepare
 from pipelines.rebuild import rebuild
 from pipelines.records.settings import Settings
@@ -47,7 +47,7 @@ def test_a_split_within_users_divides_each_alone_and_leaves_all_in_train(save, t
 def test_small_users_still_give_the_shares_asked_for():
     settings = Settings(validation_share=0.1, test_share=0.05, split_by="example")
     users = (hash_user(str(n)) for n in range(10_000))
-    counts = Counter(split for user in users for split in divide(ALL_SPLITS, user, [""] * 3, settings))
+    counts = Counter(split for user in users for split in assign_splits(ALL_SPLITS, user, [""] * 3, settings))
     assert counts["validation"] / 30_000 == pytest.approx(0.1, abs=0.006)
     assert counts["test"] / 30_000 == pytest.approx(0.05, abs=0.006)
 
