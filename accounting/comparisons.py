@@ -1,7 +1,11 @@
-"""Two looser bounds on ε, to compare the tight one with. Nothing is ever calibrated to them."""
+"""Two looser bounds on ε, to compare the accountant's own with. No noise is ever calibrated to them.
+
+Both use Rényi divergences. The divergence of order α > 1 is log E[exp((α − 1) · loss)] / (α − 1), for the privacy
+loss of one step. Those of several steps add up, and each order gives a bound on ε. Both bounds are for runs with no
+`noise_schedule`: the divergences are computed from `noise_multiplier` alone.
+"""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,43 +15,69 @@ from scipy import special, stats
 
 from accounting.composition import composed_pld, epsilon_of
 from accounting.mechanism import Mechanism
-from accounting.precision import least_delta
+from accounting.precision import min_accountable_delta
 from accounting.validation import check_delta
 
-_ORDERS = 1 + 2 ** np.arange(-6, 14, 1 / 32)
-_MOST_ENTRIES = 2**23
-_GAUSSIAN_REACH = 12
-_CANDIDATES = np.geomspace(1e-5, 30, 1500)
+_RENYI_ORDERS = 1 + 2 ** np.arange(-6, 14, 1 / 32)
+# The limit on an integral's points on each side of 0, times the mixture's components.
+_MAX_INTEGRAL_ENTRIES = 2**23
+# An integral runs this many standard deviations past the furthest peak of what it integrates.
+_INTEGRAL_MARGIN = 12
+# The values of ε for one example at which `generic_epsilon` reads the PLD.
+_EXAMPLE_EPSILONS = np.geomspace(1e-5, 30, 1500)
 
 
 def renyi_epsilon(mechanism: Mechanism, delta: float) -> float:
-    """From the run's Rényi divergences, at the best order. Infinite when σ is too small to integrate."""
+    """Returns the bound on ε from the run's Rényi divergences, at the best order.
+
+    It is infinite when σ is too small for the divergences to be integrated.
+    """
     check_delta(delta)
-    return _least(rdp.compute_epsilon([order], [cost], delta)[0] for order, cost in _divergences(mechanism))
+    epsilon_by_order = (
+        rdp.compute_epsilon([order], [divergence], delta)[0] for order, divergence in _renyi_divergences(mechanism)
+    )
+    return _first_minimum(epsilon_by_order)
 
 
 def generic_epsilon(mechanism: Mechanism, delta: float) -> float:
-    """Group privacy: an example-level (ε, δ) gives (Gε, G·exp((G − 1)ε)·δ) for a user of G examples.
+    """Returns the bound on ε from group privacy, the generic way to extend one example's guarantee to a user's.
 
-    That soon asks for an example-level δ too small for any FFT, and Rényi divergences supply those.
+    An (ε, δ) for one example gives (Gε, G · exp((G − 1)ε) · δ) for a user with G examples. As G grows, that soon needs
+    a δ for one example that is too small for a PLD composed by FFT. Rényi divergences supply those, and the better of
+    the two counts.
     """
-    size = mechanism.units_per_user
-    if size == 1:
+    group_size = mechanism.units_per_user
+    if group_size == 1:
         return epsilon_of(mechanism, delta)
     check_delta(delta)
-    one_example, allowed = dataclasses.replace(mechanism, group_size=1), math.log(delta / size)
-    deltas = composed_pld([one_example], least_delta(mechanism.steps)).get_delta_for_epsilon(_CANDIDATES)
-    by_distribution = _CANDIDATES[np.log(deltas.astype(float)) + (size - 1) * _CANDIDATES <= allowed]
-    # δ ≤ exp((α − 1)(R − ε + log(1 − 1/α))) / α (Canonne et al. 2020), solved for the ε that is allowed.
-    by_order = (
-        ((order - 1) * (cost + math.log1p(-1 / order)) - math.log(order) - allowed) / (order - size)
-        for order, cost in _divergences(one_example, above=size)
+    one_example = dataclasses.replace(mechanism, group_size=1)
+    # One example's (ε, δ) is good enough when log δ + (G − 1)ε is at most this.
+    log_limit = math.log(delta / group_size)
+    from_pld = _example_epsilon_from_pld(one_example, group_size, log_limit)
+    from_renyi = _example_epsilon_from_renyi(one_example, group_size, log_limit)
+    return group_size * max(0.0, min(from_pld, from_renyi))
+
+
+def _example_epsilon_from_pld(one_example: Mechanism, group_size: int, log_limit: float) -> float:
+    """Returns the smallest ε tried with log δ(ε) + (G − 1)ε ≤ `log_limit`, or infinity if there is none."""
+    pld = composed_pld([one_example], min_accountable_delta(one_example.steps))
+    deltas = pld.get_delta_for_epsilon(_EXAMPLE_EPSILONS)
+    is_within_limit = np.log(deltas.astype(float)) + (group_size - 1) * _EXAMPLE_EPSILONS <= log_limit
+    return float(_EXAMPLE_EPSILONS[is_within_limit].min(initial=math.inf))
+
+
+def _example_epsilon_from_renyi(one_example: Mechanism, group_size: int, log_limit: float) -> float:
+    """Returns the ε at which log δ + (G − 1)ε equals `log_limit`, with δ from the best Rényi order above G."""
+    # A divergence R of order α gives δ ≤ exp((α − 1)(R − ε + log(1 − 1/α))) / α (Canonne et al. 2020).
+    epsilon_by_order = (
+        ((order - 1) * (divergence + math.log1p(-1 / order)) - math.log(order) - log_limit) / (order - group_size)
+        for order, divergence in _renyi_divergences(one_example, orders_above=group_size)
     )
-    return size * max(0.0, min(float(by_distribution.min(initial=math.inf)), _least(by_order)))
+    return _first_minimum(epsilon_by_order)
 
 
-def _least(bounds: Iterator[float]) -> float:
-    """Of values that fall and then rise. Higher orders cost more to compute, so it stops at the turn."""
+def _first_minimum(bounds: Iterator[float]) -> float:
+    """Returns the smallest of values that fall and then rise. It stops at the turn, since higher orders are slower."""
     best = math.inf
     for bound in bounds:
         if bound > best:
@@ -56,19 +86,26 @@ def _least(bounds: Iterator[float]) -> float:
     return best
 
 
-def _divergences(mechanism: Mechanism, above: int = 1) -> Iterator[tuple[float, float]]:
-    """Rising orders, each with the run's divergence in the worse direction, by the trapezoidal rule."""
+def _renyi_divergences(mechanism: Mechanism, orders_above: int = 1) -> Iterator[tuple[float, float]]:
+    """Yields rising orders, each with the whole run's divergence for adding or removing a user, whichever is larger.
+
+    It integrates the two distributions of `accounting.mixture` by the trapezoidal rule, and ends at the first order
+    that would take too many points.
+    """
+    # Every count of sampled units is kept, because the rarest counts decide the high orders.
     counts = np.arange(mechanism.units_per_user + 1)
-    # No count is cut: a high order is all about the rare ones.
-    log_weights, means = stats.binom.logpmf(counts, counts[-1], mechanism.rate), counts / mechanism.noise_multiplier
+    log_weights = stats.binom.logpmf(counts, counts[-1], mechanism.rate)
+    means = counts / mechanism.noise_multiplier
     spacing = 0.25 * min(1, mechanism.noise_multiplier)
 
-    def points(order: float) -> int:
-        return math.ceil((order * means[-1] + _GAUSSIAN_REACH) / spacing)
-
-    for order in itertools.takewhile(lambda order: points(order) * len(counts) < _MOST_ENTRIES, above - 1 + _ORDERS):
-        z = spacing * np.arange(-points(order), points(order) + 1)
+    for order in orders_above - 1 + _RENYI_ORDERS:
+        points_each_side = math.ceil((order * means[-1] + _INTEGRAL_MARGIN) / spacing)
+        if points_each_side * len(counts) >= _MAX_INTEGRAL_ENTRIES:
+            return
+        z = spacing * np.arange(-points_each_side, points_each_side + 1)
         log_masses = stats.norm.logpdf(z) + math.log(spacing)
         losses = special.logsumexp(log_weights + means * (z[:, None] - means / 2), axis=1)
-        worse = max(special.logsumexp(log_masses + power * losses) for power in (order, 1 - order))
-        yield float(order), mechanism.steps * max(worse, 0.0) / (order - 1)
+        removal = special.logsumexp(log_masses + order * losses)
+        addition = special.logsumexp(log_masses + (1 - order) * losses)
+        log_moment = max(removal, addition)
+        yield float(order), mechanism.steps * max(log_moment, 0.0) / (order - 1)

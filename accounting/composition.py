@@ -1,15 +1,20 @@
-"""The privacy loss of whole runs.
+"""Composes single steps into the privacy loss distribution (PLD) of whole runs, and reads ε from it.
 
-Guarantee: if the mechanisms were fixed together beforehand, running them all is (ε, δ)-differentially private
-for adding or removing one user, with ε = `composed_epsilon(mechanisms, δ)`. Every approximation raises δ(ε):
+Guarantee: if the mechanisms were all fixed before any of them ran, running them all is (ε, δ)-differentially private
+for adding or removing one user, with ε = `composed_epsilon(mechanisms, δ)`. That is an upper bound because every
+approximation can only raise δ(ε):
 
-1. `mixture` gives the worst case of one step, and `discretization` rounds it pessimistically.
-2. dp-accounting composes the steps by FFT, apart for adding and for removing, and the larger δ counts.
-3. Whatever is cut off (rare counts, far outputs, the composed tails) counts as infinite loss.
-4. So does a bound on the FFT's rounding error, from `precision`.
-5. ε is a value at which δ(ε) was evaluated and found small enough.
+1. `mixture` gives the worst case of one step, and `discretization` rounds it to a grid pessimistically.
+2. dp-accounting composes the steps by fast Fourier transform (FFT). It does so once for each *direction*, removing
+   the user and adding them, and the larger δ counts.
+3. Whatever is cut off (rare counts of sampled units, far outputs, the tails of the composed PLD) counts as
+   *infinite loss*: as if it gave the user away. Its whole probability is added to δ.
+4. So is a bound on the FFT's rounding error, from `precision`.
+5. The ε returned is a value at which δ(ε) was evaluated and found small enough.
 """
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -18,20 +23,26 @@ from dp_accounting.pld.pld_pmf import DensePLDPmf
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 from accounting.discretization import GridLoss, addition_loss, removal_loss
-from accounting.errors import AccountingError
-from accounting.grid import choose_spacing, composed_points
+from accounting.grid import choose_spacing, count_composed_points
 from accounting.mechanism import Mechanism
 from accounting.mixture import Mixture, binomial_mixture
 from accounting.precision import MAX_POINTS, choose_precision
-from accounting.search import least_meeting
-from accounting.validation import check_delta
+from accounting.search import find_threshold
+from accounting.validation import AccountingError, check_delta
 
+# The range of noise multipliers that is computed with. A smaller one is refused, and a larger one counts as MAX_NOISE.
 MIN_NOISE = 1e-6
 MAX_NOISE = 1e8
 MAX_STEPS = 10**7
+# The most units that one user may have in a step, which under ELS is the group size.
 MAX_UNITS = 2**14
+MAX_JOINT_RUNS = 1000
 
-_CUT_SHARE_OF_DELTA = 1e-5  # for each kind of cut
+# The share of δ that each kind of cut may use.
+_SHARE_OF_DELTA_PER_CUT = 1e-5
+# Each run's noise reaches only as far as that run's own δ needs (see `reach`). So `joint_epsilon` sets aside this
+# share of δ for each run after the first: ten times the probability that may lie beyond the reach.
+_SHARE_OF_DELTA_PER_EXTRA_RUN = 1e-4
 _GRID_ATTEMPTS = 4
 
 
@@ -41,88 +52,127 @@ def epsilon_of(mechanism: Mechanism, delta: float) -> float:
 
 
 def composed_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
-    """An upper bound on the ε of mechanisms that were fixed together beforehand."""
+    """Returns an upper bound on the ε of running all the mechanisms, which must be fixed before any of them runs."""
     check_delta(delta)
-    return _composed_epsilon(tuple(mechanisms), float(delta))
+    return _cached_epsilon(tuple(mechanisms), float(delta))
+
+
+def joint_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
+    """Returns an upper bound on the ε of many separate runs together, such as those of a sweep.
+
+    All must be fixed before any of them begins, and each must itself have been accounted at `delta` or below.
+    """
+    if len(mechanisms) > MAX_JOINT_RUNS:
+        raise AccountingError(f"mechanisms holds {len(mechanisms):,} runs: give at most {MAX_JOINT_RUNS:,}.")
+    # Segments that differ only in their length compose as one longer run, which is faster.
+    total_steps: collections.Counter[Mechanism] = collections.Counter()
+    for segment in _segments_of(mechanisms):
+        total_steps[dataclasses.replace(segment, steps=1)] += segment.steps
+    merged = [dataclasses.replace(one_step, steps=steps) for one_step, steps in total_steps.items()]
+    remaining_delta = delta * (1 - _SHARE_OF_DELTA_PER_EXTRA_RUN * (len(mechanisms) - 1))
+    return composed_epsilon(merged, remaining_delta)
 
 
 @functools.lru_cache(maxsize=1024)
-def _composed_epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
-    # Not the library's get_epsilon_for_delta: it loops in Python, and its exp(-loss) underflows past 708.
+def _cached_epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
+    # dp-accounting's get_epsilon_for_delta is not used: it loops in Python, and its exp(-loss) underflows past 708.
     delta_at = composed_pld(mechanisms, delta).get_delta_for_epsilon
     if delta_at(0.0) <= delta:
         return 0.0
-    epsilon = least_meeting(delta_at, delta, start=4.0, low=1e-9, high=1e30, tolerance=1e-7)
+    epsilon = find_threshold(delta_at, delta, start=4.0, low=1e-9, high=1e30, tolerance=1e-7)
     if epsilon is None:
         raise AccountingError(f"delta is {delta:g}, and no finite epsilon meets it: raise delta.")
     return epsilon
 
 
 def composed_pld(mechanisms: Sequence[Mechanism], delta: float) -> PrivacyLossDistribution:
-    """A PLD whose δ(ε) is an upper bound at every ε, and tight where it is near `delta` or above."""
+    """Returns the PLD of running all the mechanisms.
+
+    Its δ(ε) is an upper bound at every ε, but a tight one only where it is near `delta` or above.
+    """
     check_delta(delta)
-    mechanisms = [segment for mechanism in mechanisms for segment in mechanism.segments()]
-    _check_limits(mechanisms)
-    steps = [mechanism.steps for mechanism in mechanisms]
+    segments = _segments_of(mechanisms)
+    _check_limits(segments)
+    steps = [segment.steps for segment in segments]
     float_type, rounding_allowance = choose_precision(steps, delta)
-    truncation = _CUT_SHARE_OF_DELTA * delta / len(mechanisms)
+    # The probability that may be cut from the tails of each segment's composed PLD.
+    truncation = _SHARE_OF_DELTA_PER_CUT * delta / len(segments)
     tail = step_tail(sum(steps), delta)
-    mixtures, dropped = zip(*(step_mixture(mechanism, tail) for mechanism in mechanisms), strict=True)
-    spacing, directions = _discretize(list(zip(mixtures, steps, strict=True)), delta, tail, truncation)
+    mixtures, dropped_masses = zip(*(step_mixture(segment, tail) for segment in segments), strict=True)
+    runs = list(zip(mixtures, steps, strict=True))
+    spacing, removal_losses, addition_losses = _discretize(runs, delta, tail, truncation)
 
-    def pmf(loss: GridLoss, extra_infinite_mass: float) -> DensePLDPmf:
-        masses, infinite_mass = loss.masses.astype(float_type), loss.infinite_mass + extra_infinite_mass
-        return DensePLDPmf(spacing, loss.first, masses, infinite_mass, pessimistic_estimate=True)
+    def as_pmf(loss: GridLoss, extra_infinite_mass: float) -> DensePLDPmf:
+        infinite_mass = loss.infinite_mass + extra_infinite_mass
+        masses = loss.masses.astype(float_type)
+        return DensePLDPmf(spacing, loss.first_point, masses, infinite_mass, pessimistic_estimate=True)
 
-    def compose(losses: list[GridLoss]) -> DensePLDPmf:
-        total = pmf(GridLoss(0, np.ones(1), 0.0), rounding_allowance)
-        for loss, rare, count in zip(losses, dropped, steps, strict=True):
-            total = total.compose(pmf(loss, rare).self_compose(count, truncation))
+    def compose(step_losses: list[GridLoss]) -> DensePLDPmf:
+        no_loss = GridLoss(first_point=0, masses=np.ones(1), infinite_mass=0.0)
+        total = as_pmf(no_loss, rounding_allowance)
+        for step_loss, dropped_mass, segment_steps in zip(step_losses, dropped_masses, steps, strict=True):
+            segment_pmf = as_pmf(step_loss, dropped_mass).self_compose(segment_steps, truncation)
+            total = total.compose(segment_pmf)
         return total
 
-    return PrivacyLossDistribution(*map(compose, directions))
+    return PrivacyLossDistribution(compose(removal_losses), compose(addition_losses))
 
 
 def step_tail(steps: int, delta: float) -> float:
-    """The probability that each cut may take from one step."""
-    return _CUT_SHARE_OF_DELTA * delta / steps
+    """Returns the probability that each kind of cut may take from one step of a run of `steps`."""
+    return _SHARE_OF_DELTA_PER_CUT * delta / steps
 
 
-def step_mixture(mechanism: Mechanism, tail: float) -> tuple[Mixture, float]:
-    # More noise is a post-processing of less, so accounting for MAX_NOISE bounds anything above it.
-    noise = min(mechanism.noise_multiplier, MAX_NOISE)
-    return binomial_mixture(mechanism.units_per_user, mechanism.rate, noise, tail)
+def step_mixture(segment: Mechanism, tail: float) -> tuple[Mixture, float]:
+    """Returns `binomial_mixture` for one step of a run that has one σ throughout."""
+    # More noise is a post-processing of less, so the cost at MAX_NOISE bounds the cost of anything above it.
+    noise_multiplier = min(segment.noise_multiplier, MAX_NOISE)
+    return binomial_mixture(segment.units_per_user, segment.rate, noise_multiplier, tail)
+
+
+def _segments_of(mechanisms: Sequence[Mechanism]) -> list[Mechanism]:
+    """Returns the mechanisms cut into runs that each have one σ throughout."""
+    segments = []
+    for mechanism in mechanisms:
+        segments.extend(mechanism.segments())
+    return segments
 
 
 def _discretize(
     runs: list[tuple[Mixture, int]], delta: float, tail: float, truncation: float
-) -> tuple[float, list[list[GridLoss]]]:
-    """One step of each run, for removal and for addition, on a grid whose composition fits in memory."""
+) -> tuple[float, list[GridLoss], list[GridLoss]]:
+    """Returns a grid's spacing, and on that grid one step of each (mixture, steps) pair, for removal and for addition.
+
+    The grid is made coarser until the composition of all the steps fits in memory.
+    """
+
+    def count_points(step_losses: list[GridLoss]) -> int:
+        return sum(
+            count_composed_points(loss.masses, steps, truncation)
+            for loss, (_, steps) in zip(step_losses, runs, strict=True)
+        )
+
     spacing = choose_spacing(runs, delta, tail)
     for _ in range(_GRID_ATTEMPTS):
-        directions = [
-            [direction(mixture, spacing, tail) for mixture, _ in runs] for direction in (removal_loss, addition_loss)
-        ]
-        points = max(
-            sum(composed_points(loss.masses, steps, truncation) for loss, (_, steps) in zip(losses, runs, strict=True))
-            for losses in directions
-        )
+        removal_losses = [removal_loss(mixture, spacing, tail) for mixture, _ in runs]
+        addition_losses = [addition_loss(mixture, spacing, tail) for mixture, _ in runs]
+        points = max(count_points(removal_losses), count_points(addition_losses))
         if points <= MAX_POINTS:
-            return spacing, directions
+            return spacing, removal_losses, addition_losses
         spacing *= 1.1 * points / MAX_POINTS
     raise AccountingError("steps is too large to account in memory at this rate and noise: take fewer steps.")
 
 
-def _check_limits(mechanisms: Sequence[Mechanism]) -> None:
-    if not mechanisms:
+def _check_limits(segments: Sequence[Mechanism]) -> None:
+    """Raises unless there is something to account, and all of it is within the limits above."""
+    if not segments:
         raise AccountingError("mechanisms is empty: give at least one.")
-    for mechanism in mechanisms:
-        if mechanism.noise_multiplier < MIN_NOISE:
+    for segment in segments:
+        if segment.noise_multiplier < MIN_NOISE:
             raise AccountingError(
-                f"noise_multiplier is {mechanism.noise_multiplier:g}, too little to account: "
-                f"give at least {MIN_NOISE:g}."
+                f"noise_multiplier is {segment.noise_multiplier:g}, too little to account: give at least {MIN_NOISE:g}."
             )
-        if mechanism.steps > MAX_STEPS:
-            raise AccountingError(f"steps is {mechanism.steps:,}: give at most {MAX_STEPS:,}.")
-        if mechanism.units_per_user > MAX_UNITS:
-            raise AccountingError(f"group_size is {mechanism.group_size:,}: give at most {MAX_UNITS:,} for ELS.")
+        if segment.steps > MAX_STEPS:
+            raise AccountingError(f"steps is {segment.steps:,}: give at most {MAX_STEPS:,}.")
+        if segment.units_per_user > MAX_UNITS:
+            raise AccountingError(f"group_size is {segment.group_size:,}: give at most {MAX_UNITS:,} for ELS.")

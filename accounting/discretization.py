@@ -1,12 +1,13 @@
-"""One step's privacy loss distribution (PLD) on a grid, rounded so that δ(ε) can only rise.
+"""Puts one step's privacy loss distribution (PLD) on a grid, rounded so that δ(ε) can only rise.
 
-The outputs are cut into cells where the loss crosses a grid point. Each cell is replaced by two outputs,
-whose losses are the grid points on either side, and whose masses add up to the cell's under both
-distributions. The true step is a post-processing of this one, so it is at least as private, at every ε and
-under any composition. This is the pessimistic connect-the-dots of Doroshenko et al. 2022 (arXiv 2207.04380),
-computed from masses because second differences of δ lose digits.
+The step's outputs are cut into *cells*, with an edge wherever the loss crosses a grid point. Each cell is replaced by
+two outputs. Their losses are the grid points on either side, and their masses (probabilities) add up to the cell's,
+both with the user and without. Every loss in the cell lies between those two, so the true step is a post-processing
+of this one: it is at least as private, at every ε and under any composition. This is the pessimistic connect-the-dots
+of Doroshenko et al. 2022 (arXiv 2207.04380), computed from masses because second differences of δ lose digits.
 
-The argument holds for any spacing and any window: those decide only how tight the bound is.
+Only a *window* of outputs is put on the grid, and the rest count as infinite loss. The argument holds for any spacing
+and any window, which decide only how tight the bound is.
 """
 
 import math
@@ -16,49 +17,67 @@ import numpy as np
 
 from accounting.mixture import WITHOUT_USER, Floats, Mixture
 
-# Each cell's loss is raised by this much, absolute and relative, to outweigh rounding in its masses.
+# Each cell's loss is raised by this much, both absolute and relative, to outweigh rounding error in its masses.
 _LOSS_SLACK = 1e-12
 
 
 class GridLoss(NamedTuple):
-    """masses[i] lies at the loss (first + i) · spacing."""
+    """One direction's PLD on a grid: `masses[i]` is the probability of the loss (`first_point` + i) · spacing."""
 
-    first: int
+    first_point: int
     masses: Floats
     infinite_mass: float
 
 
 def removal_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
-    """The loss log(with / without), for outputs drawn with the user."""
+    """Returns the PLD for removing the user: log(density with / density without), of outputs drawn with the user.
+
+    The outputs beyond the window, of probability at most `tail` on each side, count as infinite loss.
+    """
     window = with_user.window(tail)
-    points, edges = _cells(with_user, window, spacing)
-    masses = _split(points, spacing, with_user.log_masses(edges), WITHOUT_USER.log_masses(edges))
+    points, edges = _cut_into_cells(with_user, window, spacing)
+    masses = _split_cell_masses(points, spacing, with_user.log_masses(edges), WITHOUT_USER.log_masses(edges))
     return GridLoss(int(points[0]), masses, with_user.mass_outside(window))
 
 
 def addition_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
-    """The loss log(without / with), for outputs drawn without the user: the same cells, mirrored."""
+    """Returns the PLD for adding the user: log(density without / density with), of outputs drawn without the user.
+
+    The outputs beyond the window, of probability at most `tail` on each side, count as infinite loss.
+    """
     window = WITHOUT_USER.window(tail)
-    points, edges = _cells(with_user, window, spacing)
+    points, edges = _cut_into_cells(with_user, window, spacing)
+    # This loss is minus the loss for removal, so the points are negated, and they and the cells come in reverse.
     points = -points[::-1]
-    masses = _split(points, spacing, WITHOUT_USER.log_masses(edges)[::-1], with_user.log_masses(edges)[::-1])
+    log_drawn = WITHOUT_USER.log_masses(edges)[::-1]
+    log_other = with_user.log_masses(edges)[::-1]
+    masses = _split_cell_masses(points, spacing, log_drawn, log_other)
     return GridLoss(int(points[0]), masses, WITHOUT_USER.mass_outside(window))
 
 
-def _cells(with_user: Mixture, window: Floats, spacing: float) -> tuple[Floats, Floats]:
-    """Grid points that enclose the window's losses, and the edges of the cells between them."""
+def _cut_into_cells(with_user: Mixture, window: Floats, spacing: float) -> tuple[Floats, Floats]:
+    """Returns the grid points that enclose the window's losses, and the outputs at the edges of the cells between.
+
+    A point is a whole number, and stands for the loss point · spacing.
+    """
     lowest, highest = with_user.loss(window) / spacing
     points = np.arange(math.floor(lowest), math.floor(highest) + 2).astype(float)
     crossings = with_user.invert_loss(points[1:-1] * spacing) if len(points) > 2 else np.empty(0)
-    return points, np.concatenate([window[:1], np.clip(crossings, *window), window[1:]])
+    edges = np.concatenate([window[:1], np.clip(crossings, *window), window[1:]])
+    return points, edges
 
 
-def _split(points: Floats, spacing: float, log_drawn: Floats, log_other: Floats) -> Floats:
-    """Shares each cell's mass between its two grid points, keeping E[exp(-loss)], the other side's mass."""
-    lower = points[:-1] * spacing
+def _split_cell_masses(points: Floats, spacing: float, log_drawn: Floats, log_other: Floats) -> Floats:
+    """Returns the mass at each grid point, after each cell's is split between the points on either side of it.
+
+    `log_drawn` holds the cells' log masses under the distribution that outputs are drawn from, and `log_other` under
+    the other one. The split keeps E[exp(-loss)], which is the cell's mass under the other one.
+    """
+    lower_losses = points[:-1] * spacing
+    # How far each cell's own loss is above its lower point.
     with np.errstate(invalid="ignore"):
-        excess = log_drawn - log_other - lower + _LOSS_SLACK * (1 + np.abs(lower))
-    # A cell too thin to measure goes to its upper point.
+        excess = log_drawn - log_other - lower_losses + _LOSS_SLACK * (1 + np.abs(lower_losses))
+    # A cell too thin to measure gives NaN, and goes wholly to its upper point.
     excess = np.clip(np.nan_to_num(excess, nan=spacing), 0, spacing)
     upper_share = np.expm1(-excess) / np.expm1(-spacing)
     cell_masses = np.exp(log_drawn)

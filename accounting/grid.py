@@ -1,4 +1,7 @@
-"""How fine a grid of losses to use. This decides tightness, time and memory, but never soundness."""
+"""Chooses the spacing of the grid that privacy losses are rounded to.
+
+The spacing decides how tight ε is, and the time and memory that it takes. ε is an upper bound at any spacing.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,39 +11,50 @@ from dp_accounting.pld import common
 
 from accounting.mixture import WITHOUT_USER, Floats, Mixture
 
-_FINEST_SPACING = 1e-9
+_MIN_SPACING = 1e-9
 _MAX_STEP_POINTS = 2**18
-_MAX_MATRIX_ENTRIES = 2**22  # one step's grid points times its mixture's components
+# The limit on one step's grid points times its mixture's components.
+_MAX_MATRIX_ENTRIES = 2**22
 
 
 def choose_spacing(runs: Sequence[tuple[Mixture, int]], delta: float, tail: float) -> float:
-    """A spacing that costs about 0.1% of ε or less, for (mixture, steps) pairs composed together."""
+    """Returns a spacing that adds about 0.1% to ε or less, for (mixture, steps) pairs that are composed together.
+
+    It is coarser than that if one step would not fit in memory.
+    """
     total_steps = sum(steps for _, steps in runs)
-    # ε is set by many small losses adding up, or by one rare large loss.
-    many_small = 5 * math.sqrt(sum(steps * _loss_variance(mixture, tail) for mixture, steps in runs))
-    one_large = max(mixture.loss(mixture.window(delta / steps))[1] for mixture, steps in runs)
-    # Rounding adds noise of at most spacing · √steps / 2, which 100 · √steps points keep negligible.
-    # Shorter runs are cheap, and get more.
+    # ε is set either by many small losses that add up, or by one rare large loss.
+    many_small_losses = 5 * math.sqrt(sum(steps * _loss_variance(mixture, tail) for mixture, steps in runs))
+    one_large_loss = max(mixture.loss(mixture.window(delta / steps))[1] for mixture, steps in runs)
+    rough_epsilon = max(many_small_losses, one_large_loss)
+    # Rounding adds noise of at most spacing · √steps / 2 to the total loss. With 100 · √steps points up to ε, that is
+    # negligible. Shorter runs are cheap to compose, and get more points.
     points = max(100 * total_steps**0.5, 3000 * total_steps**0.25)
-    wanted = max(many_small, one_large) / points
-    return float(max(wanted, _FINEST_SPACING, *(_finest_in_memory(mixture, tail) for mixture, _ in runs)))
+    memory_limits = [_min_spacing_in_memory(mixture, tail) for mixture, _ in runs]
+    return float(max(rough_epsilon / points, _MIN_SPACING, *memory_limits))
 
 
-def composed_points(masses: Floats, steps: int, truncation: float) -> int:
-    """At least as many grid points as dp-accounting will allocate to compose `steps` copies."""
-    # A few of the Chernoff orders that it tries itself.
+def count_composed_points(masses: Floats, steps: int, truncation: float) -> int:
+    """Returns at least the number of grid points that dp-accounting will allocate to compose `steps` copies."""
+    # dp-accounting cuts the tails by the best of many Chernoff bounds. These are a few of the orders that it tries.
     orders = [order / len(masses) for order in (-20, -4, -1, 1, 4, 20)]
     lowest, highest = common.compute_self_convolve_bounds(masses, steps, truncation, orders)
     return max(highest - lowest + 1, len(masses))
 
 
 def _loss_variance(mixture: Mixture, tail: float) -> float:
+    """Returns an estimate of the variance of one step's loss, for outputs drawn with the user."""
     low, high = mixture.window(tail)
     edges = np.linspace(low, high, 500)
-    masses, losses = np.exp(mixture.log_masses(edges)), mixture.loss((edges[:-1] + edges[1:]) / 2)
-    return float(np.average((losses - np.average(losses, weights=masses)) ** 2, weights=masses))
+    masses = np.exp(mixture.log_masses(edges))
+    losses = mixture.loss((edges[:-1] + edges[1:]) / 2)
+    mean_loss = np.average(losses, weights=masses)
+    return float(np.average((losses - mean_loss) ** 2, weights=masses))
 
 
-def _finest_in_memory(mixture: Mixture, tail: float) -> float:
-    span = max(np.ptp(mixture.loss(drawn.window(tail))) for drawn in (mixture, WITHOUT_USER))
-    return float(span / min(_MAX_STEP_POINTS, _MAX_MATRIX_ENTRIES // len(mixture.means)))
+def _min_spacing_in_memory(mixture: Mixture, tail: float) -> float:
+    """Returns the finest spacing at which one step's grid stays within the limits above, in both directions."""
+    windows = mixture.window(tail), WITHOUT_USER.window(tail)
+    loss_range = max(np.ptp(mixture.loss(window)) for window in windows)
+    max_points = min(_MAX_STEP_POINTS, _MAX_MATRIX_ENTRIES // len(mixture.means))
+    return float(loss_range / max_points)

@@ -1,4 +1,8 @@
-"""Chooses between ELS and ULS, and their sizes, by the noise that each leaves in the update (Charles et al. 2024)."""
+"""Chooses the sizes of an ELS run and of a ULS run, by the noise that each leaves in the update (Charles et al. 2024).
+
+G is the group size, the most examples of one user in a step. M is the *cohort size*, the expected number of users in a
+ULS step. A step computes up to G · M gradients under ULS, and as many as the batch size under ELS.
+"""
 
 import dataclasses
 import functools
@@ -9,20 +13,23 @@ from typing import Self, assert_never
 from accounting.accountant import calibrate
 from accounting.sampling_method import SamplingMethod
 
+# The cohort size that `choose_uls` starts from.
 FIRST_COHORT = 32
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What the planner takes to be true of the data.
+    """What the planner takes to be true of the data. They may be noisy measurements, or assumptions.
 
-    `norms` maps G = 1, 2, 4, ... to L(G), the median norm of a user's gradient averaged over G examples.
-    `pooled` counts the examples when each user keeps at most `median_examples`.
+    The fields are stored in files, so their names and their order must stay.
     """
 
     users: int
+    # The median number of examples per user, which ELS takes as its group size.
     median_examples: int
+    # The number of examples in ELS's pool, where each user keeps at most `median_examples`.
     pooled: int
+    # For G = 1, 2, 4, ..., the median over users of the norm of the mean gradient of G of their examples: L(G).
     norms: Mapping[int, float]
 
     def population(self, method: SamplingMethod) -> int:
@@ -36,12 +43,14 @@ class Facts:
                 assert_never(method)
 
     def times(self, factor: float) -> Self:
-        """More users of the same kind."""
+        """Returns the facts of a dataset with `factor` times as many users of the same kind."""
         return dataclasses.replace(self, users=round(self.users * factor), pooled=round(self.pooled * factor))
 
 
 @dataclass(frozen=True)
 class Budget:
+    """What a run may spend: (`epsilon`, `delta`) of privacy in all, on `steps` steps of `gradients` examples each."""
+
     epsilon: float
     delta: float
     steps: int
@@ -50,51 +59,76 @@ class Budget:
 
 @dataclass(frozen=True)
 class Choice:
-    """`size` is the expected batch or cohort, drawn from `population` examples or users."""
+    """Settings for a run, with the noise multiplier that its budget requires."""
 
     method: SamplingMethod
     group_size: int
+    # The expected number of units in a step: the batch size under ELS, and the cohort size under ULS.
     size: int
+    # The number of units that they are sampled from.
     population: int
     noise_multiplier: float
+    # The norm above which a unit's gradient is scaled down. It is the median norm of a unit.
     clip_norm: float
 
     @property
     def noise(self) -> float:
-        """The standard deviation of each entry of the mean gradient, in the gradient's own units."""
+        """The standard deviation of the noise in each entry of the mean gradient, on the gradient's own scale."""
         return self.noise_multiplier * self.clip_norm / self.size
 
 
-def choose_els(facts: Facts, budget: Budget, largest_batch: int | None = None) -> Choice:
-    size = min(budget.gradients, largest_batch or facts.pooled)
-    return choice_for(SamplingMethod.ELS, facts.median_examples, size, facts, budget)
+def choose_els(facts: Facts, budget: Budget, max_batch_size: int | None = None) -> Choice:
+    """Returns ELS's settings: the median number of examples as G, and the largest batch that the compute allows.
+
+    The batch is no larger than `max_batch_size`, which defaults to the whole pool.
+    """
+    if not max_batch_size:
+        max_batch_size = facts.pooled
+    batch_size = min(budget.gradients, max_batch_size)
+    return choice_for(SamplingMethod.ELS, facts.median_examples, batch_size, facts, budget)
 
 
-def choose_uls(facts: Facts, budget: Budget, largest_cohort: int | None = None) -> Choice:
-    """Estimate-and-Double: doubles G or M, whichever leaves less noise, until the compute is spent."""
-    largest_cohort = largest_cohort or facts.users
-    best = choice_for(SamplingMethod.ULS, 1, min(FIRST_COHORT, budget.gradients, largest_cohort), facts, budget)
+def choose_uls(facts: Facts, budget: Budget, max_cohort_size: int | None = None) -> Choice:
+    """Returns ULS's settings, found by the paper's Estimate-and-Double.
+
+    It starts small, and doubles G or M, whichever leaves less noise, until neither can grow. The cohort is no larger
+    than `max_cohort_size`, which defaults to all the users.
+    """
+    if not max_cohort_size:
+        max_cohort_size = facts.users
+    first_cohort_size = min(FIRST_COHORT, budget.gradients, max_cohort_size)
+    best = choice_for(SamplingMethod.ULS, 1, first_cohort_size, facts, budget)
     while True:
-        group_size, size = best.group_size, best.size
-        larger_cohort = min(2 * size, largest_cohort, budget.gradients // group_size)
-        moves = [(group_size, larger_cohort)] if larger_cohort > size else []
-        if 2 * group_size in facts.norms and 2 * group_size * size <= budget.gradients:
-            moves.append((2 * group_size, size))
-        if not moves:
+        # The larger cohort comes first, and so wins a tie.
+        candidates = []
+        larger_cohort = min(2 * best.size, max_cohort_size, budget.gradients // best.group_size)
+        if larger_cohort > best.size:
+            candidates.append(choice_for(SamplingMethod.ULS, best.group_size, larger_cohort, facts, budget))
+        larger_group = 2 * best.group_size
+        if larger_group in facts.norms and larger_group * best.size <= budget.gradients:
+            candidates.append(choice_for(SamplingMethod.ULS, larger_group, best.size, facts, budget))
+        if not candidates:
             return best
-        best = min(
-            (choice_for(SamplingMethod.ULS, *move, facts, budget) for move in moves), key=lambda choice: choice.noise
-        )
+        best = min(candidates, key=lambda choice: choice.noise)
 
 
 def choice_for(method: SamplingMethod, group_size: int, size: int, facts: Facts, budget: Budget) -> Choice:
+    """Returns the settings for this group size and this expected number of units in a step, with σ calibrated."""
     population = facts.population(method)
-    units, averaged = method.units_per_user(group_size), method.examples_per_unit(group_size)
-    noise_multiplier = _calibrated(size / population, units, budget.steps, budget.epsilon, budget.delta)
-    return Choice(method, group_size, size, population, noise_multiplier, facts.norms[averaged])
+    rate = size / population
+    units_per_user = method.units_per_user(group_size)
+    noise_multiplier = _cached_noise_multiplier(rate, units_per_user, budget.steps, budget.epsilon, budget.delta)
+    clip_norm = facts.norms[method.examples_per_unit(group_size)]
+    return Choice(method, group_size, size, population, noise_multiplier, clip_norm)
 
 
 @functools.lru_cache(maxsize=1024)
-def _calibrated(rate: float, units: int, steps: int, epsilon: float, delta: float) -> float:
-    # ULS is accounted as ELS with one unit a user.
-    return calibrate(method=SamplingMethod.ELS, rate=rate, group_size=units, steps=steps, epsilon=epsilon, delta=delta)
+def _cached_noise_multiplier(rate: float, units_per_user: int, steps: int, epsilon: float, delta: float) -> float:
+    """Returns the calibrated σ for any method in which a user has at most `units_per_user` units.
+
+    The method and the group size affect ε only through that number, so the cache is keyed by it. One slow calibration
+    then serves ULS at every G, and ELS at G = 1 too. It asks for ELS because there the group size is that very number.
+    """
+    return calibrate(
+        method=SamplingMethod.ELS, rate=rate, group_size=units_per_user, steps=steps, epsilon=epsilon, delta=delta
+    )

@@ -1,19 +1,25 @@
-"""The cost of private planning: a list of queries that each have an ε and no δ."""
+"""The privacy cost of the noisy statistics that private planning reads from a dataset, such as its number of users.
+
+Each is a *query* with an ε and no δ, so their costs simply add up. A query that sees only a secret random sample of the
+users costs less than its own ε, which is called *amplification by sampling*.
+"""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from accounting.errors import AccountingError
-from accounting.validation import check_positive
+from accounting.validation import AccountingError, check_positive
 
-# Far above the rounding of the two formulas below.
-_MARGIN = 1e-12
+# A relative margin, far above the rounding error of the formulas in `_amplified_epsilon`.
+_ROUNDING_MARGIN = 1e-12
 
 
 @dataclass(frozen=True)
 class Query:
-    """An answer that is `epsilon`-differentially private, computed on users who were each taken with chance `rate`."""
+    """A statistic that is `epsilon`-differentially private, of a sample that takes each user with probability `rate`.
+
+    The fields are stored in files, so their names and their order must stay.
+    """
 
     name: str
     epsilon: float
@@ -26,16 +32,24 @@ class Query:
 
     @classmethod
     def costing(cls, name: str, cost: float, rate: float = 1.0) -> "Query":
-        return cls(name, _amplified(cost * (1 - 1000 * _MARGIN), 1 / rate), rate)
+        """Returns a query whose ε after amplification is just under `cost`."""
+        # This margin outweighs the one that `epsilon_of_queries` adds.
+        target = cost * (1 - 1000 * _ROUNDING_MARGIN)
+        return cls(name, _amplified_epsilon(target, 1 / rate), rate)
 
 
 def epsilon_of_queries(queries: Iterable[Query]) -> float:
-    """An upper bound, even when a query depends on earlier answers, as long as its cost does not."""
-    return math.fsum(_amplified(query.epsilon, query.rate) for query in queries) * (1 + _MARGIN)
+    """Returns an upper bound on the ε of all the queries together.
+
+    It holds even when a query depends on earlier answers, as long as its cost does not.
+    """
+    total = math.fsum(_amplified_epsilon(query.epsilon, query.rate) for query in queries)
+    return total * (1 + _ROUNDING_MARGIN)
 
 
-def _amplified(epsilon: float, rate: float) -> float:
-    """log(1 + rate · (exp(ε) − 1)): privacy amplification by Poisson sampling. At 1 / rate it is its own inverse."""
+def _amplified_epsilon(epsilon: float, rate: float) -> float:
+    """Returns log(1 + rate · (exp(ε) − 1)), the cost of an ε on a Poisson sample. Calling it at 1 / rate undoes it."""
     if epsilon < 100:
         return math.log1p(rate * math.expm1(epsilon))
+    # The same value, in a form that cannot overflow.
     return epsilon + math.log(rate + (1 - rate) * math.exp(-epsilon))

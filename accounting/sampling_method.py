@@ -8,7 +8,7 @@ place that a new method has to fill in.
 from enum import StrEnum
 from typing import Literal, assert_never
 
-from accounting.errors import AccountingError
+from accounting.validation import AccountingError
 
 
 class SamplingMethod(StrEnum):

@@ -1,4 +1,4 @@
-"""The least x at which a falling function meets a target."""
+"""Finds where a falling function comes down to a target, such as the ε at which δ(ε) is small enough."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from scipy import optimize
 
 
-def least_meeting(
+def find_threshold(
     function: Callable[[float], float],
     target: float,
     *,
@@ -16,30 +16,38 @@ def least_meeting(
     high: float,
     tolerance: float,
 ) -> float | None:
-    """The least x in [low, high], to a relative tolerance, with function(x) <= target; None if there is none.
+    """Returns the smallest x in [low, high] with function(x) <= target, to a relative tolerance, or None if none has.
 
-    Only an x at which the function was evaluated and met the target is returned, so the answer is safe
-    even where the function wobbles or the search stops early.
+    It returns only an x at which the function was evaluated and met the target. So the answer is safe even if the
+    function does not fall everywhere, or the search stops early.
     """
-    met = []
+    meeting_target = []
 
     @functools.cache
     def log_excess(log_x: float) -> float:
+        """Returns about log(function(x) / target): below 0 if x meets the target, which is recorded, or else above."""
         x = low if log_x <= math.log(low) else min(math.exp(log_x), high)
         value = function(x)
         if value <= target:
-            met.append(x)
+            meeting_target.append(x)
             return math.log(max(value / target, 1e-9)) - 1e-15
         return math.log(value / target) + 1e-15
 
-    # Walk away from the start with doubling strides until the target is crossed.
-    here = math.log(min(max(start, low), high))
-    starts_met = log_excess(here) < 0
-    stride, limit = (-0.5, math.log(low)) if starts_met else (0.5, math.log(high))
-    while here != limit:
-        there = limit if abs(limit - here) <= abs(stride) else here + stride
-        if (log_excess(there) < 0) != starts_met:
-            optimize.brentq(log_excess, here, there, xtol=tolerance, disp=False)
+    log_x = math.log(min(max(start, low), high))
+    start_meets_target = log_excess(log_x) < 0
+    if start_meets_target:
+        stride, log_limit = -0.5, math.log(low)
+    else:
+        stride, log_limit = 0.5, math.log(high)
+
+    # Walk away from the start with doubling strides until the target is crossed, and then narrow down the crossing.
+    while log_x != log_limit:
+        next_log_x = log_limit if abs(log_limit - log_x) <= abs(stride) else log_x + stride
+        next_meets_target = log_excess(next_log_x) < 0
+        if next_meets_target != start_meets_target:
+            # Its root may be on the wrong side of the target. Only the points that it evaluates on the way are used.
+            optimize.brentq(log_excess, log_x, next_log_x, xtol=tolerance, disp=False)
             break
-        here, stride = there, 2 * stride
-    return min(met, default=None)
+        log_x = next_log_x
+        stride = 2 * stride
+    return min(meeting_target, default=None)

@@ -1,3 +1,5 @@
+"""The noise multiplier for a target ε, and the targets that are refused."""
+
 import pytest
 
 from accounting import NOISE_DIGITS, AccountingError, calibrate, epsilon, round_up

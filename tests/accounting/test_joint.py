@@ -1,3 +1,5 @@
+"""The ε of several separate runs together."""
+
 import dp_accounting
 import pytest
 

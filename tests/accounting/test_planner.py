@@ -1,3 +1,5 @@
+"""The planner's choice of sizes, and the cost of its queries."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""Noise that changes during a run, and noise that is shared with a count."""
+
 import dp_accounting
 import pytest
 from dp_accounting.pld import PLDAccountant

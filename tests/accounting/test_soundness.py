@@ -39,7 +39,7 @@ def integrated_delta(group_size, rate, noise, eps, *, removal):
 
 
 def as_pmf(loss, spacing, float_type=np.float64):
-    return DensePLDPmf(spacing, loss.first, loss.masses.astype(float_type), loss.infinite_mass, True)
+    return DensePLDPmf(spacing, loss.first_point, loss.masses.astype(float_type), loss.infinite_mass, True)
 
 
 @pytest.mark.parametrize(
