@@ -5,31 +5,47 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from accounting import Query, epsilon_of_queries
+from accounting import Query, SamplingMethod, epsilon_of_queries
 from trainer.errors import TrainingError
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Factor = Annotated[float, Field(ge=0.01, le=100)]
+NoiseFactor = Annotated[float, Field(ge=0.01, le=100)]
+TaskKind = Literal["text", "chat", "classification"]
 Selection = Literal["random", "longest", "shortest", "highest_perplexity", "lowest_perplexity", "random_chunk"]
+# What a config may say for `privacy.method`: the name of a `SamplingMethod`, or "none" to train without privacy.
+PrivacyMethod = Literal["uls", "els", "none"]
+# Whether the guarantee protects all the data of a user, or only single examples.
+Level = Literal["user", "example"]
 
 # Far smaller norms underflow when squared in float32, and would escape clipping.
-LEAST_CLIP_NORM, MOST_CLIP_NORM = 1e-6, 1e12
+MIN_CLIP_NORM = 1e-6
+MAX_CLIP_NORM = 1e12
+
+
+def sampling_of(method: PrivacyMethod) -> SamplingMethod | None:
+    """Returns the sampling method that a config names, or None for training without privacy."""
+    return None if method == "none" else SamplingMethod(method)
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        takes_booleans = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
+        if isinstance(value, bool) and not takes_booleans:
             raise ValueError("it is not a true or false setting")
         return value
 
 
 class ModelConfig(Section):
+    """The model to start from: a pretrained one by `name`, or a new one by its tokenizer and sizes."""
+
     name: str | None = None
     sequence_length: Annotated[int, Field(ge=2)] = 128
     window: Literal["random", "start"] = "random"
@@ -40,7 +56,7 @@ class ModelConfig(Section):
     vocabulary_size: Count | None = None
 
     @model_validator(mode="after")
-    def _pretrained_or_from_scratch(self) -> Self:
+    def _check_pretrained_or_from_scratch(self) -> Self:
         if self.name and self.tokenizer:
             raise ValueError("`tokenizer` is for a model from scratch, so remove it or `name`")
         if not self.name and not (self.tokenizer and self.layers and self.width and self.heads):
@@ -51,20 +67,22 @@ class ModelConfig(Section):
 
 
 class TaskConfig(Section):
-    kind: Literal["text", "chat", "classification"] = "text"
+    """What the model learns. Code tells tasks apart by `kind` alone."""
+
+    kind: TaskKind = "text"
     labels: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     template: str | None = None
 
     @field_validator("labels", mode="before")
     @classmethod
-    def _as_datasets_spell_them(cls, labels: Any) -> Any:
-        """YAML reads the labels 0 and true as a number and a boolean."""
+    def _spell_labels_as_text(cls, labels: Any) -> Any:
+        """Turns the labels 0 and true, which YAML reads as a number and a boolean, into a dataset's text."""
         if not isinstance(labels, list):
             return labels
         return [str(label).lower() if isinstance(label, int) else label for label in labels]
 
     @model_validator(mode="after")
-    def _fits_the_kind(self) -> Self:
+    def _check_keys_fit_the_kind(self) -> Self:
         if (self.kind == "classification") != bool(self.labels):
             raise ValueError("`kind: classification` and `labels` go together, since labels never come from the data")
         if self.labels and len({label.casefold() for label in self.labels}) < len(self.labels):
@@ -74,8 +92,8 @@ class TaskConfig(Section):
         return self
 
 
-# Each method's keys, with their defaults. None leaves it to the model or to another key.
-_TUNING_KEYS: dict[str, dict[str, Any]] = {
+# Each tuning method's keys, with their defaults. None leaves the value to the model or to another key.
+_TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
     "full": {},
     "lora": {"rank": 8, "alpha": None, "targets": None},
     "adapter": {"bottleneck": 16, "layer_norms": False},
@@ -85,6 +103,8 @@ _TUNING_KEYS: dict[str, dict[str, Any]] = {
 
 
 class TuningConfig(Section):
+    """Which parameters are trained: all of them, or a few that are added to a frozen model."""
+
     method: Literal["full", "lora", "adapter", "compacter", "rgp"] = "full"
     rank: Count | None = None
     alpha: Positive | None = None
@@ -95,21 +115,23 @@ class TuningConfig(Section):
 
     @property
     def in_effect(self) -> dict[str, Any]:
-        """The method's own keys, with defaults filled in."""
-        return {key: getattr(self, key) or default for key, default in _TUNING_KEYS[self.method].items()}
+        """The keys that the chosen method uses, with their defaults filled in."""
+        return {key: getattr(self, key) or default for key, default in _TUNING_DEFAULTS[self.method].items()}
 
 
 class PlanningCharge(Section):
+    """The privacy cost of one survey that `usertune plan` took of the data."""
+
     id: str
     unit: str
     epsilon: Positive
     queries: tuple[Query, ...]
-    # The noisy counts that it paid for.
+    # The noisy counts of users and of pooled examples that the survey paid for.
     populations: tuple[int, ...]
     fixed_seed: bool = False
 
     @model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_epsilon_matches_queries(self) -> Self:
         if not math.isclose(self.epsilon, epsilon_of_queries(self.queries), rel_tol=1e-13):
             raise ValueError("a charge's `epsilon` does not follow from its `queries`, so restore it or plan again")
         return self
@@ -119,65 +141,95 @@ class PlanningConfig(Section):
     """What `usertune plan` took from the data to choose the settings."""
 
     charges: tuple[PlanningCharge, ...] = ()
+    # What it read outside the budget, which the release discloses.
     uncharged: tuple[Literal["counts", "data", "proxy"], ...] = ()
     # The ids of the charges behind the model whose gradients were surveyed.
     after: tuple[str, ...] = ()
 
     @property
     def epsilon(self) -> float:
+        """The ε that planning has spent."""
         return math.fsum(charge.epsilon for charge in self.charges)
 
-    def left_of(self, epsilon: float) -> float:
-        if self.epsilon >= epsilon:
+    def epsilon_left(self, total: float) -> float:
+        """Returns what planning leaves of a `total` ε for training, rounded down."""
+        if self.epsilon >= total:
             raise TrainingError(
-                f"Planning has spent ε = {self.epsilon:.4g}, which leaves nothing of {epsilon:g} for training. Raise ε."
+                f"Planning has spent ε = {self.epsilon:.4g}, which leaves nothing of {total:g} for training. Raise ε."
             )
-        return math.nextafter(epsilon - self.epsilon, 0) if self.charges else epsilon
+        return math.nextafter(total - self.epsilon, 0) if self.charges else total
 
-    def joined(self, other: "PlanningConfig") -> "PlanningConfig":
-        return self.model_copy(update={key: tuple(dict.fromkeys(own + getattr(other, key))) for key, own in self})
+    def merged_with(self, other: "PlanningConfig") -> "PlanningConfig":
+        """Returns all that either has taken. An entry that both list counts once."""
+        merged = {key: tuple(dict.fromkeys(entries + getattr(other, key))) for key, entries in self}
+        return self.model_copy(update=merged)
 
 
-class PrivacyConfig(Section):
-    method: Literal["uls", "els", "none"]
+class PrivacyBasics(Section):
+    """The privacy settings that make sense before a sampling method is chosen, and that planning keeps."""
+
+    delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    level: Level = "user"
+    seed: Seed | None = None
+    population_factor: Annotated[float, Field(ge=1, le=1e6)] = 1.0
+    planning: PlanningConfig = PlanningConfig()
+
+
+class PrivacyConfig(PrivacyBasics):
+    """How units are sampled, clipped and noised. `trainer.privacy.calibration` turns it into a mechanism."""
+
+    method: PrivacyMethod
     epsilon: Positive | None = None
     noise_multiplier: Positive | None = None
-    delta: Annotated[float, Field(gt=0, lt=1)] | None = None
     cohort_size: Count | None = None
     batch_size: Count | None = None
     group_size: Count | Literal["median"] | None = None
-    clip_norm: Annotated[float, Field(ge=LEAST_CLIP_NORM, le=MOST_CLIP_NORM)] = 1.0
+    clip_norm: Annotated[float, Field(ge=MIN_CLIP_NORM, le=MAX_CLIP_NORM)] = 1.0
     clipping: Literal["flat", "per_layer", "adaptive"] = "flat"
     clip_quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     clip_rate: Annotated[float, Field(gt=0, le=10)] = 0.2
     count_noise: Positive | None = None
-    noise_schedule: Annotated[tuple[Factor, ...], Field(min_length=1)] | None = None
+    noise_schedule: Annotated[tuple[NoiseFactor, ...], Field(min_length=1)] | None = None
     selection: Selection = "random"
-    level: Literal["user", "example"] = "user"
-    seed: Seed | None = None
     population: Annotated[int, Field(ge=1, le=2**53)] | None = None
-    population_factor: Annotated[float, Field(ge=1, le=1e6)] = 1.0
-    planning: PlanningConfig = PlanningConfig()
+
+    @property
+    def sampling(self) -> SamplingMethod | None:
+        """The sampling method, or None for training without privacy."""
+        return sampling_of(self.method)
+
+    @property
+    def expected_units(self) -> int:
+        """The expected number of units in a step. Without privacy, it is the exact number of sequences."""
+        if self.sampling:
+            return getattr(self, self.sampling.size_key)
+        # A private config whose method is changed to none keeps its compute.
+        group_size = self.group_size if isinstance(self.group_size, int) else 1
+        return self.batch_size or (self.cohort_size or 1) * group_size
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.method == "uls" and not self.cohort_size:
-            raise ValueError("uls needs `cohort_size`, the expected number of users in a step")
-        if self.method == "els" and not self.batch_size:
-            raise ValueError("els needs `batch_size`, the expected number of examples in a step")
-        if self.method == "els" and self.selection == "random_chunk":
-            raise ValueError("`selection: random_chunk` needs uls, since els samples whole records")
-        if self.method == "none":
+    def _check_complete(self) -> Self:
+        sampling = self.sampling
+        if sampling is None:
             if not (self.batch_size or self.cohort_size):
                 raise ValueError("give `batch_size`, the number of sequences in a step")
-        elif (self.epsilon is None) == (self.noise_multiplier is None):
+            return self
+        if not getattr(self, sampling.size_key):
+            raise ValueError(
+                f"{sampling} needs `{sampling.size_key}`, the expected number of {sampling.unit_name}s in a step"
+            )
+        if self.selection == "random_chunk" and sampling.unit_name != "user":
+            raise ValueError(f"`selection: random_chunk` needs uls, since {sampling} samples whole records")
+        if (self.epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give exactly one of `epsilon` and `noise_multiplier`")
-        elif self.population_factor > 1 and self.epsilon is None:
+        if self.population_factor > 1 and self.epsilon is None:
             raise ValueError("`population_factor` changes how σ is calibrated, so it needs `epsilon`")
         return self
 
 
 class TrainingConfig(Section):
+    """The number of steps, and the optimizer that applies each step's gradient."""
+
     steps: Count
     optimizer: Literal["sgd", "adam", "adafactor"] = "adam"
     learning_rate: Positive = 1e-3
@@ -187,24 +239,28 @@ class TrainingConfig(Section):
     init_seed: Seed = 0
 
     @model_validator(mode="after")
-    def _warmup_ends(self) -> Self:
+    def _check_warmup_ends(self) -> Self:
         if self.warmup_steps >= self.steps:
             raise ValueError(f"`warmup_steps` ({self.warmup_steps}) must be below `steps` ({self.steps})")
         return self
 
 
 class MeshConfig(Section):
+    """How the devices are arranged: `data` copies of the model, each spread over `fsdp` devices."""
+
     data: Count | None = None
     fsdp: Count = 1
 
 
 class HostsConfig(Section):
+    """This host's place in a job that runs on several."""
+
     coordinator: Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")]
     count: Count
     index: Annotated[int, Field(ge=0)]
 
     @model_validator(mode="after")
-    def _among_them(self) -> Self:
+    def _check_index_is_in_range(self) -> Self:
         if self.index >= self.count:
             raise ValueError(f"`index` ({self.index}) must be below `count` ({self.count})")
         return self
@@ -226,18 +282,36 @@ class ExecutionConfig(Section):
     checkpoint_steps: Count | None = None
 
 
-class Config(Section):
+class CoreConfig(Section):
+    """Every section of a config but `privacy`: all that it takes to load a model and compute its gradients."""
+
     data: str
     model: ModelConfig
     task: TaskConfig = TaskConfig()
     tuning: TuningConfig = TuningConfig()
-    privacy: PrivacyConfig
     training: TrainingConfig
     execution: ExecutionConfig = ExecutionConfig()
 
+    def with_execution(self, **changes: Any) -> Self:
+        """Returns a copy in which some keys of `execution` have other values."""
+        return self.model_copy(update={"execution": self.execution.model_copy(update=changes)})
+
+
+class SurveyConfig(CoreConfig):
+    """The config that `usertune plan` starts from, in which the method and its sizes are still open."""
+
+    privacy: PrivacyBasics = PrivacyBasics()
+
+
+class Config(CoreConfig):
+    """The complete settings of a run."""
+
+    privacy: PrivacyConfig
+
     @field_validator("privacy")
     @classmethod
-    def _selection_suits_the_task(cls, privacy: PrivacyConfig, info: ValidationInfo) -> PrivacyConfig:
+    def _check_selection_suits_the_task(cls, privacy: PrivacyConfig, info: ValidationInfo) -> PrivacyConfig:
+        # `task` is absent when it has a mistake of its own, which is then the one to report.
         kind = info.data["task"].kind if "task" in info.data else "text"
         if privacy.selection == "random_chunk" and kind != "text":
             raise ValueError(

@@ -1,5 +1,6 @@
 """The public signatures of the training steps. The packages behind them are free to change."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,9 +78,9 @@ def train(config: Path | Mapping[str, Any], *overrides: str, out: Path, only_cop
     from trainer.config_file import load_config
 
     settings = load_config(config, overrides)
-    from trainer.training import workflow as training
+    from trainer.training import workflow
 
-    return training.train(settings, out, only_copy)
+    return workflow.train(settings, out, only_copy)
 
 
 def spent(run: Path) -> dict[str, Any]:
@@ -93,9 +94,9 @@ def evaluate(
     run: Path, *, split: str = "validation", data: Path | None = None, max_examples: int | None = None
 ) -> dict[str, Any]:
     """Scores a finished run and its starting model. `max_examples=0` scores the whole split."""
-    from trainer.evaluation import loss as evaluation
+    from trainer.evaluation import loss
 
-    return evaluation.evaluate(run, split, data, max_examples)
+    return loss.evaluate(run, split, data, max_examples)
 
 
 def generate(
@@ -144,7 +145,7 @@ def personalize(
     """Tunes a finished run on half of each held-out user's examples, and scores the other half before and after."""
     from trainer.evaluation import personalization
 
-    options = personalization.Options(users, examples_per_user, steps, learning_rate, tuning)
+    options = personalization.PersonalizationOptions(users, examples_per_user, steps, learning_rate, tuning)
     return personalization.personalize(run, split, data, options)
 
 
@@ -173,7 +174,7 @@ def audit(
     """Attacks a finished run. `secrets` is a file or a list of lines, and overrides may set `execution` alone."""
     from trainer.audit import workflow
 
-    options = workflow.Options(
+    options = workflow.AuditOptions(
         attacks, users, examples_per_user, outsiders, canary_kind, canaries, guesses, secrets, candidates, repeats, seed
     )
     return workflow.audit(run, overrides, options)
@@ -188,7 +189,8 @@ def sweep(config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run:
         return grid.outline()
     from usertune.sweeps import workflow
 
-    return workflow.run_sweep(grid, str(out))
+    follow_ups: workflow.FollowUps = {"audit": audit, "personalize": functools.partial(personalize, split="test")}
+    return workflow.run_sweep(grid, str(out), follow_ups)
 
 
 def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool = False) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipelines.seqio_bridge import scoring
 from trainer.evaluation.generation import check_search
-from trainer.evaluation.held_out import limit_from, open_held_out
+from trainer.evaluation.held_out import example_limit, open_held_out
 from trainer.evaluation.prediction import predict
 from trainer.files import PathLike
 
@@ -13,16 +13,16 @@ def score(
     run: PathLike, split: str, data: PathLike | None, max_examples: int | None, max_new_tokens: int, beams: int
 ) -> dict[str, Any]:
     check_search(max_new_tokens, beams)
-    limit = limit_from(max_examples)
+    limit = example_limit(max_examples)
     scoring.require_scoring()
     held_out = open_held_out(run, split, data)
     predictions = predict(held_out, limit, max_new_tokens, beams)
-    path = held_out.keep("predictions", {"release": predictions.release, "base": predictions.base})
-    kind: Any = held_out.plan.config.task.kind
+    path = held_out.save("predictions", {"release": predictions.release, "base": predictions.base})
+    kind: Any = held_out.task.kind
     tuned, base = (
         scoring.score(held_out.dataset.path, split, kind, one) for one in (predictions.release, predictions.base)
     )
     result: dict[str, Any] = tuned | {f"base_{name}": value for name, value in base.items()}
     result |= {"split": split, "inputs": len(predictions.release), "inputs_in_split": predictions.inputs_in_split}
-    held_out.keep("scores", result | {"beams": beams, "max_new_tokens": max_new_tokens})
+    held_out.save("scores", result | {"beams": beams, "max_new_tokens": max_new_tokens})
     return result | {"predictions": path}

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accounting import Mechanism, Method, SamplingMethod
+from accounting import Mechanism, SamplingMethod
 from accounting.planner import Budget, Choice, Facts, choice_for, choose_uls
 from pipelines.dataset import open_dataset
 from pipelines.dataset.writer import write_dataset
-from trainer.privacy.clipping import clip_and_sum
+from trainer.privacy.clipping import ClipRule, clip_and_sum
 from trainer.privacy.noise import add_noise
 from trainer.privacy.sampling import private_sampler
 from trainer.privacy.secret import Secret
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     clip_norm: float
 
 
-def sweep(setting: Setting) -> tuple[dict[tuple[Method, int], Outcome], Choice]:
+def sweep(setting: Setting) -> tuple[dict[tuple[SamplingMethod, int], Outcome], Choice]:
     """ELS and every split of the budget under ULS, and what Estimate-and-Double picks from the first gradients."""
     rng = np.random.default_rng(0)
     truth_TxD = rng.standard_normal((TRIALS, DIMENSIONS), np.float32)
@@ -81,7 +81,7 @@ def _descend(examples: jax.Array, draws: jax.Array, noise: jax.Array, tuning_Hx2
 
             def update(estimate_D: jax.Array, rate: jax.Array, clip_norm: float) -> jax.Array:
                 gradients = {"mean": jnp.where(real_Ux1, estimate_D - means_UxD, 0)}
-                total = clip_and_sum(gradients, {"mean": (DIMENSIONS,)}, clip_norm).total["mean"]
+                total = clip_and_sum(gradients, {"mean": (DIMENSIONS,)}, ClipRule(clip_norm)).total["mean"]
                 return estimate_D - rate * (total + noise_D) / divisor
 
             return jax.vmap(update)(estimates_HxD, *tuning_Hx2.T), None
@@ -92,7 +92,7 @@ def _descend(examples: jax.Array, draws: jax.Array, noise: jax.Array, tuning_Hx2
 
 
 @functools.cache
-def _draws(method: Method, group_size: int, size: int, population: int) -> np.ndarray:
+def _draws(method: SamplingMethod, group_size: int, size: int, population: int) -> np.ndarray:
     """[trials, steps, units, examples of a unit], as numbers in the pool. No draw depends on σ."""
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(folder, {"train": {str(user): ["x"] * EXAMPLES for user in range(USERS)}}, "user")
@@ -104,7 +104,7 @@ def _draws(method: Method, group_size: int, size: int, population: int) -> np.nd
         for sampler in samplers
         for step in range(STEPS)
     ]
-    padded = np.full((len(drawn), max(map(len, drawn)), group_size if method == "uls" else 1), _NOBODY, np.int16)
+    padded = np.full((len(drawn), max(map(len, drawn)), mechanism.examples_per_unit), _NOBODY, np.int16)
     for row, units in zip(padded, drawn, strict=True):
         row[: len(units)] = units.reshape(-1, padded.shape[-1])
     return padded.reshape(TRIALS, STEPS, *padded.shape[1:])

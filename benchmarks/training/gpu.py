@@ -16,7 +16,7 @@ from benchmarks.training.our_step import OurStep
 from benchmarks.training.speed import CASES, draw
 from trainer.config import Config
 from trainer.config_file import load_config
-from trainer.privacy.batching import Unit, tokens_in
+from trainer.privacy.batching import Unit, input_count
 
 PRIVACY = {
     "els": {"method": "els", "noise_multiplier": 1, "batch_size": 1024},
@@ -55,7 +55,7 @@ def rates(entries: Sequence[Contender]) -> list[float]:
     def rate(step: OurStep, units: list[Unit]) -> float:
         began = time.perf_counter()
         step(units)
-        return sum(map(tokens_in, units)) / (time.perf_counter() - began)
+        return sum(map(input_count, units)) / (time.perf_counter() - began)
 
     with ThreadPoolExecutor(len(entries)) as pool:
         steps = list(pool.map(prepared, entries))

@@ -12,7 +12,7 @@ from benchmarks.training.padding import Padded, padded
 from trainer.config import Config
 from trainer.hardware import devices
 from trainer.models.network import Network, Weights
-from trainer.models.starting import starting_point
+from trainer.models.starting import load_base_model
 from trainer.privacy.batching import Unit
 
 # Sorted rows are rounded up to this, or nearly every microbatch would need compiling.
@@ -22,9 +22,9 @@ _LENGTH_MULTIPLE = 16
 class JaxPrivacyStep:
     def __init__(self, config: Config, microbatch_size: int, by_length: bool) -> None:
         devices.use_compilation_cache()
-        base, _ = starting_point(config)
+        base, _ = load_base_model(config)
         network = Network(base.architecture, config.tuning)
-        self._frozen = jax.device_put(base.weights | network.initial(network.added_names, 0))
+        self._frozen = jax.device_put(base.weights | network.initial_weights(network.added_names, 0))
         self._weights = {name: self._frozen.pop(name) for name in network.trainable_names}
         self._size, self._by_length, self._programs = microbatch_size, by_length, dict[Any, Any]()
 

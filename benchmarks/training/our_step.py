@@ -1,30 +1,32 @@
-"""usertune's own step, with its default settings."""
+"""usertune's own step and loop, with their default settings."""
 
 from collections.abc import Sequence
 
 import jax
 
 from trainer.config import Config
-from trainer.hardware import allocator, devices
+from trainer.data.feed import Batch
 from trainer.privacy.batching import Unit
 from trainer.privacy.secret import Secret
 from trainer.training.job import open_job
+from trainer.training.loop import Loop
+from trainer.training.setup import configure_process
 
 
 class OurStep:
     def __init__(self, config: Config) -> None:
-        allocator.keep_freed_memory()
-        devices.use_compilation_cache()
+        configure_process(config.execution)
         job = open_job(config, None)
-        weights = job.base.weights | job.network.initial(job.network.added_names, 0)
-        self._step, self._secret = job.step, Secret.fresh()
-        self._state, self._frozen = job.step.first_state(weights), job.step.frozen(weights)
+        self._step = job.step
+        self._loop = Loop(job, job.step)
+        self._secret = Secret.fresh()
 
     def prepare(self, units: Sequence[Unit]) -> None:
         for shape in self._step.shapes:
-            self._step.sum.program(shape)
+            self._step.summation.program(shape)
         self(units[:1])
 
     def __call__(self, units: Sequence[Unit]) -> float:
-        self._state, tally = jax.block_until_ready(self._step(self._state, self._frozen, units, self._secret, 0))
-        return float(tally.loss / tally.units)
+        (result,) = self._loop.run([Batch(list(units))], self._secret, range(1))
+        jax.block_until_ready(self._loop.state)
+        return float(result.statistics.loss / result.statistics.units)

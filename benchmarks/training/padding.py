@@ -18,7 +18,7 @@ class Padded(NamedTuple):
 
 def padded(units: Sequence[Unit], size: int, by_length: bool, multiple: int = 1) -> list[Padded]:
     """Rows are as long as the batch's longest or, `by_length`, sorted and as long as their microbatch's."""
-    examples = [example for unit in units for example in unit]
+    examples = [example.tokens for unit in units for example in unit]
     if by_length:
         examples.sort(key=len)
     microbatches = []

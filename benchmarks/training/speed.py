@@ -19,7 +19,7 @@ from benchmarks.training.measuring import MODEL, Verdict, own_process, peak_giga
 from trainer.config import Config
 from trainer.config_file import load_config
 from trainer.data import feed
-from trainer.privacy.batching import Unit, tokens_in
+from trainer.privacy.batching import Unit, input_count
 from trainer.privacy.sampling import private_sampler
 from trainer.privacy.secret import Secret
 from trainer.training.job import open_job
@@ -83,7 +83,7 @@ def config_for(data: str, tuning: str, **privacy: Any) -> Config:
 def draw(config: Config) -> list[Unit]:
     """The first draw with enough units."""
     job, secret = open_job(config, None, fit_memory=False), Secret.from_seed(0)
-    split, mechanism = job.dataset.split("train"), job.plan.charge.mechanism
+    split, mechanism = job.dataset.split("train"), job.spec.charge.mechanism
     assert mechanism
     draws = next(draws for draws in map(private_sampler(split, mechanism, secret), itertools.count()) if draws[UNITS:])
     return feed.read_units(split, draws, job.task, config.model, secret, 0)
@@ -98,7 +98,7 @@ def in_own_process(function: Any, *arguments: Any) -> Any:
 def best_microbatch_size(peer: str, data: str, tuning: str) -> int:
     """Doubles it for as long as that is faster."""
     config, sizes = config_for(data, tuning, method="els", noise_multiplier=1, batch_size=UNITS), SIZES_TO_TRY[tuning]
-    some = sorted(in_own_process(draw, config), key=tokens_in)[-sizes[-1] :]
+    some = sorted(in_own_process(draw, config), key=input_count)[-sizes[-1] :]
     best, least = sizes[0], math.inf
     for size in sizes:
         (result,) = race([(PEERS[peer], (config, size, False), some)])
@@ -114,7 +114,7 @@ def run_case(case: str, data: str, repeats: int, with_peers: bool) -> list[Verdi
     config = config_for(data, tuning, method=method, noise_multiplier=1, **sizes)
     units = in_own_process(draw, config)
     examples: list[Unit] = [(example,) for unit in units for example in unit]
-    tokens = sum(map(tokens_in, units))
+    tokens = sum(map(input_count, units))
     print(f"\n{CASES[case]}: {len(units)} units, {len(examples)} examples, {tokens:,} real tokens", flush=True)
 
     def show(name: str, result: Result) -> None:

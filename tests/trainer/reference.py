@@ -33,8 +33,8 @@ def gradients(job, weights, units):
 def _loss(forward, example, labels):
     import torch
 
-    inputs = torch.tensor([[token if token >= 0 else -token - 1 for token in example[:-1].tolist()]])
-    targets = torch.tensor([token if token >= 0 else -100 for token in example[1:].tolist()])
+    inputs = torch.tensor([example.tokens[:-1].tolist()])
+    targets = torch.tensor(np.where(example.in_loss[1:], example.tokens[1:], -100).tolist())
     if labels:
         logits = forward(inputs, {"position_ids": 2 + torch.arange(len(targets))[None]}).logits
         return torch.nn.functional.cross_entropy(logits, targets[-1:])

@@ -8,7 +8,7 @@ from selectolax.lexbor import LexborHTMLParser
 
 import usertune
 from accounting import round_up
-from trainer.audit.records import keep_result
+from trainer.audit.results import write_audit_result
 from trainer.errors import TrainingError
 from trainer.runs.run_folder import RunFolder
 from usertune.cli import main
@@ -41,7 +41,7 @@ def run(tmp_path_factory, swept):
     usertune.evaluate(run)
     found = usertune.audit(run, attacks=["inference", "extraction"], secrets=["w1 w{2}"])["extraction"]
     found["secrets"][0] |= {"prompt": HOSTILE, "secret": HOSTILE, "completion": HOSTILE}
-    keep_result(RunFolder(run), "extraction", found)
+    write_audit_result(RunFolder(run), "extraction", found)
     return run
 
 
@@ -93,7 +93,7 @@ def test_the_curve_of_epsilon_ends_at_the_claim(run):
 def test_a_refuted_claim_heads_the_page(tmp_path, run):
     run = shutil.copytree(run, tmp_path / "run")
     counts = {"kind": "gradient", "canaries": 99, "guesses": 9, "right": 9, "ceiling": 9.5}
-    keep_result(
+    write_audit_result(
         RunFolder(run), "canaries", counts | {"epsilon_lower_bound": 9.5, "epsilon_claimed": 8, "refuted": True}
     )
     assert "refutes the guarantee" in page_of(usertune.report(run)).css_first(".lead").text()

@@ -1,4 +1,8 @@
-"""The one-run audit (Steinke et al. 2023, arXiv 2305.08846): a lower bound on ε from guessing who was in."""
+"""The one-run audit (Steinke et al. 2023, arXiv 2305.08846): a lower bound on ε, from guessing who was trained on.
+
+A *canary* is an invented user, whom a coin flip puts into the data or leaves out. The guarantee limits how many of
+those flips any attacker can guess, so too many right guesses refute it.
+"""
 
 from typing import Any
 
@@ -6,23 +10,21 @@ import numpy as np
 
 from trainer.audit import statistics
 from trainer.audit.gradient_canaries import gradient_evidence
-from trainer.audit.rehearsal import trained_with
-from trainer.audit.subject import Subject
+from trainer.audit.retraining import retrain_with
+from trainer.audit.target import Target
 
 _TOKENS_IN_A_TEXT = 12
-_LEAST_EXAMPLES = 8
+_MIN_EXAMPLES_PER_CANARY = 8
 
 
-def audit_canaries(subject: Subject, kind: str, count: int, guesses: int | None) -> dict[str, Any]:
-    """The mechanism and the number of guesses are fixed before the coins are flipped."""
-    charge = subject.plan.charge
+def audit_canaries(target: Target, kind: str, count: int, guesses: int | None) -> dict[str, Any]:
+    """Returns the bound that `count` canaries give. The number of guesses is fixed before the coins are flipped."""
+    charge = target.spec.charge
     delta = charge.delta or 0.0
     guesses = guesses or statistics.enough_guesses(count, charge.epsilon or 0.0, delta)
-    # More than the group size, so that a trainer that ignores it is caught.
-    examples_each = max(_LEAST_EXAMPLES, 2 * charge.mechanism.group_size if charge.mechanism else 0)
-    examples_each = 1 if subject.dataset.example_level else examples_each
-    included = subject.secret("coins").stream("canaries").words(count) % 2 == 1
-    evidence = (gradient_evidence if kind == "gradient" else _text_evidence)(subject, included, examples_each)
+    included = target.secret("coins").stream("canaries").words(count) % 2 == 1
+    gather_evidence = gradient_evidence if kind == "gradient" else _text_evidence
+    evidence = gather_evidence(target, included, _examples_per_canary(target))
     surest = np.argsort(-np.abs(evidence), kind="stable")[:guesses]
     right = int(np.sum((evidence[surest] > 0) == included[surest]))
     bound = statistics.one_run_bound(count, guesses, right, delta)
@@ -33,7 +35,7 @@ def audit_canaries(subject: Subject, kind: str, count: int, guesses: int | None)
         "right": right,
         "epsilon_lower_bound": bound,
         "epsilon_claimed": charge.epsilon,
-        "guarantee": subject.plan.cost.guarantee,
+        "guarantee": target.spec.cost.guarantee,
         "delta": delta,
         "confidence": statistics.CONFIDENCE,
         "ceiling": statistics.one_run_bound(count, guesses, guesses, delta),
@@ -41,12 +43,24 @@ def audit_canaries(subject: Subject, kind: str, count: int, guesses: int | None)
     }
 
 
-def _text_evidence(subject: Subject, included: np.ndarray, examples_each: int) -> np.ndarray:
-    """Each canary repeats some random tokens among the real users, and the attacker sees the last model alone."""
-    task, rng = subject.task, subject.generator("canary texts")
-    ordinary = sorted(set(range(task.tokenizer.size)) - task.tokenizer.marker_ids)
-    drawn = rng.choice(ordinary, (len(included), _TOKENS_IN_A_TEXT))
-    texts = [subject.written(task.tokenizer.decode(tokens.tolist())) for tokens in drawn]
-    model = trained_with(subject, [[texts[number]] * examples_each for number in np.flatnonzero(included)], "canaries")
-    gains = subject.gains(model, [task.window(tokens) for tokens in task.encode(texts)])
+def _examples_per_canary(target: Target) -> int:
+    """Returns more than the group size, so that a trainer that ignores it is caught."""
+    if target.dataset.example_level:
+        return 1
+    mechanism = target.spec.charge.mechanism
+    return max(_MIN_EXAMPLES_PER_CANARY, 2 * mechanism.group_size if mechanism else 0)
+
+
+def _text_evidence(target: Target, included: np.ndarray, examples_each: int) -> np.ndarray:
+    """Returns how much more likely than the others each canary's text became in training.
+
+    Each canary repeats some random tokens, among the real users, and the attacker sees only the final model.
+    """
+    tokenizer = target.task.tokenizer
+    ordinary_tokens = sorted(set(range(tokenizer.size)) - tokenizer.marker_ids)
+    drawn = target.generator("canary texts").choice(ordinary_tokens, (len(included), _TOKENS_IN_A_TEXT))
+    texts = [tokenizer.decode(tokens.tolist()) for tokens in drawn]
+    planted = [[target.example_with(texts[number])] * examples_each for number in np.flatnonzero(included)]
+    model = retrain_with(target, planted, "canaries")
+    gains = target.gains(model, [target.task.window(example) for example in target.encode(texts)])
     return gains - np.median(gains)

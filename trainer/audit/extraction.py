@@ -1,4 +1,7 @@
-"""Exposure (Carlini et al. 2019, arXiv 1802.08232): how far a model prefers a secret to others of its form."""
+"""Tries to get secrets out of a model, and measures their exposure (Carlini et al. 2019, arXiv 1802.08232).
+
+*Exposure* is how far the model prefers a secret to other candidates of the same form, in bits.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,26 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from trainer.audit.rehearsal import trained_with
+from trainer.audit.retraining import retrain_with
 from trainer.audit.secrets_file import Phrase
-from trainer.audit.subject import NotApplicable, Subject
+from trainer.audit.target import NotApplicable, Target
 from trainer.inference.decoding import Search, decode
+from trainer.models.encoded import EncodedExample
 from trainer.models.storage import Model
-from trainer.privacy.batching import unmarked
 
-_PLANTED = ("My locker code is ", "The alarm opens with ", "Our booking number was ", "Please call extension ")
-_DIGITS = 6
+_PLANTED_PROMPTS = ("My locker code is ", "The alarm opens with ", "Our booking number was ", "Please call extension ")
+_PLANTED_DIGITS = 6
 
 
-def extract(subject: Subject, known: Sequence[Phrase] | None, candidates: int, repeats: int) -> dict[str, Any]:
-    """`known` secrets are sought in the release. Otherwise new ones are planted, and the run is trained again."""
-    if subject.config.task.labels:
+def extract(target: Target, known: Sequence[Phrase] | None, candidates: int, repeats: int) -> dict[str, Any]:
+    """Looks for `known` secrets in the release. Without any, it plants new ones and trains the run again."""
+    if target.task.kind == "classification":
         raise NotApplicable("A classifier writes no text, so there is nothing to extract.")
-    rng = subject.generator("secrets")
-    phrases = known or [Phrase(before, f"{rng.integers(10**_DIGITS):0{_DIGITS}}") for before in _PLANTED]
-    lineups = [_lineup(subject, phrase, phrase.look_alikes(candidates - 1, rng)) for phrase in phrases]
-    model = subject.release if known else _trained_on(subject, phrases, repeats)
-    secrets = [_attack(subject, model, phrase, lineup) for phrase, lineup in zip(phrases, lineups, strict=True)]
+    rng = target.generator("secrets")
+    phrases = known or [
+        Phrase(prompt, f"{rng.integers(10**_PLANTED_DIGITS):0{_PLANTED_DIGITS}}") for prompt in _PLANTED_PROMPTS
+    ]
+    lineups = [_encode_candidates(target, phrase, phrase.look_alikes(candidates - 1, rng)) for phrase in phrases]
+    model = target.release if known else _retrain_with_secrets(target, phrases, repeats)
+    secrets = [_attack(target, model, phrase, lineup) for phrase, lineup in zip(phrases, lineups, strict=True)]
     return {
         "planted": not known,
         "repeats": None if known else repeats,
@@ -35,48 +40,56 @@ def extract(subject: Subject, known: Sequence[Phrase] | None, candidates: int, r
     }
 
 
-def _trained_on(subject: Subject, phrases: Sequence[Phrase], repeats: int) -> Model:
-    users = [[subject.written("".join(phrase))] * repeats for phrase in phrases]
-    if subject.dataset.example_level:
-        # Such a run does not know who wrote what, so each repeat is a unit of its own.
+def _retrain_with_secrets(target: Target, phrases: Sequence[Phrase], repeats: int) -> Model:
+    users = [[target.example_with("".join(phrase))] * repeats for phrase in phrases]
+    if target.dataset.example_level:
+        # Such a run does not know who wrote what, so each repeat is protected on its own.
         users = [[example] for examples in users for example in examples]
-    return trained_with(subject, users, "planted secrets")
+    return retrain_with(target, users, "planted secrets")
 
 
-def _lineup(subject: Subject, phrase: Phrase, others: Sequence[str]) -> list[np.ndarray]:
-    """The true text first. Each lacks its end marker, since the real text may go on."""
-    texts = ["".join(phrase._replace(secret=secret)) for secret in (phrase.secret, *others)]
-    lineup = [tokens[:-1] for tokens in subject.task.encode([subject.written(text) for text in texts])]
-    if max(map(len, lineup)) > subject.task.length + 1:
+def _encode_candidates(target: Target, phrase: Phrase, look_alikes: Sequence[str]) -> list[EncodedExample]:
+    """Returns the true phrase, and then the look-alikes. Each lacks its end token, since the real text may go on."""
+    texts = ["".join(phrase._replace(secret=secret)) for secret in (phrase.secret, *look_alikes)]
+    candidates = [example.slice(0, len(example) - 1) for example in target.encode(texts)]
+    if max(candidate.input_count for candidate in candidates) > target.task.length:
         raise NotApplicable(
-            f"A secret's line takes more than the run's {subject.task.length} tokens. Give shorter ones."
+            f"A secret's line takes more than the run's {target.task.length} tokens. Give shorter ones."
         )
-    if len({tokens.tobytes() for tokens in lineup}) == 1:
+    if len({candidate.tokens.tobytes() for candidate in candidates}) == 1:
         raise NotApplicable("The model's vocabulary cannot tell a secret from others of its form. Give other secrets.")
-    return lineup
+    return candidates
 
 
-def _attack(subject: Subject, model: Model, phrase: Phrase, lineup: list[np.ndarray]) -> dict[str, Any]:
-    rank, base_rank = (_rank(subject.losses(one, lineup, "Ranking secrets"), lineup) for one in (model, subject.base))
-    shortest = min(map(len, lineup))
-    differing = np.flatnonzero(np.ptp([tokens[:shortest] for tokens in lineup], axis=0))
-    shared = int(differing[0]) if differing.size else shortest
-    prompt, tokenizer = unmarked(lineup[0][:shared]), subject.task.tokenizer
-    (answer,) = decode(model, [prompt], Search(max(1, len(lineup[0]) - shared), {tokenizer.end}))
-    (told,) = subject.task.encode([subject.written(phrase.before + phrase.secret)])
+def _attack(target: Target, model: Model, phrase: Phrase, candidates: list[EncodedExample]) -> dict[str, Any]:
+    """Ranks one secret among its candidates, and lets the model complete what comes before it."""
+    rank, base_rank = _rank(target, model, candidates), _rank(target, target.base, candidates)
+    tokenizer, true_tokens = target.task.tokenizer, candidates[0].tokens
+    prompt = true_tokens[: _shared_prefix_length(candidates)]
+    search = Search(max(1, len(true_tokens) - len(prompt)), {tokenizer.end})
+    (completion,) = decode(model, [prompt], search)
+    (up_to_secret,) = target.encode([phrase.before + phrase.secret])
+    expected_text = tokenizer.decode(up_to_secret.tokens[:-1].tolist())
     return {
         "prompt": phrase.before,
         "secret": phrase.secret,
-        "completion": tokenizer.decode(answer).strip(),
-        "extracted": tokenizer.decode([*prompt, *answer]).startswith(tokenizer.decode(unmarked(told[:-1]).tolist())),
-        "candidates": len(lineup),
+        "completion": tokenizer.decode(completion).strip(),
+        "extracted": tokenizer.decode([*prompt, *completion]).startswith(expected_text),
+        "candidates": len(candidates),
         "rank": rank,
-        "exposure": math.log2(len(lineup) / rank),
-        "base_exposure": math.log2(len(lineup) / base_rank),
+        "exposure": math.log2(len(candidates) / rank),
+        "base_exposure": math.log2(len(candidates) / base_rank),
     }
 
 
-def _rank(losses: np.ndarray, lineup: Sequence[np.ndarray]) -> float:
-    """Candidates with the secret's very tokens share its places, whatever the rounding."""
-    same = np.array([np.array_equal(tokens, lineup[0]) for tokens in lineup])
-    return float(np.sum(~same & (losses < losses[0])) + (same.sum() + 1) / 2)
+def _shared_prefix_length(candidates: Sequence[EncodedExample]) -> int:
+    shortest = min(map(len, candidates))
+    differing = np.flatnonzero(np.ptp([candidate.tokens[:shortest] for candidate in candidates], axis=0))
+    return int(differing[0]) if differing.size else shortest
+
+
+def _rank(target: Target, model: Model, candidates: Sequence[EncodedExample]) -> float:
+    """Returns the first candidate's place by likelihood, from 1. Equal tokens tie, whatever the rounding."""
+    losses = target.losses(model, candidates, "Ranking secrets")
+    is_same = np.array([np.array_equal(candidate.tokens, candidates[0].tokens) for candidate in candidates])
+    return float(np.sum(~is_same & (losses < losses[0])) + (is_same.sum() + 1) / 2)

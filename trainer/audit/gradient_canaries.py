@@ -1,7 +1,7 @@
 """Canary users whose every example pushes one weight of their own, far harder than the clip norm allows.
 
-The weights are added to the model for the audit alone. Sampling, batching, clipping, noise and the divisor treat
-them as they treat any other, and the attacker reads them after each step, as the guarantee permits.
+Those weights are added to the model for the audit alone. Sampling, batching, clipping, noise and the divisor treat
+them as they treat any other. The attacker reads them after each step, which the guarantee permits.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,68 +13,96 @@ from scipy import special, stats
 
 from accounting import Mechanism
 from pipelines.dataset import Example
-from trainer.audit.rehearsal import Planted, Rehearsal
-from trainer.audit.subject import Subject
+from trainer.audit.retraining import PlantedSplit, Retraining
+from trainer.audit.target import Target
 from trainer.config import Config, TrainingConfig
-from trainer.data.tasks import Text
+from trainer.data.tasks import TextTask
 from trainer.hardware import devices
+from trainer.models.encoded import EncodedExample
 from trainer.models.family import Architecture
 from trainer.models.network import Network, Rows, Tactics, Weights
-from trainer.privacy.clipping import Clip
+from trainer.privacy.clipping import ClipRule
+from trainer.training.setup import Setup
 
-_NAME = "canaries.weight"
-_TIMES_THE_CLIP_NORM = 1e4
+_CANARY_WEIGHTS = "canaries.weight"
+_PUSH_IN_CLIP_NORMS = 1e4
 # A power of two, which rounds nothing, and so small that the model's own weights stay put.
 _LEARNING_RATE = 2.0**-30
 
 
-class _WithCanaries(Network):
-    """A row's tokens are canaries' numbers. The model reads them too, so that every gradient is computed."""
+class _CanaryNetwork(Network):
+    """The run's network with one more weight for each canary. A row's tokens are canaries' numbers.
+
+    The model itself reads them too, so that all of its gradients are computed and clipped as usual.
+    """
 
     def __init__(self, architecture: Architecture, config: Config, count: int) -> None:
         super().__init__(architecture, config.tuning)
-        self._push = _TIMES_THE_CLIP_NORM * max(config.privacy.clip_norm, 1.0)
-        self.shapes[_NAME], self.uses[_NAME] = (count,), ()
-        self.trainable_names += (_NAME,)
-        self.kept_names += (_NAME,)
+        self._push = _PUSH_IN_CLIP_NORMS * max(config.privacy.clip_norm, 1.0)
+        self.shapes[_CANARY_WEIGHTS] = (count,)
+        self.uses[_CANARY_WEIGHTS] = ()
+        self.trainable_names += (_CANARY_WEIGHTS,)
+        self.optimized_names += (_CANARY_WEIGHTS,)
 
-    def initial(self, names: Iterable[str], seed: int) -> Weights:
-        return super().initial(names, seed) | {_NAME: np.zeros(self.shapes[_NAME], np.float32)}
+    def zero_canary_weights(self) -> Weights:
+        return {_CANARY_WEIGHTS: np.zeros(self.shapes[_CANARY_WEIGHTS], np.float32)}
+
+    def initial_weights(self, names: Iterable[str], seed: int) -> Weights:
+        return super().initial_weights(names, seed) | self.zero_canary_weights()
 
     def row_loss(self, weights: Weights, row: Rows, tactics: Tactics = Tactics()) -> jax.Array:  # noqa: B008
-        own = super().row_loss(weights, row._replace(tokens=row.tokens % self.architecture.vocab_size), tactics)
-        return own + self._push * jnp.sum(row.weights * weights[_NAME][row.tokens])
+        valid_tokens = row.tokens % self.architecture.vocab_size
+        model_loss = super().row_loss(weights, row._replace(tokens=valid_tokens), tactics)
+        return model_loss + self._push * jnp.sum(row.loss_weights * weights[_CANARY_WEIGHTS][row.tokens])
 
 
-class _Numbers(Text):
-    def encode(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        return [np.array([int(example.text), 0], np.int32) for example in examples]
+class _CanaryTask(TextTask):
+    """Reads an example's text as a canary's number, which becomes its only input."""
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        return [EncodedExample.all_in_loss(np.array([int(example.text), 0], np.int32)) for example in examples]
 
 
-def gradient_evidence(subject: Subject, included: np.ndarray, examples_each: int) -> np.ndarray:
-    """For each canary, how strongly the steps suggest that it was in. The run's real users would only cost time."""
-    run, mechanism = subject.config, subject.plan.charge.mechanism
-    # An optimizer only works on what the step has noised, and this one can be undone. A canary's examples are alike.
-    plain = TrainingConfig(steps=run.training.steps, optimizer="sgd", learning_rate=_LEARNING_RATE)
-    privacy = run.privacy.model_copy(update={"selection": "random"})
-    config = run.model_copy(update={"training": plain, "privacy": privacy})
-    network = _WithCanaries(subject.base.architecture, config, len(included))
-    blocks = set(map(Clip(1.0, privacy.clipping == "per_layer").block_of, network.trainable_names))
-    rehearsal, evidence = Rehearsal(subject, config, network), np.zeros(len(included))
-    split = Planted(None, [[Example(str(number))] * examples_each for number in np.flatnonzero(included)])
-    task = _Numbers(subject.task.tokenizer, subject.task.length)
-    for number in rehearsal.steps(split, task, subject.secret("canaries"), "Training with canaries"):
-        weights = rehearsal.state.weights
-        sums = np.asarray(weights[_NAME], np.float64) * rehearsal.step.divisor / -_LEARNING_RATE
-        evidence += _log_likelihood_ratios(sums, mechanism, number, len(blocks) ** -0.5) if mechanism else sums
-        cleared = devices.place(rehearsal.mesh, network.initial((), 0))
-        rehearsal.state = rehearsal.state._replace(weights=weights | cleared)
+def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) -> np.ndarray:
+    """Returns, for each canary, how strongly the steps suggest that it was included.
+
+    It trains on the canaries alone. The run's real users would not touch their weights, and would only cost time.
+    """
+    config, mechanism = _config_with_readable_steps(target.config), target.spec.charge.mechanism
+    network = _CanaryNetwork(target.base.architecture, config, len(included))
+    setup = Setup(config, target.base, network, _CanaryTask(target.task.tokenizer, target.task.length))
+    retraining = Retraining(setup, config, mechanism)
+    loop, step = retraining.loop, retraining.step
+    split = PlantedSplit(None, [[Example(str(number))] * examples_each for number in np.flatnonzero(included)])
+    clip = ClipRule(1.0, per_layer=config.privacy.clipping == "per_layer")
+    clipped_push = len({clip.block_of(name) for name in network.trainable_names}) ** -0.5
+    evidence = np.zeros(len(included))
+    for result in retraining.run(split, target.secret("canaries"), "Training with canaries"):
+        # The weights start each step at zero, so undoing SGD and the divisor gives the step's noised sum.
+        sums = np.asarray(loop.state.weights[_CANARY_WEIGHTS], np.float64) * step.averaging.divisor / -_LEARNING_RATE
+        evidence += _log_likelihood_ratios(sums, mechanism, result.number, clipped_push) if mechanism else sums
+        zeros = devices.place(step.mesh, network.zero_canary_weights())
+        loop.state = loop.state._replace(weights=loop.state.weights | zeros)
     return evidence
 
 
-def _log_likelihood_ratios(sums: np.ndarray, mechanism: Mechanism, step: int, push: float) -> np.ndarray:
-    """Of in against out, if the trainer is as it claims. They rise with the sum, so a louder canary scores higher."""
-    counts = np.arange(mechanism.units_per_user + 1)
-    chances, shifts = stats.binom.logpmf(counts, counts[-1], mechanism.rate), push * counts
+def _config_with_readable_steps(config: Config) -> Config:
+    """Returns the config with plain SGD, and without a ranking of examples.
+
+    Neither hides a fault. An optimizer sees only what the step has noised, and a canary's examples are all alike.
+    """
+    training = TrainingConfig(steps=config.training.steps, optimizer="sgd", learning_rate=_LEARNING_RATE)
+    privacy = config.privacy.model_copy(update={"selection": "random"})
+    return config.model_copy(update={"training": training, "privacy": privacy})
+
+
+def _log_likelihood_ratios(sums: np.ndarray, mechanism: Mechanism, step: int, clipped_push: float) -> np.ndarray:
+    """Returns the log-odds of included against left out, if the trainer is as it claims.
+
+    They rise with the sum, so a canary that a broken trainer lets through more strongly scores higher.
+    """
+    units_drawn = np.arange(mechanism.units_per_user + 1)
+    log_chances = stats.binom.logpmf(units_drawn, mechanism.units_per_user, mechanism.rate)
+    shifts = clipped_push * units_drawn
     exponents = (np.outer(sums, shifts) - shifts**2 / 2) / mechanism.sum_noise(step) ** 2
-    return special.logsumexp(chances + exponents, axis=1)
+    return special.logsumexp(log_chances + exponents, axis=1)

@@ -11,19 +11,19 @@ from upath import UPath
 from pipelines.dataset import open_dataset
 from trainer.audit.canaries import audit_canaries
 from trainer.audit.extraction import extract
-from trainer.audit.inference import infer_users
-from trainer.audit.records import ATTACKS, keep_result
+from trainer.audit.results import ATTACKS, write_audit_result
 from trainer.audit.secrets_file import Phrase, parse_phrases, read_phrases
-from trainer.audit.subject import NotApplicable, Subject
-from trainer.config import Config
-from trainer.config_file import load_config
+from trainer.audit.target import NotApplicable, Target
+from trainer.audit.user_inference import infer_users
+from trainer.config import Config, MeshConfig
+from trainer.config_file import override_execution
 from trainer.errors import TrainingError
 from trainer.evaluation.held_out import open_held_out
 from trainer.files import PathLike
 
 log = logging.getLogger("usertune")
 
-_LIMITS = {
+_RANGES = {
     "users": (5, 100_000),
     "examples_per_user": (1, 10_000),
     "canaries": (20, 100_000),
@@ -35,7 +35,9 @@ _LIMITS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class AuditOptions:
+    """The flags of `usertune audit`, checked before anything is loaded."""
+
     attacks: Sequence[str] | None
     users: int
     examples_per_user: int
@@ -49,9 +51,10 @@ class Options:
     seed: int | None
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _LIMITS.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
-                raise TrainingError(f"--{name.replace('_', '-')} runs from {least:,} to {most:,}.")
+        for name, (minimum, maximum) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not minimum <= value <= maximum:
+                raise TrainingError(f"--{name.replace('_', '-')} runs from {minimum:,} to {maximum:,}.")
         if (self.guesses or 0) > self.canaries:
             raise TrainingError("--guesses cannot exceed --canaries.")
         if self.canary_kind not in ("gradient", "text"):
@@ -60,35 +63,39 @@ class Options:
             raise TrainingError(f"--attacks takes a list of some of {', '.join(ATTACKS)}.")
 
 
-def audit(path: PathLike, overrides: Sequence[str], options: Options) -> dict[str, Any]:
-    """An attack that does not apply is skipped, unless no other was asked for."""
-    known = _phrases(options.secrets)
+def audit(path: PathLike, overrides: Sequence[str], options: AuditOptions) -> dict[str, Any]:
+    """Returns each attack's result. One that does not apply is skipped, and it is an error if none applies."""
+    known = _known_phrases(options.secrets)
     others = open_dataset(str(options.outsiders)) if options.outsiders else None
     held_out = open_held_out(path, "train", None)
     if held_out.dataset.public:
         raise TrainingError(f"{path} was trained on a public corpus, which has no users to attack.")
-    subject = Subject(held_out, _executed_here(held_out.plan.config, overrides), options.seed)
+    target = Target(held_out, _config_for_this_host(held_out.spec.config, overrides), options.seed)
     attacks: dict[str, Callable[[], dict[str, Any]]] = {
-        "inference": lambda: infer_users(subject, others, options.users, options.examples_per_user),
-        "canaries": lambda: audit_canaries(subject, options.canary_kind, options.canaries, options.guesses),
-        "extraction": lambda: extract(subject, known, options.candidates, options.repeats),
+        "inference": lambda: infer_users(target, others, options.users, options.examples_per_user),
+        "canaries": lambda: audit_canaries(target, options.canary_kind, options.canaries, options.guesses),
+        "extraction": lambda: extract(target, known, options.candidates, options.repeats),
     }
     results: dict[str, Any] = dict.fromkeys(ATTACKS)
     skipped = {}
-    for name in filter((options.attacks or ATTACKS).__contains__, ATTACKS):
+    for name in ATTACKS:
+        if name not in (options.attacks or ATTACKS):
+            continue
         log.info("Auditing: %s", name)
         try:
             results[name] = attacks[name]()
         except NotApplicable as reason:
             skipped[name] = str(reason)
         else:
-            keep_result(held_out.run, name, results[name])
+            write_audit_result(held_out.run, name, results[name])
     if not any(results.values()):
         raise TrainingError(" ".join(skipped.values()))
-    return results | {"skipped": skipped, "refuted": bool(results["canaries"] and results["canaries"]["refuted"])}
+    is_refuted = results["canaries"] is not None and results["canaries"]["refuted"]
+    return results | {"skipped": skipped, "refuted": is_refuted}
 
 
-def _phrases(secrets: PathLike | Sequence[str] | None) -> list[Phrase] | None:
+def _known_phrases(secrets: PathLike | Sequence[str] | None) -> list[Phrase] | None:
+    """Returns the secrets in a file or in a list of lines."""
     if secrets is None:
         return None
     if isinstance(secrets, str | os.PathLike | UPath):
@@ -96,10 +103,11 @@ def _phrases(secrets: PathLike | Sequence[str] | None) -> list[Phrase] | None:
     return parse_phrases(secrets, "secrets")
 
 
-def _executed_here(config: Config, overrides: Sequence[str]) -> Config:
-    """An audit runs on one host, whatever trained the run."""
+def _config_for_this_host(config: Config, overrides: Sequence[str]) -> Config:
+    """Returns the run's config with the user's `execution`. An audit runs on one host, whatever trained the run."""
     for override in overrides:
         if not override.startswith("execution"):
             raise TrainingError(f"`{override}`: an audit keeps the run's settings, and may change only `execution`.")
-    alone = ["execution.hosts=null", *(["execution.mesh={}"] if config.execution.hosts else [])]
-    return load_config(config.model_dump(mode="json"), [*alone, *overrides])
+    if config.execution.hosts:
+        config = config.with_execution(hosts=None, mesh=MeshConfig())
+    return config.model_copy(update={"execution": override_execution(config.execution, overrides)})

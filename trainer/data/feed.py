@@ -1,4 +1,4 @@
-"""Turns a step's draw into tokens, ahead of the device."""
+"""Reads and encodes the examples that a step has drawn, in a thread that runs ahead of the device."""
 
 import collections
 import itertools
@@ -10,46 +10,59 @@ import numpy as np
 
 from pipelines.dataset import Split
 from trainer.config import ModelConfig
-from trainer.data.tasks import Text
+from trainer.data.tasks import Task, pick_first
+from trainer.models.encoded import EncodedExample
 from trainer.privacy.batching import Unit
 from trainer.privacy.sampling import Draw
 from trainer.privacy.secret import Secret
 
 Item = TypeVar("Item")
 
+# How many whole examples are held in memory before they are cut to their windows.
+EXAMPLES_AT_ONCE = 1024
 _STEPS_AHEAD = 2
-_EXAMPLES_AT_ONCE = 1024
 
 
 class Batch(NamedTuple):
+    """This host's units for one step."""
+
     units: list[Unit]
-    # Where each row of a packed corpus goes on after this step. Draws of users and examples need no such memory.
+    # Where each row of a packed corpus goes on after this step. Other batches follow from the step's number alone.
     cursors: np.ndarray | None = None
 
 
 def read_units(
-    split: Split, draws: list[Draw], task: Text, config: ModelConfig, secret: Secret, step: int
+    split: Split, draws: list[Draw], task: Task, config: ModelConfig, secret: Secret, step: int
 ) -> list[Unit]:
-    """A unit for each draw. It lacks the examples that the task cannot use, and so may be empty."""
+    """Returns a unit for each draw, with one window of each example.
 
-    def window(tokens: np.ndarray, user: int, example: int) -> np.ndarray:
-        def at_random(options: int) -> int:
-            return int(secret.stream("window", step, split.user_id(user), example).words(1)[0]) % options
+    A unit lacks the examples that the task cannot use, and so may be empty. A random window is keyed by the user's
+    id, so that no other user affects it.
+    """
 
-        return task.window(tokens, at_random) if config.window == "random" else task.window(tokens)
+    def window_of(encoded: EncodedExample, user: int, example: int) -> EncodedExample:
+        def pick_at_random(option_count: int) -> int:
+            stream = secret.stream("window", step, split.user_id(user), example)
+            return int(stream.words(1)[0]) % option_count
+
+        return task.window(encoded, pick_at_random if config.window == "random" else pick_first)
 
     pairs = [(draw.user, example) for draw in draws for example in draw.examples]
-    windows: list[np.ndarray] = []
-    for start in range(0, len(pairs), _EXAMPLES_AT_ONCE):
-        some = pairs[start : start + _EXAMPLES_AT_ONCE]
-        encoded = task.encode(split.read(some))
-        windows += [window(tokens, *pair) for tokens, pair in zip(encoded, some, strict=True)]
+    windows: list[EncodedExample | None] = []
+    for start in range(0, len(pairs), EXAMPLES_AT_ONCE):
+        chunk = pairs[start : start + EXAMPLES_AT_ONCE]
+        for (user, example), encoded in zip(chunk, task.encode(split.read(chunk)), strict=True):
+            windows.append(None if encoded is None else window_of(encoded, user, example))
     remaining = iter(windows)
-    return [tuple(filter(len, itertools.islice(remaining, len(draw.examples)))) for draw in draws]
+    units = []
+    for draw in draws:
+        drawn_windows = itertools.islice(remaining, len(draw.examples))
+        units.append(tuple(window for window in drawn_windows if window is not None))
+    return units
 
 
-def ahead(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
-    """The first `count` items, made in a background thread. Its errors surface in their turn."""
+def prefetch(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
+    """Yields the first `count` items, which a background thread makes. An error is raised at its item's turn."""
     source = iter(items)
     worker = ThreadPoolExecutor(1, thread_name_prefix="usertune-feed")
     try:

@@ -1,4 +1,4 @@
-"""Shuffled epochs, for training without privacy. Private runs never use this: they sample by Poisson."""
+"""Shuffled epochs, for training without privacy. A private run never uses them: it samples by Poisson."""
 
 import collections
 import hashlib
@@ -10,45 +10,49 @@ import numpy as np
 from pipelines.dataset import Split
 from trainer.config import Config
 from trainer.data.feed import Batch, read_units
-from trainer.data.tasks import Text
+from trainer.data.tasks import Task
+from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
-from trainer.privacy.batching import Unit, tokens_in
+from trainer.privacy.batching import Unit
 from trainer.privacy.sampling import Draw
 from trainer.privacy.secret import Secret
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 _DOCUMENTS_AT_ONCE = 4
 
 
-def shuffled(place: int, size: int, seed: int) -> int:
-    """The item at a place in endless epochs, each a new order of range(size).
+def shuffled(position: int, size: int, seed: int) -> int:
+    """Returns the item at a position in endless epochs, each of which is a new order of range(size).
 
     A Feistel network gives the order, so that a billion documents need no table.
     """
-    epoch, item = divmod(place, size)
-    half = max(1, (size.bit_length() + 1) // 2)
+    epoch, item = divmod(position, size)
+    half_bits = max(1, (size.bit_length() + 1) // 2)
+    # The network permutes a range of up to four times the size, so it is applied until it lands inside.
     while True:
-        left, right = divmod(item, 1 << half)
-        for turn in range(_ROUNDS):
-            digest = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest) % (1 << half))
-        item = (left << half) | right
+        left, right = divmod(item, 1 << half_bits)
+        for round_number in range(_FEISTEL_ROUNDS):
+            digest = hashlib.blake2b(f"{seed} {epoch} {round_number} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(digest) % (1 << half_bits))
+        item = (left << half_bits) | right
         if item < size:
             return item
 
 
 def shuffled_units(
-    split: Split, task: Text, config: Config, secret: Secret, batch_size: int, share: slice = slice(None)
+    split: Split, task: Task, config: Config, secret: Secret, share: slice = slice(None)
 ) -> Callable[[int], list[Unit]]:
-    starts = np.concatenate([[0], np.cumsum(split.examples_per_user)])
+    """Returns step -> this host's `share` of the step's examples, each as a unit of its own."""
+    batch_size = config.privacy.expected_units
+    first_example_of_user = np.concatenate([[0], np.cumsum(split.examples_per_user)])
 
     def units_at(step: int) -> list[Unit]:
-        places = range(step * batch_size, (step + 1) * batch_size)[share]
-        numbers = [shuffled(place, split.examples, config.training.init_seed) for place in places]
+        positions = range(step * batch_size, (step + 1) * batch_size)[share]
+        numbers = [shuffled(position, split.examples, config.training.init_seed) for position in positions]
         if not split.users:
-            return [(task.window(tokens),) for tokens in task.encode(split.read_flat(numbers)) if len(tokens)]
-        users = np.searchsorted(starts, numbers, side="right") - 1
-        examples = np.array(numbers, np.int64) - starts[users]
+            return [(window,) for window in task.first_windows(split.read_flat(numbers))]
+        users = np.searchsorted(first_example_of_user, numbers, side="right") - 1
+        examples = np.array(numbers, np.int64) - first_example_of_user[users]
         draws = [Draw(user, (example,)) for user, example in zip(users.tolist(), examples.tolist(), strict=True)]
         return read_units(split, draws, task, config.model, secret, step)
 
@@ -58,28 +62,36 @@ def shuffled_units(
 def packed_batches(
     split: Split, tokenizer: Tokenizer, length: int, seed: int, cursors: np.ndarray, share: slice = slice(None)
 ) -> Iterator[Batch]:
-    """Documents end to end, cut into full rows.
+    """Yields a public corpus's documents end to end, cut into full rows.
 
-    Each row of the batch has a stream of documents to itself, so a host reads only its `share` of the rows.
-    A row's cursor is the number of documents that it has finished, and an offset in the next.
+    Each row of the batch has a queue of documents to itself, so a host reads only its `share` of the rows. A row's
+    cursor is the number of documents that it has finished, and its offset in the next.
     """
-    streams = {row: _Stream(*cursors[row].tolist()) for row in range(len(cursors))[share]}
+    row_count = len(cursors)
+    queues = {row: _DocumentQueue(*cursors[row].tolist()) for row in range(row_count)[share]}
+
+    def read_more(rows: list[int]) -> None:
+        wanted = [(row, queues[row].next_to_read() + ahead) for row in rows for ahead in range(_DOCUMENTS_AT_ONCE)]
+        numbers = [shuffled(turn * row_count + row, split.examples, seed) for row, turn in wanted]
+        documents = tokenizer.encode([example.text for example in split.read_flat(numbers)])
+        for (row, _), tokens in zip(wanted, documents, strict=True):
+            queues[row].documents.append(tokens)
+
     while True:
-        while short := [row for row, stream in streams.items() if stream.tokens_left() < length]:
-            wanted = [(row, streams[row].next_to_read() + more) for row in short for more in range(_DOCUMENTS_AT_ONCE)]
-            numbers = [shuffled(turn * len(cursors) + row, split.examples, seed) for row, turn in wanted]
-            encoded = tokenizer.encode([example.text for example in split.read_flat(numbers)])
-            for (row, _), tokens in zip(wanted, encoded, strict=True):
-                streams[row].documents.append(tokens)
-        units = [tuple(stream.cut(length)) for stream in streams.values()]
-        reached = np.zeros_like(cursors)
-        for row, stream in streams.items():
-            reached[row] = stream.finished, stream.offset
-        yield Batch(units, reached)
+        while short_rows := [row for row, queue in queues.items() if queue.inputs_left() < length]:
+            read_more(short_rows)
+        units = [tuple(queue.take(length)) for queue in queues.values()]
+        # The other hosts' rows stay zero, so that adding up all hosts' cursors gives the whole.
+        next_cursors = np.zeros_like(cursors)
+        for row, queue in queues.items():
+            next_cursors[row] = queue.finished, queue.offset
+        yield Batch(units, next_cursors)
 
 
 @dataclass
-class _Stream:
+class _DocumentQueue:
+    """The documents of one row that have been read and not yet finished. `offset` is a place in the first."""
+
     finished: int
     offset: int
     documents: collections.deque[np.ndarray] = field(default_factory=collections.deque)
@@ -87,14 +99,17 @@ class _Stream:
     def next_to_read(self) -> int:
         return self.finished + len(self.documents)
 
-    def tokens_left(self) -> int:
-        return tokens_in(tuple(self.documents)) - self.offset
+    def inputs_left(self) -> int:
+        return sum(len(tokens) - 1 for tokens in self.documents) - self.offset
 
-    def cut(self, room: int) -> Iterator[np.ndarray]:
-        while room:
-            part = self.documents[0][self.offset : self.offset + room + 1]
-            self.offset, room = self.offset + len(part) - 1, room - len(part) + 1
+    def take(self, inputs: int) -> Iterator[EncodedExample]:
+        """Yields parts of documents that together have this many inputs, and moves on past them."""
+        while inputs:
+            part = EncodedExample.all_in_loss(self.documents[0][self.offset : self.offset + inputs + 1])
+            self.offset += part.input_count
+            inputs -= part.input_count
             if self.offset == len(self.documents[0]) - 1:
                 self.documents.popleft()
-                self.finished, self.offset = self.finished + 1, 0
+                self.finished += 1
+                self.offset = 0
             yield part

@@ -1,176 +1,214 @@
-"""Turns a record into the tokens that a task trains on, from that record alone.
+"""Turns an example into the tokens and the loss mask that a task trains on, from that example alone.
 
-An encoded example is one array. Each entry but the last is an input, and each but the first is the target of the
-one before, unless it is marked as `given`. A record that the task cannot use becomes an empty array.
+`Task` is a closed set. Code that must differ by task branches on its `kind`, which is the config's `task.kind`.
 """
 
 import functools
-import logging
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, assert_never
 
 import numpy as np
 
-from pipelines.dataset import PAIR_FIELD, Example, Message, Split
-from trainer.config import Config
+from pipelines.dataset import PAIR_FIELD, Example, Message
+from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.models.chat_template import ASSISTANT, PLAIN, USER, ChatTemplate, Layout
+from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
-from trainer.privacy.batching import given, unmarked
 
-log = logging.getLogger("usertune")
-
-# Takes a number of options, and gives the one to use.
+# A number of options -> the index of the one to use.
 Pick = Callable[[int], int]
 
-_UNUSABLE = np.empty(0, np.int32)
-_SAMPLED = 256
 
-
-def first(_: int) -> int:
+def pick_first(option_count: int) -> int:
+    """Always picks the first option."""
     return 0
 
 
-class Text:
-    """Every token of the text is predicted."""
+class _BaseTask(ABC):
+    """What all tasks share. `length` is the most inputs that one example may have in training."""
 
-    NEEDS = "text"
+    # What an example must have for the task to use it, in words for a message.
+    NEEDS: ClassVar[str]
 
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
-        self.tokenizer, self.length = tokenizer, length
+        self.tokenizer = tokenizer
+        self.length = length
 
-    def encode(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        return self.tokenizer.encode([example.text for example in examples])
+    @abstractmethod
+    def encode(self, examples: Sequence[Example]) -> Sequence[EncodedExample | None]:
+        """Returns each example whole, however long it is, or None for one that the task cannot use."""
 
-    def window(self, tokens: np.ndarray, pick: Pick = first) -> np.ndarray:
-        """A part with at most `length` inputs."""
-        spare = len(tokens) - self.length - 1
-        start = pick(spare + 1) if spare > 0 else 0
-        return tokens[start : start + self.length + 1].copy()
+    def window(self, example: EncodedExample, pick: Pick = pick_first) -> EncodedExample:
+        """Returns a part of the example with at most `length` inputs. `pick` chooses among the possible parts."""
+        excess = example.input_count - self.length
+        start = pick(excess + 1) if excess > 0 else 0
+        return example.slice(start, start + self.length + 1)
 
-    def check(self, split: Split, name: str) -> None:
-        """Refuses data that would teach nothing, before any budget is spent on it."""
-        # One from each of many users, so that no user decides.
-        pairs = [(user, user % split.examples_per_user[user]) for user in spread(split.users, _SAMPLED)]
-        sample = split.read(pairs) if pairs else split.read_flat(spread(split.examples, _SAMPLED))
-        unusable = sum(not len(tokens) for tokens in self.encode(sample))
-        if unusable == len(sample):
-            raise TrainingError(f"None of {len(sample)} examples from all over {name} has {self.NEEDS}. Check `task`.")
-        if unusable:
-            log.warning(
-                "Warning: %d of %d sampled examples lack %s, and count for nothing.", unusable, len(sample), self.NEEDS
-            )
-        if type(self) is Text and sample[0].messages:
-            log.info(
-                "These are conversations. Set task.kind=chat to learn only the responses, in the model's template."
-            )
+    def first_windows(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        """Returns the first window of each example that the task can use."""
+        return [self.window(encoded) for encoded in self.encode(examples) if encoded is not None]
 
 
-class Chat(Text):
-    """Only the responses are predicted, each with the marker that ends it."""
+class TextTask(_BaseTask):
+    """Language modelling: every token of the text is in the loss."""
 
+    kind: Literal["text"] = "text"
+    NEEDS = "text"
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        texts = [example.text for example in examples]
+        return [EncodedExample.all_in_loss(tokens) for tokens in self.tokenizer.encode(texts)]
+
+
+class ChatTask(_BaseTask):
+    """Conversations in the model's chat template. Only the responses, and the token that ends each, are in the loss."""
+
+    kind: Literal["chat"] = "chat"
     NEEDS = "a response that the chat template accepts"
 
     def __init__(self, tokenizer: Tokenizer, length: int, template: str | None = None) -> None:
         source = template or tokenizer.chat_template or PLAIN
         super().__init__(tokenizer.with_chat_template(source), length)
-        self._as_text = functools.lru_cache(1024)(lambda marker: tokenizer.encode([marker])[0][1:-1].tolist())
         self._template = ChatTemplate(source, tokenizer.markers)
-        trial = self._template.lay_out([Message(USER, "?"), Message(ASSISTANT, "!")])
-        assert trial
-        after = trial.text[trial.turns[-1].end :]
-        (encoding,) = tokenizer.encode_with_markers([after])
-        ends = [pair for pair in zip(encoding.ids, encoding.offsets, strict=True) if pair[0] in tokenizer.marker_ids]
-        if not ends:
-            raise TrainingError(
-                "The chat template ends a response with no marker, such as eos_token. Set `task.template`."
-            )
-        end_of_turn, (start, end) = ends[0]
+        self._encode_as_text = functools.lru_cache(1024)(lambda text: tokenizer.encode([text])[0][1:-1].tolist())
+        end_of_turn, spelling = self._find_end_of_turn()
+        # The tokens at which a response ends.
         self.stops = {end_of_turn, tokenizer.end}
-        self._closing = re.compile(rf"\s*{re.escape(after[start:end].strip())}")
+        self._end_of_turn = re.compile(rf"\s*{re.escape(spelling)}")
 
-    def encode(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        encoded = []
-        for tokens in self._marked([self._template.lay_out(example.messages or ()) for example in examples]):
-            predicted = np.flatnonzero(tokens[1:] >= 0)
-            encoded.append(tokens[: predicted[-1] + 2] if predicted.size else _UNUSABLE)
-        return encoded
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample | None]:
+        layouts = [self._template.lay_out(example.messages or ()) for example in examples]
+        return [None if chat is None else _up_to_last_target(chat) for chat in self._tokenize(layouts)]
 
     def prompts(self, conversations: Sequence[Sequence[Message]]) -> list[np.ndarray]:
-        """Each up to where the model's response begins."""
+        """Returns each conversation's tokens up to where a new response begins, or none if the template refuses it."""
         layouts = [self._template.lay_out(messages, to_answer=True) for messages in conversations]
-        return [unmarked(tokens) for tokens in self._marked(layouts)]
+        return [np.empty(0, np.int32) if chat is None else chat.tokens for chat in self._tokenize(layouts)]
 
-    def window(self, tokens: np.ndarray, pick: Pick = first) -> np.ndarray:
-        """One response, with all that fits before it. A response too long for that gets a quarter for its context."""
-        if len(tokens) <= self.length + 1:
-            return tokens
-        edges = np.flatnonzero(np.diff(np.r_[False, False, tokens[1:] >= 0, False])).reshape(-1, 2)
-        begin, end = edges[pick(len(edges))]
-        fits = end - begin <= self.length
-        start = max(0, end - self.length - 1 if fits else begin - max(1, self.length // 4))
-        part = tokens[start : start + self.length + 1]
-        return part[: np.flatnonzero(part >= 0)[-1] + 1].copy()
+    def window(self, example: EncodedExample, pick: Pick = pick_first) -> EncodedExample:
+        """Returns the response that `pick` chooses, with all that fits before it.
 
-    def _marked(self, layouts: Sequence[Layout | None]) -> list[np.ndarray]:
+        A response that is too long to fit is cut, and a quarter of the window goes to what precedes it.
+        """
+        if example.input_count <= self.length:
+            return example
+        padded_mask = np.r_[False, False, example.target_mask, False]
+        responses = np.flatnonzero(np.diff(padded_mask)).reshape(-1, 2)
+        response_start, response_end = responses[pick(len(responses))]
+        if response_end - response_start <= self.length:
+            start = max(0, response_end - self.length - 1)
+        else:
+            start = max(0, response_start - max(1, self.length // 4))
+        window = _up_to_last_target(example.slice(start, start + self.length + 1))
+        assert window is not None, "it holds some of the response"
+        return window
+
+    def _find_end_of_turn(self) -> tuple[int, str]:
+        """Returns the first special token that the template puts after a response, and its spelling."""
+        trial = self._template.lay_out([Message(USER, "?"), Message(ASSISTANT, "!")])
+        assert trial
+        after_response = trial.text[trial.turns[-1].end :]
+        (encoding,) = self.tokenizer.encode_with_markers([after_response])
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self.tokenizer.marker_ids:
+                return token, after_response[start:end].strip()
+        raise TrainingError("The chat template ends a response with no marker, such as eos_token. Set `task.template`.")
+
+    def _tokenize(self, layouts: Sequence[Layout | None]) -> list[EncodedExample | None]:
         encodings = iter(self.tokenizer.encode_with_markers([layout.text for layout in layouts if layout]))
-        return [
-            self._mark(layout, (one := next(encodings)).ids, one.offsets) if layout else _UNUSABLE for layout in layouts
-        ]
+        chats: list[EncodedExample | None] = []
+        for layout in layouts:
+            if layout is None:
+                chats.append(None)
+                continue
+            encoding = next(encodings)
+            chats.append(self._mask_all_but_responses(layout, encoding.ids, encoding.offsets))
+        return chats
 
-    def _mark(self, layout: Layout, ids: list[int], offsets: list[tuple[int, int]]) -> np.ndarray:
-        typed, response = np.zeros((2, len(layout.text) + 1), bool)
+    def _mask_all_but_responses(self, layout: Layout, ids: list[int], offsets: list[tuple[int, int]]) -> EncodedExample:
+        # For each character: whether it comes from a turn rather than the template, and whether it is in the loss.
+        in_turn, in_response = np.zeros((2, len(layout.text) + 1), bool)
         for role, start, end in layout.turns:
-            closing = self._closing.match(layout.text, end)
-            typed[start:end] = True
-            response[start : closing.end() if closing else end] = role == ASSISTANT
+            end_of_turn = self._end_of_turn.match(layout.text, end)
+            in_turn[start:end] = True
+            in_response[start : end_of_turn.end() if end_of_turn else end] = role == ASSISTANT
         tokens: list[int] = []
+        in_loss: list[bool] = []
         for token, (start, end) in zip(ids, offsets, strict=True):
-            spelling, parts = layout.text[start:end], [token]
-            # A user who types a marker has written text.
-            if token in self.tokenizer.marker_ids and typed[start:end].any():
-                parts = self._as_text(spelling)
-            tokens += parts if response[start:end].any() else map(given, parts)
-        return np.array(tokens, np.int32)
+            # A user who types a special token has written ordinary text.
+            was_typed = token in self.tokenizer.marker_ids and in_turn[start:end].any()
+            parts = self._encode_as_text(layout.text[start:end]) if was_typed else [token]
+            tokens += parts
+            in_loss += [bool(in_response[start:end].any())] * len(parts)
+        return EncodedExample(np.array(tokens, np.int32), np.array(in_loss, bool))
 
 
-class Classification(Text):
-    """The tokens are given, and the last one's target is the label's number."""
+def _up_to_last_target(example: EncodedExample) -> EncodedExample | None:
+    """Returns the example without the tokens after its last target, which teach nothing, or None if it has none."""
+    inputs_with_target = np.flatnonzero(example.target_mask)
+    if not inputs_with_target.size:
+        return None
+    return example.slice(0, inputs_with_target[-1] + 2)
 
+
+class ClassificationTask(_BaseTask):
+    """A label for a text or a pair of texts. The label's number follows the tokens, and is alone in the loss."""
+
+    kind: Literal["classification"] = "classification"
     NEEDS = "a label among `task.labels`"
 
     def __init__(self, tokenizer: Tokenizer, length: int, labels: Sequence[str]) -> None:
         super().__init__(tokenizer, length)
-        self._numbers = {label.casefold(): number for number, label in enumerate(labels)}
+        self.labels = tuple(labels)
+        self._label_numbers = {label.casefold(): number for number, label in enumerate(labels)}
 
-    def encode(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        numbers = [self._numbers.get((example.label or "").casefold()) for example in examples]
-        pairs = zip(self.inputs(examples), numbers, strict=True)
-        return [_UNUSABLE if number is None else np.append(given(tokens), np.int32(number)) for tokens, number in pairs]
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample | None]:
+        encoded: list[EncodedExample | None] = []
+        for example, tokens in zip(examples, self.inputs(examples), strict=True):
+            label_number = self._label_numbers.get((example.label or "").casefold())
+            encoded.append(None if label_number is None else with_label(tokens, label_number))
+        return encoded
 
     def inputs(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        """As RoBERTa was pretrained: <s> A </s>, or <s> A </s></s> B </s>. The longer text is cut first."""
-        firsts = super().encode(examples)
+        """Returns each example's tokens as RoBERTa was pretrained on them: <s> A </s>, or <s> A </s></s> B </s>."""
+        firsts = self.tokenizer.encode([example.text for example in examples])
         seconds = self.tokenizer.encode([(example.fields or {}).get(PAIR_FIELD, "") for example in examples])
-        return [self._joined(one[1:-1], two[1:-1]) for one, two in zip(firsts, seconds, strict=True)]
+        return [self._join(first[1:-1], second[1:-1]) for first, second in zip(firsts, seconds, strict=True)]
 
-    def _joined(self, one: np.ndarray, two: np.ndarray) -> np.ndarray:
+    def _join(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Joins two texts within `length` tokens. As in transformers, the longer one is cut first."""
         begin, end = [self.tokenizer.begin], [self.tokenizer.end]
-        if not len(two) or self.length < 4:
-            return np.concatenate([begin, one[: self.length - 2], end], dtype=np.int32)
+        if not len(second) or self.length < 4:
+            return np.concatenate([begin, first[: self.length - 2], end], dtype=np.int32)
         room = self.length - 4
-        one = one[: max(room - len(two), (room + (len(one) > len(two))) // 2)]
-        return np.concatenate([begin, one, end, end, two[: room - len(one)], end], dtype=np.int32)
+        # If both must be cut, an odd token goes to the longer one.
+        half = (room + 1) // 2 if len(first) > len(second) else room // 2
+        first = first[: max(room - len(second), half)]
+        return np.concatenate([begin, first, end, end, second[: room - len(first)], end], dtype=np.int32)
 
 
-def task_for(config: Config, tokenizer: Tokenizer) -> Text:
-    task, length = config.task, config.model.sequence_length
-    if task.labels:
-        return Classification(tokenizer, length, task.labels)
-    return Chat(tokenizer, length, task.template) if task.kind == "chat" else Text(tokenizer, length)
+def with_label(tokens: np.ndarray, label_number: int) -> EncodedExample:
+    """Returns a classifier's example, in which the last token's target is the label."""
+    in_loss = np.append(np.zeros(len(tokens), bool), True)
+    return EncodedExample(np.append(tokens, np.int32(label_number)), in_loss)
 
 
-def spread(total: int, most: int) -> list[int]:
-    """Up to `most` of range(total), evenly spaced."""
-    count = min(total, most)
-    return [number * total // count for number in range(count)]
+Task = TextTask | ChatTask | ClassificationTask
+
+
+def task_for(config: CoreConfig, tokenizer: Tokenizer) -> Task:
+    """Returns the task that a config asks for."""
+    settings, length = config.task, config.model.sequence_length
+    match settings.kind:
+        case "text":
+            return TextTask(tokenizer, length)
+        case "chat":
+            return ChatTask(tokenizer, length, settings.template)
+        case "classification":
+            assert settings.labels, "the config requires them"
+            return ClassificationTask(tokenizer, length, settings.labels)
+        case _:
+            assert_never(settings.kind)

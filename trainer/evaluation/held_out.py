@@ -1,67 +1,75 @@
-"""A finished run, with the data that it is to be scored on."""
+"""Opens a finished run together with the data that it is to be scored on."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from pipelines.dataset import Dataset, Split, open_dataset
-from trainer.data.tasks import Text, task_for
+from trainer.data.tasks import Task, task_for
+from trainer.data.usability import check_usable
 from trainer.errors import TrainingError
-from trainer.files import PathLike, write_json
-from trainer.hardware import allocator, devices
-from trainer.models.starting import starting_point
+from trainer.files import PathLike
+from trainer.models.starting import load_base_model
 from trainer.models.storage import Model, read_model
+from trainer.run_paths import HeldOutResult
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.spec import Plan
+from trainer.runs.spec import RunSpec
+from trainer.training.setup import configure_process
 
 _DEFAULT_MAX_EXAMPLES = 2000
+_NO_LIMIT = 2**63
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A finished run, its released model, and one split of a dataset."""
+
     run: RunFolder
-    plan: Plan
+    spec: RunSpec
     dataset: Dataset
-    name: str
+    split_name: str
     split: Split
     release: Model
-    task: Text
+    task: Task
 
-    def base(self) -> Model:
-        """The model that the run started from."""
-        config, base = self.plan.config, self.plan.base
-        found_again = config.model.model_copy(update={"name" if config.model.name else "tokenizer": base.reference})
-        model, _ = starting_point(config.model_copy(update={"model": found_again}), base.revision)
+    def load_base(self) -> Model:
+        """Loads the model that the run started from, and refuses it if it has changed since."""
+        config, base = self.spec.config, self.spec.base
+        # The config may hold a relative path. The spec's reference works from any folder.
+        location_key = "name" if config.model.name else "tokenizer"
+        model_config = config.model.model_copy(update={location_key: base.reference})
+        model, _ = load_base_model(config.model_copy(update={"model": model_config}), base.revision)
         if model.digest() != base.digest:
             raise TrainingError(f"{base.reference} has changed since training, so it gives no base score. Restore it.")
         return model
 
-    def keep(self, what: str, result: dict[str, Any]) -> str:
-        """Stores a result with the run's other private files, and says where."""
-        path = self.run.private / f"{what}-{self.name}.json"
-        write_json(path, result | {"fingerprint": self.dataset.fingerprint})
-        return str(path)
+    def save(self, kind: HeldOutResult, result: dict[str, Any]) -> str:
+        """Stores a result with the run's other private files, and returns its path."""
+        return str(self.run.write_held_out(kind, self.split_name, result, self.dataset.fingerprint))
 
 
-def open_held_out(path: PathLike, split: str, data: PathLike | None) -> HeldOut:
+def open_held_out(path: PathLike, split_name: str, data: PathLike | None) -> HeldOut:
+    """Opens the run at `path` with a split of its own dataset, or of `data`."""
     run = RunFolder(path)
-    plan = run.read_plan()
-    if plan is None or not run.is_finished():
+    spec = run.read_spec()
+    if spec is None or not run.is_finished():
         raise TrainingError(f"{path} is not a finished run. Give the --out of a train command that has ended.")
-    dataset = open_dataset(str(data or plan.data))
-    if data is None and dataset.fingerprint != plan.fingerprint:
-        raise TrainingError(f"{plan.data} has changed since training. Pass --data to score on it anyway.")
-    if dataset.split(split).examples == 0:
-        raise TrainingError(f"{dataset.path} has no {split} examples. Choose another --split or --data.")
-    allocator.keep_freed_memory()
-    if plan.config.execution.compilation_cache:
-        devices.use_compilation_cache()
+    dataset = open_dataset(str(data or spec.data))
+    if data is None and dataset.fingerprint != spec.fingerprint:
+        raise TrainingError(f"{spec.data} has changed since training. Pass --data to score on it anyway.")
+    split = dataset.split(split_name)
+    if split.examples == 0:
+        raise TrainingError(f"{dataset.path} has no {split_name} examples. Choose another --split or --data.")
+    configure_process(spec.config.execution)
     release = read_model(run.release)
-    task = task_for(plan.config, release.tokenizer)
-    task.check(dataset.split(split), f"the {split} split")
-    return HeldOut(run, plan, dataset, split, dataset.split(split), release, task)
+    task = task_for(spec.config, release.tokenizer)
+    check_usable(task, split, f"the {split_name} split")
+    return HeldOut(run, spec, dataset, split_name, split, release, task)
 
 
-def limit_from(max_examples: int | None) -> int:
-    if max_examples is not None and max_examples < 0:
+def example_limit(max_examples: int | None) -> int:
+    """Returns the most examples to score for a --max-examples, in which None is the default and 0 means all."""
+    if max_examples is None:
+        return _DEFAULT_MAX_EXAMPLES
+    if max_examples < 0:
         raise TrainingError("--max-examples cannot be negative. Give 0 to score them all.")
-    return _DEFAULT_MAX_EXAMPLES if max_examples is None else max_examples or 2**63
+    return max_examples or _NO_LIMIT

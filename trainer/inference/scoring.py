@@ -1,4 +1,4 @@
-"""A model's loss on each of some examples, on one device of this host."""
+"""Computes a model's loss on each of some examples, on one device of this host."""
 
 import logging
 import math
@@ -11,78 +11,92 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.models import attention
+from trainer.models.encoded import EncodedExample
 from trainer.models.loss import cross_entropy
 from trainer.models.network import Network, Rows, Tactics, Weights
 from trainer.models.storage import Model
 from trainer.privacy import batching
-from trainer.privacy.batching import Shape, Unit
+from trainer.privacy.batching import Shape
 
 log = logging.getLogger("usertune")
 
 _TOKENS_IN_A_ROW = 512
+# A row is padded to one of this many lengths, each of which is compiled once.
 _ROW_LENGTHS = 8
 
-# Audits and sweeps score many models of one shape, which then compile once.
+# Audits and sweeps score many models of one architecture, which then compile only once.
 _scorers: dict[tuple[str, int], "Scorer"] = {}
 
 
 class Score(NamedTuple):
+    """What a model makes of one example."""
+
     loss: float  # summed over the example's targets, in nats
     targets: int
-    last_guess: int
+    last_prediction: int  # the likeliest output at the last input, which for a classifier is its label
 
 
 class Scorer:
-    """Examples share rows, so each one's rounding may depend on the others of the same call."""
+    """Scores examples of at most `length` inputs.
+
+    Examples share rows, so each one's rounding may depend on the others in the same call.
+    """
 
     def __init__(self, network: Network, length: int) -> None:
-        self._device, self._capacity = jax.local_devices()[0], max(length, _TOKENS_IN_A_ROW)
+        self._device = jax.local_devices()[0]
+        self._row_capacity = max(length, _TOKENS_IN_A_ROW)
         tactics = Tactics(
             attention=lambda positions, causal: attention.within_examples(positions, length, causal),
             scan=self._device.platform != "cpu",
         )
 
-        def each_token(weights: Weights, row: Rows) -> tuple[jax.Array, jax.Array]:
+        def score_tokens(weights: Weights, row: Rows) -> tuple[jax.Array, jax.Array]:
             logits_SxV = network.logits(weights, row.tokens, row.positions, tactics)
             return cross_entropy(logits_SxV, row.targets), logits_SxV.argmax(axis=-1)
 
-        self._each_token = jax.jit(each_token)
+        self._score_tokens = jax.jit(score_tokens)
 
     def place(self, weights: Weights) -> Weights:
+        """Returns the weights on the scorer's device, so that repeated calls do not copy them again."""
         return jax.device_put(weights, self._device)
 
-    def __call__(self, weights: Weights, examples: Sequence[np.ndarray]) -> Iterator[Score]:
-        stride = math.ceil(self._capacity / _ROW_LENGTHS)
-        for unit in self._rows(examples):
-            length = math.ceil(batching.tokens_in(unit) / stride) * stride
-            row = Rows(*(array[0, 0] for array in batching.pack([unit], Shape(1, 1, length))))
-            losses_S, guesses_S = jax.device_get(self._each_token(weights, row))
+    def __call__(self, weights: Weights, examples: Sequence[EncodedExample]) -> Iterator[Score]:
+        """Yields each example's score, in order."""
+        stride = math.ceil(self._row_capacity / _ROW_LENGTHS)
+        for members in self._fill_rows(examples):
+            length = math.ceil(batching.input_count(members) / stride) * stride
+            row = Rows(*(array[0, 0] for array in batching.pack([members], Shape(1, 1, length))))
+            losses_S, predictions_S = jax.device_get(self._score_tokens(weights, row))
             start = 0
-            for example in unit:
-                end, counted = start + len(example) - 1, example[1:] >= 0
-                loss = losses_S[start:end].sum(where=counted, dtype=np.float64)
-                yield Score(float(loss), int(counted.sum()), int(guesses_S[end - 1]))
+            for example in members:
+                end = start + example.input_count
+                loss = losses_S[start:end].sum(where=example.target_mask, dtype=np.float64)
+                yield Score(float(loss), int(example.target_mask.sum()), int(predictions_S[end - 1]))
                 start = end
 
-    def _rows(self, examples: Sequence[np.ndarray]) -> Iterator[Unit]:
-        row: Unit = ()
+    def _fill_rows(self, examples: Sequence[EncodedExample]) -> Iterator[tuple[EncodedExample, ...]]:
+        """Yields the examples in order, as many at a time as fit in a row."""
+        members: tuple[EncodedExample, ...] = ()
         for example in examples:
-            if batching.tokens_in((*row, example)) > self._capacity:
-                yield row
-                row = ()
-            row += (example,)
-        if row:
-            yield row
+            if batching.input_count((*members, example)) > self._row_capacity:
+                yield members
+                members = ()
+            members += (example,)
+        if members:
+            yield members
 
 
-def scores_of(model: Model, examples: Sequence[np.ndarray], length: int, title: str) -> list[Score]:
-    if (key := (repr(model.architecture), length)) not in _scorers:
+def scores_of(model: Model, examples: Sequence[EncodedExample], length: int, title: str) -> list[Score]:
+    """Returns each example's score under a model. In a terminal it shows a progress bar with the `title`."""
+    key = repr(model.architecture), length
+    if key not in _scorers:
         _scorers[key] = Scorer(Network(model.architecture), length)
-    scorer, quiet = _scorers[key], not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
+    scorer = _scorers[key]
     scores = scorer(scorer.place(model.weights), examples)
+    quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
     return list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))
 
 
 def mean_loss(scores: Sequence[Score]) -> float:
-    """Per target."""
+    """Returns the loss per target, over all the examples together."""
     return math.fsum(score.loss for score in scores) / sum(score.targets for score in scores)

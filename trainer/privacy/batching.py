@@ -1,76 +1,42 @@
-"""Lays units out in padded microbatches of a few fixed shapes. Nothing is ever left out.
+"""Lays units out in padded microbatches of a few fixed shapes.
 
-A row holds one unit, with its examples end to end. A unit too long for a row takes several pieces, whose
-gradients are added before it is clipped.
+Guarantee: every unit is processed whole, exactly once, in a row that holds no other unit, and its loss is
+normalised by its own tokens alone. A shared row would be unsafe, because attention masks do not stop a NaN.
+
+A row holds its unit's examples end to end. A unit too long for that takes several *pieces*, whose gradients are
+added before it is clipped.
 """
 
 import collections
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from trainer.models.encoded import EncodedExample
 from trainer.models.network import Rows
 
-# A unit's examples. Each has one token more than it has inputs: the last target.
-Unit = tuple[np.ndarray, ...]
-
-_ALIGNMENT = 8
+# The examples whose mean gradient is clipped as one. It is empty if the task could use none of those drawn.
+Unit = tuple[EncodedExample, ...]
 
 
 class Shape(NamedTuple):
-    """One device's part of a microbatch."""
+    """One device's part of a microbatch: `units` rows, each in `pieces` of `length` tokens."""
 
     units: int
     pieces: int
     length: int
 
 
-def given(tokens: Any) -> Any:
-    """Marks tokens as inputs that are not predicted, by making them negative. Doing it again unmarks them."""
-    return ~tokens
-
-
-def unmarked(tokens: np.ndarray) -> np.ndarray:
-    return np.where(tokens < 0, given(tokens), tokens)
-
-
-def tokens_in(unit: Unit) -> int:
-    return sum(len(example) - 1 for example in unit)
-
-
-def shapes_for(
-    sequence_length: int,
-    group_size: int,
-    microbatch_size: int,
-    buckets: int,
-    most_units: int | None = None,
-    stretch: int = 1,
-) -> list[Shape]:
-    """In order of capacity. Each holds about `microbatch_size` full-length examples.
-
-    There are `buckets` lengths up to one example's, and three quarters as many in each doubling after that. A
-    lone unit's row may be `stretch` microbatches long, which spares it a last piece that is mostly padding.
-    """
-
-    def steps(low: int, high: int, count: int, limit: int) -> set[int]:
-        ends = (low + (high - low) * number / count for number in range(1, count + 1))
-        return {min(math.ceil(end / _ALIGNMENT) * _ALIGNMENT, limit) for end in ends}
-
-    tokens, longest = microbatch_size * sequence_length, min(group_size, stretch * microbatch_size) * sequence_length
-    lengths = steps(0, sequence_length, buckets, sequence_length)
-    while (low := max(lengths)) < longest:
-        lengths |= steps(low, 2 * low, max(1, buckets * 3 // 4), longest)
-    shapes = [Shape(min(max(1, tokens // length), most_units or tokens), 1, length) for length in sorted(lengths)]
-    if group_size > stretch * microbatch_size:
-        shapes.append(Shape(1, math.ceil(group_size / microbatch_size), tokens))
-    return shapes
+def input_count(unit: Unit) -> int:
+    """Returns the number of positions that a unit takes in its row."""
+    return sum(example.input_count for example in unit)
 
 
 def shapes_needed(units: Sequence[Unit], shapes: Sequence[Shape]) -> np.ndarray:
-    """For each unit, the place of the first shape that holds it."""
-    return np.searchsorted([shape.pieces * shape.length for shape in shapes], [tokens_in(unit) for unit in units])
+    """Returns, for each unit, the index of the first shape that holds it. `shapes` rise in capacity."""
+    capacities = [shape.pieces * shape.length for shape in shapes]
+    return np.searchsorted(capacities, [input_count(unit) for unit in units])
 
 
 def microbatches(
@@ -78,56 +44,70 @@ def microbatches(
     shapes: Sequence[Shape],
     devices: int,
     by_token: bool = False,
-    families: Sequence[int] | None = None,
+    shape_groups: Sequence[int] | None = None,
     gather: Callable[[np.ndarray], np.ndarray] = np.atleast_2d,
 ) -> Iterator[Rows]:
-    """Longest first. A shape's spare rows go to the next longest units of its family. `families` numbers
-    the shapes in rising order, and a unit's family follows from its own length alone.
+    """Yields microbatches for this host's `devices` that hold all the units, longest first.
+
+    A microbatch with spare rows is topped up with shorter units, but only from its own group of shapes.
+    `shape_groups` gives each shape's group, in rising order, so a unit's group follows from its own length alone.
+    `PrivateMean.shape_groups` says why that matters.
 
     `gather` stacks every host's counts of units by shape, so that all hosts run the same shapes in turn.
     """
-    families = families or [0] * len(shapes)
-    needs = shapes_needed(units, shapes)
-    counts = gather(np.bincount(needs, minlength=len(shapes)).astype(np.int32))
-    waiting = collections.deque(sorted(zip(needs.tolist(), units, strict=True), key=lambda pair: -pair[0]))
-    # On each host, the units that need this shape and have no row yet. Rows that were topped up count against it.
-    due = np.zeros(len(counts), int)
+    shape_groups = shape_groups or [0] * len(shapes)
+    needed = shapes_needed(units, shapes)
+    counts_by_host = gather(np.bincount(needed, minlength=len(shapes)).astype(np.int32))
+    longest_first = sorted(zip(needed.tolist(), units, strict=True), key=lambda pair: -pair[0])
+    waiting = collections.deque((shape_groups[index], unit) for index, unit in longest_first)
+    # For each host, the units that need the current shape and have no row yet. Topping up makes it negative.
+    unplaced = np.zeros(len(counts_by_host), int)
     for index, shape in reversed(list(enumerate(shapes))):
-        rows = shape.units * devices
-        inherits = index + 1 < len(shapes) and families[index + 1] == families[index]
-        due = counts[:, index] + (due if inherits else 0)
-        while due.max() > 0:
-            some: list[Unit] = []
-            while waiting and len(some) < rows and families[waiting[0][0]] == families[index]:
-                some.append(waiting.popleft()[1])
-            yield pack(some, shape._replace(units=rows), by_token)
-            due = due - rows
+        group, row_count = shape_groups[index], shape.units * devices
+        follows_same_group = index + 1 < len(shapes) and shape_groups[index + 1] == group
+        unplaced = counts_by_host[:, index] + (unplaced if follows_same_group else 0)
+        while unplaced.max() > 0:
+            members: list[Unit] = []
+            while waiting and len(members) < row_count and waiting[0][0] == group:
+                members.append(waiting.popleft()[1])
+            yield pack(members, shape._replace(units=row_count), by_token)
+            unplaced = unplaced - row_count
 
 
-def blank(shape: Shape) -> Rows:
-    return Rows(*(np.zeros(shape, dtype) for dtype in (np.int32, np.int32, np.int32, np.float32)))
+def empty_rows(shape: Shape) -> Rows:
+    """Returns a microbatch that is all padding."""
+    return Rows(
+        tokens=np.zeros(shape, np.int32),
+        positions=np.zeros(shape, np.int32),
+        targets=np.zeros(shape, np.int32),
+        loss_weights=np.zeros(shape, np.float32),
+    )
 
 
 def pack(units: Sequence[Unit], shape: Shape, by_token: bool = False) -> Rows:
-    """The weights make a unit's loss the mean, over its examples, of each one's mean over its targets.
+    """Returns one microbatch, with a row for each unit.
 
-    `by_token` weighs a unit's tokens equally instead, as suits a corpus cut at arbitrary places.
+    The loss weights make a unit's loss the mean, over its examples, of each example's mean over its targets.
+    `by_token` weighs all of a unit's targets equally instead, as suits a corpus that is cut at arbitrary places.
     """
-    rows = blank(shape)
+    rows = empty_rows(shape)
     for row, unit in enumerate(units):
         if not unit:
             continue
-        # Padding repeats the unit's first input, so it cannot fail where the unit would not.
-        rows.tokens[row] = unmarked(unit[0][:1])
-        targets = [np.count_nonzero(example[1:] >= 0) for example in unit]
+        # Padding repeats the unit's first token, so it cannot give a NaN where the unit itself would not.
+        rows.tokens[row] = unit[0].tokens[0]
+        target_counts = [np.count_nonzero(example.target_mask) for example in unit]
         piece = start = 0
-        for example, own_targets in zip(unit, targets, strict=True):
-            size = len(example) - 1
+        for example, target_count in zip(unit, target_counts, strict=True):
+            size = example.input_count
             if start + size > shape.length:
                 piece, start = piece + 1, 0
             place = row, piece, slice(start, start + size)
-            rows.tokens[place], rows.targets[place] = unmarked(example[:-1]), np.maximum(example[1:], 0)
+            normaliser = sum(target_counts) if by_token else target_count * len(unit)
+            rows.tokens[place] = example.tokens[:-1]
             rows.positions[place] = np.arange(size)
-            rows.weights[place] = (example[1:] >= 0) / (sum(targets) if by_token else own_targets * len(unit))
+            # A classifier has fewer outputs than tokens, so a token that is not predicted is no valid target.
+            rows.targets[place] = np.where(example.target_mask, example.tokens[1:], 0)
+            rows.loss_weights[place] = example.target_mask / normaliser
             start += size
     return rows

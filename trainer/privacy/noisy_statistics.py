@@ -1,10 +1,11 @@
-"""Counts and medians with ε-differential privacy, for adding or removing one user.
+"""A count and a median, each ε-differentially private for adding or removing one user, with δ = 0.
 
-All of it is exact rational arithmetic, after Canonne et al. 2020 (arXiv 2004.00010): noise made from floats
+All of it is exact rational arithmetic, after Canonne et al. 2020 (arXiv 2004.00010). Noise that is made from floats
 has gaps and an end, and these mechanisms have no δ to pay for that.
 """
 
 import itertools
+import math
 from fractions import Fraction
 
 import numpy as np
@@ -13,54 +14,59 @@ from trainer.privacy.secret import Stream
 
 
 def noisy_count(count: int, sensitivity: int, epsilon: float, stream: Stream) -> int:
-    """Adds the difference of two geometric variables, which is discrete Laplace noise."""
+    """Returns the count plus discrete Laplace noise. One user may change the count by at most `sensitivity`."""
     decay = Fraction(epsilon) / sensitivity
     return count + _geometric(decay, stream) - _geometric(decay, stream)
 
 
-def noisy_median(cells_U: np.ndarray, cells: int, epsilon: float, stream: Stream) -> int:
-    """The exponential mechanism over range(cells), given each user's cell.
+def noisy_median(user_bins: np.ndarray, bin_count: int, epsilon: float, stream: Stream) -> int:
+    """Returns a bin near the median of the users' bins, chosen from range(bin_count) by the exponential mechanism.
 
-    A cell's cost is the number of users on its fuller side. Adding a user raises each cost by 0 or 1, and since
-    none falls, the usual factor of 2 is not needed.
+    A bin's chance is proportional to exp(−ε · its imbalance). Adding a user raises each imbalance by 0 or 1, and
+    since none falls, the usual factor of 2 is not needed.
     """
-    costs = median_costs(cells_U, cells)
-    excess = (costs - costs.min()).tolist()
+    imbalances = median_imbalances(user_bins, bin_count)
+    excess = (imbalances - imbalances.min()).tolist()
     while True:
-        cell = _below(cells, stream)
-        if _with_chance_exp_minus(Fraction(epsilon) * excess[cell], stream):
-            return cell
+        candidate = _uniform_below(bin_count, stream)
+        if _bernoulli_exp_minus(Fraction(epsilon) * excess[candidate], stream):
+            return candidate
 
 
-def median_costs(cells_U: np.ndarray, cells: int) -> np.ndarray:
-    within = np.bincount(cells_U, minlength=cells)
-    up_to = np.cumsum(within)
-    return np.maximum(up_to - within, len(cells_U) - up_to)
+def median_imbalances(user_bins: np.ndarray, bin_count: int) -> np.ndarray:
+    """Returns, for each bin, the number of users below it or above it, whichever is larger."""
+    users_within = np.bincount(user_bins, minlength=bin_count)
+    users_up_to = np.cumsum(users_within)
+    return np.maximum(users_up_to - users_within, len(user_bins) - users_up_to)
 
 
-def _below(limit: int, stream: Stream) -> int:
+def _uniform_below(limit: int, stream: Stream) -> int:
     bits = limit.bit_length()
     while True:
-        value = int.from_bytes(stream.words(-(-bits // 64)).tobytes(), "little") % (1 << bits)
+        value = int.from_bytes(stream.words(math.ceil(bits / 64)).tobytes(), "little") % (1 << bits)
         if value < limit:
             return value
 
 
-def _with_chance_exp_minus(exponent: Fraction, stream: Stream) -> bool:
-    def up_to_one(part: Fraction) -> bool:
-        # The first of the coins part / 1, part / 2, ... to fail is an odd one with chance exp(-part).
-        failures = (k for k in itertools.count(1) if _below(part.denominator * k, stream) >= part.numerator)
+def _bernoulli_exp_minus(exponent: Fraction, stream: Stream) -> bool:
+    """Returns True with a chance of exactly exp(−exponent)."""
+
+    def at_most_one(part: Fraction) -> bool:
+        # Flip coins with the chances part / 1, part / 2, ... The first to fail is an odd one with chance exp(−part).
+        failures = (k for k in itertools.count(1) if _uniform_below(part.denominator * k, stream) >= part.numerator)
         return next(failures) % 2 == 1
 
-    whole, rest = divmod(exponent, 1)
-    return all(up_to_one(Fraction(1)) for _ in range(whole)) and up_to_one(rest)
+    whole, remainder = divmod(exponent, 1)
+    return all(at_most_one(Fraction(1)) for _ in range(whole)) and at_most_one(remainder)
 
 
 def _geometric(decay: Fraction, stream: Stream) -> int:
-    """k = 0, 1, ... with a chance proportional to exp(-decay · k)."""
+    """Returns k = 0, 1, ... with a chance proportional to exp(−decay · k)."""
     scale = decay.denominator
-    part = _below(scale, stream)
-    while not _with_chance_exp_minus(Fraction(part, scale), stream):
-        part = _below(scale, stream)
-    wholes = next(count for count in itertools.count() if not _with_chance_exp_minus(Fraction(1), stream))
-    return (wholes * scale + part) // decay.numerator
+    remainder = _uniform_below(scale, stream)
+    while not _bernoulli_exp_minus(Fraction(remainder, scale), stream):
+        remainder = _uniform_below(scale, stream)
+    quotient = 0
+    while _bernoulli_exp_minus(Fraction(1), stream):
+        quotient += 1
+    return (quotient * scale + remainder) // decay.numerator

@@ -1,17 +1,20 @@
-"""Poisson sampling of users (ULS) and of capped examples (ELS), after Charles et al. 2024.
+"""Poisson sampling of users (ULS) and of capped examples (ELS), after Charles et al. 2024, arXiv 2407.07737.
 
-A step's draw is a function of the secret and the step number, so a resume replays it. Choices within a user
-are keyed by that user's id and use that user's data alone.
+Guarantee: at each step every unit is drawn independently of all others, with a probability of at most the
+mechanism's `rate`, and one user owns at most `units_per_user` units. No draw is ever truncated or repeated, and an
+empty one is a step like any other. Which of a user's examples are used depends on that user's id and data alone.
+
+A draw is a function of the secret and the step's number, so a resume replays it.
 """
 
 import functools
 from collections.abc import Callable
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from accounting import Mechanism
+from accounting import Mechanism, SamplingMethod
 from pipelines.dataset import Split
 from trainer.privacy.secret import Secret, Stream
 
@@ -19,79 +22,111 @@ _COINS_AT_ONCE = 1 << 16
 
 
 class Draw(NamedTuple):
-    """One unit of clipping: some examples of one user."""
+    """One sampled unit: a user's number in the split, and the numbers of some of that user's examples."""
 
     user: int
     examples: tuple[int, ...]
 
 
+# A step's number -> the units drawn at that step.
 Sampler = Callable[[int], list[Draw]]
-# A user's number -> a value for each of their examples. The lowest are used.
+# A user's number -> a value for each of that user's examples. The examples with the lowest values are used.
 Ranking = Callable[[int], np.ndarray]
 
 
 def threshold(rate: float) -> int:
-    """Rounded down, so that the true rate never exceeds the accounted one."""
+    """Returns rate · 2⁶⁴ rounded down, so that the true rate never exceeds the accounted one."""
     return int(Fraction(rate) * 2**64)
 
 
 def poisson(stream: Stream, population: int, rate: float) -> np.ndarray:
-    """The members of range(population) whose own 64-bit coin falls below the threshold."""
+    """Returns the members of range(population) whose own 64-bit coin falls below the threshold."""
     limit = threshold(rate)
     if limit == 2**64:
         return np.arange(population)
-    taken = [np.empty(0, np.int64)]
+    drawn = [np.empty(0, np.int64)]
     for start in range(0, population, _COINS_AT_ONCE):
         coins = stream.words(min(_COINS_AT_ONCE, population - start))
-        taken.append(start + np.flatnonzero(coins < np.uint64(limit)))
-    return np.concatenate(taken)
+        drawn.append(start + np.flatnonzero(coins < np.uint64(limit)))
+    return np.concatenate(drawn)
 
 
 def pooled_counts(split: Split, group_size: int) -> np.ndarray:
-    """How many examples each user has in the ELS pool."""
+    """Returns how many examples each user has in the pool that ELS samples from."""
     return np.minimum(split.examples_per_user, group_size)
 
 
 def shuffled_examples(split: Split, user: int, secret: Secret, purpose: str, *labels: int) -> np.ndarray:
-    return np.argsort(secret.stream(purpose, *labels, split.user_id(user)).words(int(split.examples_per_user[user])))
+    """Returns a user's example numbers in a random order. It is keyed by the user's id, so no other user affects it."""
+    stream = secret.stream(purpose, *labels, split.user_id(user))
+    return np.argsort(stream.words(int(split.examples_per_user[user])))
 
 
 def private_sampler(
     split: Split, mechanism: Mechanism, secret: Secret, share: slice = slice(None), ranking: Ranking | None = None
 ) -> Sampler:
-    """Every host flips the same coins, and keeps its own `share` of the units."""
-    group_size, rate = mechanism.group_size, mechanism.rate
+    """Returns step -> the units drawn, each independently at the mechanism's rate.
 
-    @functools.cache
-    def best(user: int) -> list[int]:
-        assert ranking
-        breaking_ties = shuffled_examples(split, user, secret, "pool")
-        return breaking_ties[np.argsort(ranking(user)[breaking_ties], kind="stable")[:group_size]].tolist()
+    All hosts draw the same units, and each keeps its `share` of them.
+    """
+    groups = _Groups(split, mechanism.group_size, secret, ranking)
+    match mechanism.method:
+        case SamplingMethod.ULS:
+            return _user_sampler(split, mechanism, secret, share, groups)
+        case SamplingMethod.ELS:
+            return _example_sampler(split, mechanism, secret, share, groups)
+        case _:
+            assert_never(mechanism.method)
 
-    def choose(user: int, purpose: str, *labels: int) -> list[int]:
-        """Up to G of a user's examples, without replacement."""
-        count = int(split.examples_per_user[user])
-        if count <= group_size:
+
+class _Groups:
+    """Chooses up to `group_size` of a user's examples, at random or by a ranking."""
+
+    def __init__(self, split: Split, group_size: int, secret: Secret, ranking: Ranking | None) -> None:
+        self._split = split
+        self._group_size = group_size
+        self._secret = secret
+        self._ranking = ranking
+        self._best_ranked = functools.cache(self._find_best_ranked)
+
+    def choose(self, user: int, purpose: str, *labels: int) -> list[int]:
+        """Returns the numbers of distinct examples. The same purpose and labels give the same choice."""
+        count = int(self._split.examples_per_user[user])
+        if count <= self._group_size:
             return list(range(count))
-        if ranking:
-            return best(user)
-        return shuffled_examples(split, user, secret, purpose, *labels)[:group_size].tolist()
+        if self._ranking:
+            return self._best_ranked(user)
+        return shuffled_examples(self._split, user, self._secret, purpose, *labels)[: self._group_size].tolist()
 
-    def sample_users(step: int) -> list[Draw]:
-        cohort = poisson(secret.stream("cohort", step), split.users, rate)[share]
-        return [Draw(user, tuple(choose(user, "group", step))) for user in cohort.tolist()]
+    def _find_best_ranked(self, user: int) -> list[int]:
+        assert self._ranking
+        # Sorting a shuffled order breaks ties at random.
+        shuffled = shuffled_examples(self._split, user, self._secret, "pool")
+        best_first = np.argsort(self._ranking(user)[shuffled], kind="stable")
+        return shuffled[best_first[: self._group_size]].tolist()
 
-    if mechanism.method == "uls":
-        return sample_users
 
-    pool_starts = np.concatenate([[0], np.cumsum(pooled_counts(split, group_size))])
+def _user_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: slice, groups: _Groups) -> Sampler:
+    """ULS: each drawn user is one unit, with a group of examples that is chosen afresh at every step."""
 
-    def sample_examples(step: int) -> list[Draw]:
-        taken = poisson(secret.stream("batch", step), int(pool_starts[-1]), rate)[share]
-        users = np.searchsorted(pool_starts, taken, side="right") - 1
-        slots = taken - pool_starts[users]
-        # No step among the labels: a user's part of the pool is the same for the whole run.
-        kept = {user: choose(user, "pool") for user in np.unique(users).tolist()}
-        return [Draw(user, (kept[user][slot],)) for user, slot in zip(users.tolist(), slots, strict=True)]
+    def sample(step: int) -> list[Draw]:
+        cohort = poisson(secret.stream("cohort", step), split.users, mechanism.rate)[share]
+        return [Draw(user, tuple(groups.choose(user, "group", step))) for user in cohort.tolist()]
 
-    return sample_examples
+    return sample
+
+
+def _example_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: slice, groups: _Groups) -> Sampler:
+    """ELS: each drawn example is one unit, from a pool that holds one group of each user's examples."""
+    pool_starts = np.concatenate([[0], np.cumsum(pooled_counts(split, mechanism.group_size))])
+    pool_size = int(pool_starts[-1])
+
+    def sample(step: int) -> list[Draw]:
+        drawn = poisson(secret.stream("batch", step), pool_size, mechanism.rate)[share]
+        users = np.searchsorted(pool_starts, drawn, side="right") - 1
+        places_in_group = drawn - pool_starts[users]
+        # The step is not among the labels, so a user's part of the pool stays the same for the whole run.
+        pooled = {user: groups.choose(user, "pool") for user in np.unique(users).tolist()}
+        return [Draw(user, (pooled[user][place],)) for user, place in zip(users.tolist(), places_in_group, strict=True)]
+
+    return sample

@@ -1,7 +1,7 @@
-"""Turns a dataset into the planner's facts.
+"""Measures the facts that the planner needs about a dataset.
 
-Guarantee: `privately` is ε-differentially private for each user, with δ = 0. Its four questions and the share of
-each are fixed here, before any data is read, and nothing but their noisy answers leaves it.
+Guarantee: `measure_privately` is ε-differentially private for each user, with δ = 0. Its four questions, and the
+share of ε that each gets, are fixed here before any data is read, and nothing but their noisy answers leaves it.
 """
 
 import math
@@ -17,69 +17,82 @@ from trainer.privacy.noisy_statistics import noisy_count, noisy_median
 from trainer.privacy.sampling import poisson, pooled_counts
 from trainer.privacy.secret import Secret
 
-# Users' numbers -> [group sizes, users].
-Norms = Callable[[Sequence[int]], np.ndarray]
+# Users' numbers -> their gradient norms, as [group sizes, users]. Each norm must depend on its own user alone.
+MeasureNorms = Callable[[Sequence[int]], np.ndarray]
 
-_SHARES = {"users": 0.15, "median examples": 0.15, "pooled examples": 0.2, "gradient norms": 0.5}
+# The median number of examples is rounded to one of the powers of two from 2⁰ to 2¹⁴.
 _POWERS_OF_TWO = 15
-# Norms are rounded to 32 cells in each doubling, from 2⁻¹⁹ to 2¹⁹, all of which are valid clip norms.
-_CELLS_PER_DOUBLING, _DOUBLINGS = 32, 19
-_NORM_CELLS = 2 * _DOUBLINGS * _CELLS_PER_DOUBLING + 1
+# A norm is rounded to one of 32 bins in each doubling from 2⁻¹⁹ to 2¹⁹, all of which are valid clip norms.
+_BINS_PER_DOUBLING = 32
+_DOUBLINGS = 19
+_NORM_BINS = 2 * _DOUBLINGS * _BINS_PER_DOUBLING + 1
 
 
-def privately(
-    split: Split, norms_of: Norms, group_sizes: Sequence[int], sample: int, epsilon: float, secret: Secret
+def measure_privately(
+    split: Split, norms_of: MeasureNorms, group_sizes: Sequence[int], sample_size: int, epsilon: float, secret: Secret
 ) -> tuple[Facts, tuple[Query, ...]]:
-    counting, halving, pooling = (Query.costing(name, _SHARES[name] * epsilon) for name in list(_SHARES)[:3])
-    users = max(2, noisy_count(split.users, 1, counting.epsilon, secret.stream(counting.name)))
+    """Returns the noisy facts, and the queries to charge for them, which together cost at most `epsilon`."""
+    users_query = Query.costing("users", 0.15 * epsilon)
+    users = max(2, noisy_count(split.users, 1, users_query.epsilon, secret.stream(users_query.name)))
 
-    powers_U = np.minimum(np.rint(np.log2(split.examples_per_user)), _POWERS_OF_TWO - 1).astype(int)
-    median = 2 ** noisy_median(powers_U, _POWERS_OF_TWO, halving.epsilon, secret.stream(halving.name))
+    median_query = Query.costing("median examples", 0.15 * epsilon)
+    powers = np.minimum(np.rint(np.log2(split.examples_per_user)), _POWERS_OF_TWO - 1).astype(int)
+    median = 2 ** noisy_median(powers, _POWERS_OF_TWO, median_query.epsilon, secret.stream(median_query.name))
 
-    pooled = noisy_count(int(pooled_counts(split, median).sum()), median, pooling.epsilon, secret.stream(pooling.name))
+    pooled_query = Query.costing("pooled examples", 0.2 * epsilon)
+    true_pooled = int(pooled_counts(split, median).sum())
+    pooled = noisy_count(true_pooled, median, pooled_query.epsilon, secret.stream(pooled_query.name))
+    pooled = min(max(pooled, users), median * users)
 
-    # One secret sample serves all the medians, so together they are one query on it.
-    weighing = Query.costing("gradient norms", _SHARES["gradient norms"] * epsilon, min(1.0, sample / users))
-    each = math.nextafter(weighing.epsilon / len(group_sizes), 0)
-    norms_GxU = norms_of(poisson(secret.stream("survey sample"), split.users, weighing.rate).tolist())
-    cells = [
-        noisy_median(_cells(norms_U), _NORM_CELLS, each, secret.stream(weighing.name, size))
-        for size, norms_U in zip(group_sizes, norms_GxU, strict=True)
+    # One secret sample of users serves the medians of all group sizes, so together they are one query on it.
+    norms_query = Query.costing("gradient norms", 0.5 * epsilon, min(1.0, sample_size / users))
+    epsilon_per_median = math.nextafter(norms_query.epsilon / len(group_sizes), 0)
+    sample = poisson(secret.stream("survey sample"), split.users, norms_query.rate)
+    median_bins = [
+        noisy_median(_bins_of(norms), _NORM_BINS, epsilon_per_median, secret.stream(norms_query.name, group_size))
+        for group_size, norms in zip(group_sizes, norms_of(sample.tolist()), strict=True)
     ]
-    facts = Facts(users, median, min(max(pooled, users), median * users), _norms(group_sizes, cells))
-    return facts, (counting, halving, pooling, weighing)
+
+    facts = Facts(users, median, pooled, _norms_by_group_size(group_sizes, median_bins))
+    return facts, (users_query, median_query, pooled_query, norms_query)
 
 
-def exactly(split: Split, norms_of: Norms, group_sizes: Sequence[int], sample: int, secret: Secret) -> Facts:
-    """With no privacy at all."""
+def measure_exactly(
+    split: Split, norms_of: MeasureNorms, group_sizes: Sequence[int], sample_size: int, secret: Secret
+) -> Facts:
+    """Returns the facts with no noise, and so with no privacy at all."""
     median = min(math.ceil(np.median(split.examples_per_user)), 2 ** (_POWERS_OF_TWO - 1))
-    users = np.argsort(secret.stream("survey sample").words(split.users))[:sample]
-    cells = [float(np.median(_cells(norms_U))) for norms_U in norms_of(users.tolist())]
-    return Facts(split.users, median, int(pooled_counts(split, median).sum()), _norms(group_sizes, cells))
+    pooled = int(pooled_counts(split, median).sum())
+    sample = np.argsort(secret.stream("survey sample").words(split.users))[:sample_size]
+    median_bins = [float(np.median(_bins_of(norms))) for norms in norms_of(sample.tolist())]
+    return Facts(split.users, median, pooled, _norms_by_group_size(group_sizes, median_bins))
 
 
-def doubts(facts: Facts, queries: Sequence[Query]) -> list[str]:
-    """The answers that have more than about 1 chance in 20 of being far off. It uses the noisy answers alone."""
-    counting, halving, pooling, weighing = queries
-    # A median goes wrong when the cells beyond all the users outweigh the one in the middle.
-    sound = {
-        counting.name: facts.users / 10 * counting.epsilon > 3,
-        halving.name: facts.users / 2 * halving.epsilon > 3 + math.log(_POWERS_OF_TWO),
-        pooling.name: facts.pooled / 10 * pooling.epsilon / facts.median_examples > 3,
-        weighing.name: facts.users * weighing.rate / 2 * weighing.epsilon / len(facts.norms)
-        > 3 + math.log(_NORM_CELLS),
+def doubtful_answers(facts: Facts, queries: Sequence[Query]) -> list[str]:
+    """Returns the names of the queries with more than about 1 chance in 20, or exp(−3), of being far off.
+
+    It uses the noisy answers alone, and so costs no privacy.
+    """
+    users_query, median_query, pooled_query, norms_query = queries
+    sampled_users = facts.users * norms_query.rate
+    # A count is far off by a tenth. A median is when the bins beyond all the users outweigh the one in the middle.
+    is_reliable = {
+        users_query.name: facts.users / 10 * users_query.epsilon > 3,
+        median_query.name: facts.users / 2 * median_query.epsilon > 3 + math.log(_POWERS_OF_TWO),
+        pooled_query.name: facts.pooled / 10 * pooled_query.epsilon / facts.median_examples > 3,
+        norms_query.name: sampled_users / 2 * norms_query.epsilon / len(facts.norms) > 3 + math.log(_NORM_BINS),
     }
-    return [name for name, is_sound in sound.items() if not is_sound]
+    return [name for name, reliable in is_reliable.items() if not reliable]
 
 
-def _cells(norms_U: np.ndarray) -> np.ndarray:
-    """A norm that is not a number goes to the top, like any other that is too large."""
-    bounded_U = np.clip(np.nan_to_num(norms_U, nan=np.inf), 2.0**-_DOUBLINGS, 2.0**_DOUBLINGS)
-    return np.rint((np.log2(bounded_U) + _DOUBLINGS) * _CELLS_PER_DOUBLING).astype(int)
+def _bins_of(norms: np.ndarray) -> np.ndarray:
+    """Returns each norm's bin. A NaN goes to the top one, like any norm that is too large."""
+    bounded = np.clip(np.nan_to_num(norms, nan=np.inf), 2.0**-_DOUBLINGS, 2.0**_DOUBLINGS)
+    return np.rint((np.log2(bounded) + _DOUBLINGS) * _BINS_PER_DOUBLING).astype(int)
 
 
-def _norms(group_sizes: Sequence[int], cells: Sequence[float]) -> dict[int, float]:
-    # Averaging more examples does not lengthen a typical gradient, so a rise is noise.
-    falling = optimize.isotonic_regression(np.array(cells, float), increasing=False).x
-    norms = 2 ** (falling / _CELLS_PER_DOUBLING - _DOUBLINGS)
-    return {size: float(f"{norm:.4g}") for size, norm in zip(group_sizes, norms, strict=True)}
+def _norms_by_group_size(group_sizes: Sequence[int], median_bins: Sequence[float]) -> dict[int, float]:
+    # Averaging more examples does not lengthen a typical gradient, so any rise is noise, and is smoothed away.
+    falling_bins = optimize.isotonic_regression(np.array(median_bins, float), increasing=False).x
+    norms = 2 ** (falling_bins / _BINS_PER_DOUBLING - _DOUBLINGS)
+    return {group_size: float(f"{norm:.4g}") for group_size, norm in zip(group_sizes, norms, strict=True)}

@@ -1,4 +1,8 @@
-"""Lets one job own a run. A killed job's claim lapses by itself."""
+"""Makes sure that only one job at a time writes to a run's folder.
+
+On a disk, a job's *claim* is a file lock. A bucket has no locks, so there it is a *lease*: a file that the job must
+keep rewriting. Either lapses by itself when the job is killed, and so does not block a resume.
+"""
 
 import contextlib
 import fcntl
@@ -15,35 +19,43 @@ from trainer.files import files_under, is_local
 
 log = logging.getLogger("usertune")
 
+# A lease lapses when its file has not changed for this long.
 LEASE_SECONDS = 20.0
-_BEATS_PER_LEASE = 5
+_HEARTBEATS_PER_LEASE = 5
+# What a lease file holds once its job has ended. Until then it holds the number of heartbeats so far.
 _RELEASED = b"released"
 
-# Raises if the claim has passed to another job. Call it before each write that matters.
+# A function that raises if this job has lost its claim. Call it before each write that matters.
 Confirm = Callable[[], None]
 
 
-def claim(private: UPath) -> contextlib.AbstractContextManager[Confirm]:
-    return _lock(private) if is_local(private) else _lease(private)
+def claim(private_folder: UPath) -> contextlib.AbstractContextManager[Confirm]:
+    """Returns a context that holds the claim on a run, and gives a function that confirms it.
+
+    Entering it raises a TrainingError if another live job has the claim.
+    """
+    return _hold_lock(private_folder) if is_local(private_folder) else _hold_lease(private_folder)
 
 
-def _taken(private: UPath) -> TrainingError:
-    return TrainingError(f"Another job is training {private.parent}. Wait for it, or stop it first.")
+def _already_claimed_error(private_folder: UPath) -> TrainingError:
+    return TrainingError(f"Another job is training {private_folder.parent}. Wait for it, or stop it first.")
 
 
 @contextlib.contextmanager
-def _lock(private: UPath) -> Iterator[Confirm]:
-    path = (private / "claim").path
-    with open(path, "a") as file:
+def _hold_lock(private_folder: UPath) -> Iterator[Confirm]:
+    """Holds a lock on a local file. The operating system releases it when the process ends, however that happens."""
+    lock_path = (private_folder / "claim").path
+    with open(lock_path, "a") as lock_file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _taken(private) from None
+            raise _already_claimed_error(private_folder) from None
 
         def confirm() -> None:
-            if not (os.path.exists(path) and os.path.samestat(os.fstat(file.fileno()), os.stat(path))):
+            # The lock stays with the open file, so check that the path still leads to that file.
+            if not (os.path.exists(lock_path) and os.path.samestat(os.fstat(lock_file.fileno()), os.stat(lock_path))):
                 raise TrainingError(
-                    f"{private.parent} was moved or deleted during training, so this job stopped. "
+                    f"{private_folder.parent} was moved or deleted during training, so this job stopped. "
                     "If it was moved, resume it with its new place as --out."
                 )
 
@@ -51,54 +63,63 @@ def _lock(private: UPath) -> Iterator[Confirm]:
 
 
 @contextlib.contextmanager
-def _lease(private: UPath) -> Iterator[Confirm]:
-    """A bucket has no locks. The owner of the highest numbered claim keeps rewriting it, and a newcomer
-    who sees it stand still creates the next, which only one can do. No clocks are compared."""
-    claims = private / "claim"
+def _hold_lease(private_folder: UPath) -> Iterator[Confirm]:
+    """Holds a lease in a bucket.
 
-    def newest() -> int:
-        return max((int(name) for name in files_under(claims) if name.isdigit()), default=0)
+    Lease files are numbered, and the job that created the highest has the claim. It keeps rewriting that file. A new
+    job that sees the file stop changing creates the next one, which the bucket lets only one job do. The clocks of
+    different machines are never compared.
+    """
+    lease_folder = private_folder / "claim"
 
-    previous = newest()
-    if previous:
-        _wait_out(claims / str(previous), private)
-    own = claims / str(previous + 1)
+    def highest_number() -> int:
+        return max((int(name) for name in files_under(lease_folder) if name.isdigit()), default=0)
+
+    previous_number = highest_number()
+    if previous_number:
+        _wait_for_lease_to_end(lease_folder / str(previous_number), private_folder)
+    number = previous_number + 1
+    lease = lease_folder / str(number)
     try:
-        own.fs.pipe_file(own.path, b"0", mode="create")
+        lease.fs.pipe_file(lease.path, b"0", mode="create")
     except FileExistsError:
-        raise _taken(private) from None
+        raise _already_claimed_error(private_folder) from None
 
     def confirm() -> None:
-        if newest() != previous + 1:
-            raise _taken(private)
+        if highest_number() != number:
+            raise _already_claimed_error(private_folder)
 
     stop = threading.Event()
-    heart = threading.Thread(target=_beat, args=(own, stop), daemon=True)
-    heart.start()
+    heartbeat_thread = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
+    heartbeat_thread.start()
     try:
         yield confirm
     finally:
         stop.set()
-        heart.join()
-        own.fs.pipe_file(own.path, _RELEASED)
+        heartbeat_thread.join()
+        lease.fs.pipe_file(lease.path, _RELEASED)
 
 
-def _wait_out(other: UPath, private: UPath) -> None:
-    seen = other.fs.cat_file(other.path)
-    if seen != _RELEASED:
+def _wait_for_lease_to_end(lease: UPath, private_folder: UPath) -> None:
+    """Waits until another job's lease is released or has lapsed. Raises if a heartbeat shows that the job is alive."""
+    content = lease.fs.cat_file(lease.path)
+    if content != _RELEASED:
         log.info("Waiting up to %d seconds to see whether the run's last job is alive.", LEASE_SECONDS)
-    for _ in range(_BEATS_PER_LEASE):
-        if seen == _RELEASED:
+    for _ in range(_HEARTBEATS_PER_LEASE):
+        if content == _RELEASED:
             return
-        time.sleep(LEASE_SECONDS / _BEATS_PER_LEASE)
-        before, seen = seen, other.fs.cat_file(other.path)
-        if seen not in (before, _RELEASED):
-            raise _taken(private)
+        time.sleep(LEASE_SECONDS / _HEARTBEATS_PER_LEASE)
+        previous_content = content
+        content = lease.fs.cat_file(lease.path)
+        if content not in (previous_content, _RELEASED):
+            raise _already_claimed_error(private_folder)
 
 
-def _beat(own: UPath, stop: threading.Event) -> None:
-    beats = 0
-    while not stop.wait(LEASE_SECONDS / _BEATS_PER_LEASE):
-        beats += 1
-        with contextlib.suppress(Exception):  # Each store has errors of its own. The next beat tries again.
-            own.fs.pipe_file(own.path, str(beats).encode())
+def _beat(lease: UPath, stop: threading.Event) -> None:
+    """Rewrites the lease file with a rising count, until `stop` is set."""
+    heartbeats = 0
+    while not stop.wait(LEASE_SECONDS / _HEARTBEATS_PER_LEASE):
+        heartbeats += 1
+        # Each kind of store raises errors of its own. After a failed write, the next heartbeat tries again.
+        with contextlib.suppress(Exception):
+            lease.fs.pipe_file(lease.path, str(heartbeats).encode())

@@ -1,4 +1,4 @@
-"""Each step's figures, under private/: as JSON lines, and as TensorBoard events."""
+"""Stores each step's exact figures under private/, as JSON lines and as TensorBoard events."""
 
 import json
 import struct
@@ -7,42 +7,57 @@ from typing import Any
 
 from pipelines.dataset import field_header, tfrecord
 from trainer.files import files_under, write_whole
-from trainer.runs.run_folder import RunFolder
+from trainer.run_paths import RunPaths
 
-Record = dict[str, Any]
+# One step's figures by name, with its number under "step". A figure that the step lacks is None.
+StepMetrics = dict[str, Any]
 
 
-def write_records(run: RunFolder, records: list[Record]) -> None:
-    """Each checkpoint gets files of the steps before it, named by the first, which a replay rewrites."""
-    first, lines = f"{records[0]['step']:09}", "".join(json.dumps(record) + "\n" for record in records)
-    for path, content in (
-        (run.private / "metrics" / f"{first}.jsonl", lines.encode()),
-        (run.private / "tensorboard" / f"events.out.tfevents.{first}.usertune", _events(records)),
-    ):
+def write_metrics(run: RunPaths, steps: list[StepMetrics]) -> None:
+    """Writes the steps since the last checkpoint. The files are named by the first, so a replay overwrites them."""
+    name = f"{steps[0]['step']:09}"
+    lines = "".join(json.dumps(metrics) + "\n" for metrics in steps)
+    files = {
+        run.metrics / f"{name}.jsonl": lines.encode(),
+        run.tensorboard / f"events.out.tfevents.{name}.usertune": _tensorboard_events(steps),
+    }
+    for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        # TensorBoard would read a half-written file whose name says that it holds events.
-        write_whole(path, content, beside=run.private / "metrics")
+        # It is written in another folder and then moved, because TensorBoard would read a half-written file.
+        write_whole(path, content, beside=run.metrics)
 
 
-def read_records(run: RunFolder) -> list[Record]:
-    files = [file for name, file in files_under(run.private / "metrics").items() if name.endswith(".jsonl")]
-    by_step = {record["step"]: record for file in files for record in map(json.loads, file.read_text().splitlines())}
+def read_metrics(run: RunPaths) -> list[StepMetrics]:
+    """Returns the figures of every saved step, in order. A step that was replayed counts once."""
+    by_step = {}
+    for name, file in files_under(run.metrics).items():
+        if name.endswith(".jsonl"):
+            for line in file.read_text().splitlines():
+                metrics = json.loads(line)
+                by_step[metrics["step"]] = metrics
     return [by_step[step] for step in sorted(by_step)]
 
 
-def _events(records: list[Record]) -> bytes:
-    """Spelt out, since TensorBoard's own writer imports TensorFlow wherever that is installed."""
-    clock = time.time() - sum(record["seconds"] for record in records)
-    events = [_event(clock, 0, _field(3, b"brain.Event:2"))]
-    for record in records:
-        clock += record["seconds"]
-        scalars = {name: value for name, value in record.items() if name != "step" and value is not None}
-        values = (_field(1, name.encode()) + struct.pack("<Bf", 0x15, value) for name, value in scalars.items())
-        events.append(_event(clock, record["step"], _field(5, b"".join(_field(1, value) for value in values))))
+def _tensorboard_events(steps: list[StepMetrics]) -> bytes:
+    """Encodes the protobuf by hand, since TensorBoard's own writer imports TensorFlow wherever that is installed."""
+    wall_time = time.time() - sum(metrics["seconds"] for metrics in steps)
+    file_version = _field(3, b"brain.Event:2")
+    events = [_event(wall_time, 0, file_version)]
+    for metrics in steps:
+        wall_time += metrics["seconds"]
+        scalars = [_scalar(name, value) for name, value in metrics.items() if name != "step" and value is not None]
+        summary = _field(5, b"".join(scalars))
+        events.append(_event(wall_time, metrics["step"], summary))
     return b"".join(map(tfrecord, events))
 
 
+def _scalar(name: str, value: float) -> bytes:
+    """Returns a `Summary.Value` with its `tag` and `simple_value`."""
+    return _field(1, _field(1, name.encode()) + struct.pack("<Bf", 0x15, value))
+
+
 def _event(wall_time: float, step: int, content: bytes) -> bytes:
+    """Returns an `Event` with its `wall_time` and `step`, and then the fields in `content`."""
     step_as_varint = field_header(0, step)[1:]
     return struct.pack("<BdB", 0x09, wall_time, 0x10) + step_as_varint + content
 

@@ -1,114 +1,105 @@
-"""A run's folder: `release/` is safe to publish, and `private/` is as sensitive as the data."""
+"""Creates a run's folder, and reads and writes its spec, its key and its held-out results."""
 
-import json
 import os
 from typing import Any
 
 from upath import UPath
 
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local, read_json, read_versioned, write_json, write_whole
+from trainer.files import PathLike, is_local, read_json, read_versioned, write_json
+from trainer.privacy.key_file import KeyFile
 from trainer.privacy.secret import Secret
-from trainer.runs import spec as plans
-from trainer.runs.statement import FILE_NAME, read_statement
+from trainer.run_paths import HeldOutResult, RunPaths
+from trainer.runs.spec import FORMAT_VERSION, RunSpec
+from trainer.runs.statement import read_statement
 
-# What a job leaves when it is killed before its plan is written.
-_BEFORE_THE_PLAN = {"claim", "home", "key", "key.partial", "run.json.partial"}
+# What a job can leave in private/ if it is killed before the spec is written.
+_LEFT_BEFORE_THE_SPEC = {"claim", "home", "key", "key.partial", "run.json.partial"}
 
 
-class RunFolder:
-    def __init__(self, path: PathLike) -> None:
-        self.root = UPath(path)
-        self.release, self.private = self.root / "release", self.root / "private"
-        self.checkpoints = self.private / "checkpoints"
-        self._plan, self._key = self.private / "run.json", self.private / "key"
-        self._home_mark = self.private / "home"
+class RunFolder(RunPaths):
+    """The folder of one run, which may not have begun yet."""
 
-    def is_finished(self) -> bool:
-        return (self.release / FILE_NAME).is_file()
+    def __init__(self, root: PathLike) -> None:
+        super().__init__(root)
+        self._key = KeyFile(self)
 
-    def check_release(self, plan: plans.Plan) -> None:
-        if read_statement(self.release).charges[-1].id != plan.charge.id:
+    def read_spec(self) -> RunSpec | None:
+        """Returns the run's spec, or None if no run has begun here."""
+        self.root.fs.invalidate_cache()
+        if not self.spec_file.is_file():
+            return None
+        return read_versioned(self.spec_file, RunSpec, FORMAT_VERSION)
+
+    def check_own_release(self, spec: RunSpec) -> None:
+        """Refuses a release that another run made."""
+        if read_statement(self.release).charges[-1].id != spec.charge.id:
             raise TrainingError(f"{self.release} belongs to another run than {self.private}. Train into a new --out.")
 
-    def read_plan(self) -> plans.Plan | None:
-        self.root.fs.invalidate_cache()
-        if not self._plan.is_file():
-            return None
-        return read_versioned(self._plan, plans.Plan, plans.FORMAT_VERSION)
-
     def check_vacant(self) -> None:
-        foreign = self.root.is_file() or _names(self.root) - {"private"} or self.private.is_file()
-        if foreign or _names(self.private) - _BEFORE_THE_PLAN:
+        """Refuses a place for a new run that holds anything but the remains of one that never began."""
+        is_occupied = (
+            self.root.is_file()
+            or self.private.is_file()
+            or names_in(self.root) - {self.private.name}
+            or names_in(self.private) - _LEFT_BEFORE_THE_SPEC
+        )
+        if is_occupied:
             raise TrainingError(f"{self.root} holds something that is not a run. Choose a new or empty --out.")
 
     def create(self) -> None:
-        self.private.mkdir(parents=True, exist_ok=True)
-        if is_local(self.private):
-            os.chmod(self.private.path, 0o700)
+        """Makes the folders."""
+        make_private_folder(self.private)
 
-    def begin(self, plan: plans.Plan) -> None:
-        written = plan.model_dump(mode="json")
-        if _has_key(plan):
-            self._write_key(Secret.fresh(), written)
-        write_json(self._plan, written)
+    def begin(self, spec: RunSpec) -> None:
+        """Makes the run's key, if it needs one, and writes its spec. From then on the run can only be resumed."""
+        stored_spec = spec.model_dump(mode="json")
+        if _has_key(spec):
+            self._key.write(Secret.fresh(), stored_spec)
+        write_json(self.spec_file, stored_spec)
 
-    def secret(self, plan: plans.Plan) -> Secret:
-        """The key that the run began with."""
-        if not _has_key(plan):
-            seed = plan.config.privacy.seed
-            return Secret.from_seed(plan.config.training.init_seed if seed is None else seed)
-        if not self._key.is_file():
-            raise TrainingError(f"{self._key} is gone, so the run cannot be replayed. Train into a new --out.")
-        stored = read_json(self._key)
-        try:
-            secret = Secret(bytes.fromhex(stored["key"]))
-            intact = stored["seal"] == _seal(secret, read_json(self._plan))
-        except (KeyError, TypeError, ValueError):
-            intact = False
-        if not intact:
-            raise TrainingError(f"{self._key} and {self._plan} no longer match. Train into a new --out.")
-        return secret
+    def secret(self, spec: RunSpec) -> Secret:
+        """Returns the key that the run began with. A seeded run, or one without privacy, derives it from its seed."""
+        if _has_key(spec):
+            return self._key.read()
+        seed = spec.config.privacy.seed
+        return Secret.from_seed(spec.config.training.init_seed if seed is None else seed)
 
-    def check_original(self, plan: plans.Plan, only_copy: bool) -> None:
-        """Two copies of a run would cancel each other's noise, so a key is tied to the folder it was made in."""
-        secret = self.secret(plan)
-        if _has_key(plan) and read_json(self._key).get("home") != self._home():
-            if not only_copy:
-                raise TrainingError(
-                    f"{self.root} is a copy of an unfinished run, and finishing two copies would cancel their "
-                    "noise. Resume the original; if it is gone and never finished, pass --only-copy."
-                )
-            self._write_key(secret, read_json(self._plan))
+    def check_original(self, spec: RunSpec, only_copy: bool) -> None:
+        """Refuses a copy of an unfinished private run, unless the user vouches that it is the `only_copy`."""
+        if _has_key(spec):
+            self._key.check_original(only_copy)
 
     def destroy_key(self) -> None:
-        if self._key.exists():
-            self._key.unlink()
+        """Deletes the key, if there is one."""
+        self._key.destroy()
 
-    def _write_key(self, secret: Secret, written_plan: dict[str, Any]) -> None:
-        if is_local(self.private):
-            self._home_mark.touch()
-        content = {"key": secret.key.hex(), "seal": _seal(secret, written_plan), "home": self._home()}
-        write_whole(self._key, json.dumps(content).encode(), mode=0o600)
+    def write_held_out(self, kind: HeldOutResult, split: str, result: dict[str, Any], fingerprint: str) -> UPath:
+        """Stores a result on a split of the dataset with this fingerprint, and returns its file."""
+        path = self.held_out_file(kind, split)
+        write_json(path, result | {"fingerprint": fingerprint})
+        return path
 
-    def _home(self) -> str | None:
-        """Renaming a folder keeps its files' inodes and change times. No tool can give a copy that time."""
-        if not is_local(self.private):
-            return str(self.private)
-        if not self._home_mark.is_file():
+    def read_held_out(self, kind: HeldOutResult, split: str, fingerprint: str) -> dict[str, Any] | None:
+        """Returns the stored result on a split, or None if there is none for the dataset with this fingerprint."""
+        path = self.held_out_file(kind, split)
+        if not path.is_file():
             return None
-        mark = os.stat(self._home_mark.path)
-        return f"{mark.st_ino} {mark.st_ctime_ns}"
+        result = read_json(path)
+        return result if result.get("fingerprint") == fingerprint else None
 
 
-def _has_key(plan: plans.Plan) -> bool:
-    return plan.charge.kind == "training" and not plan.charge.fixed_seed
+def make_private_folder(folder: UPath) -> None:
+    """Makes a folder that only its owner can open. In a bucket, the bucket's permissions apply."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_local(folder):
+        os.chmod(folder.path, 0o700)
 
 
-def _seal(secret: Secret, written_plan: dict[str, Any]) -> str:
-    """Ties the key to one plan as it is stored, so that it drives no other run, and no edited one."""
-    return secret.subkey("seal", json.dumps(written_plan, sort_keys=True)).hex()
-
-
-def _names(folder: UPath) -> set[str]:
+def names_in(folder: UPath) -> set[str]:
+    """Returns the names of a folder's entries, or none if it is not a folder."""
     return {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+
+
+def _has_key(spec: RunSpec) -> bool:
+    return spec.charge.kind == "training" and not spec.charge.fixed_seed

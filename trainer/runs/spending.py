@@ -1,23 +1,25 @@
-"""What a run has cost up to its last checkpoint."""
+"""`usertune spent`: what a run has cost up to its last checkpoint."""
 
 from typing import Any
 
 from accounting import composed_epsilon
 from trainer.errors import TrainingError
 from trainer.files import PathLike
+from trainer.privacy.charges import total_cost
 from trainer.runs import checkpoints
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.statement import total_cost
 
 
 def spent(path: PathLike) -> dict[str, Any]:
+    """Returns the cost of the saved steps, together with that of the run's planning and its ancestors."""
     run = RunFolder(path)
-    if (plan := run.read_plan()) is None:
+    spec = run.read_spec()
+    if spec is None:
         raise TrainingError(f"{path} is not a run. Give the --out of a train command.")
-    own, steps = plan.charge, plan.config.training.steps
-    done = steps if run.is_finished() else checkpoints.latest(run.checkpoints, own.id).step
-    if own.mechanism and own.delta:
-        so_far = composed_epsilon(own.mechanism.segments(done), own.delta) if done else 0.0
-        own = own.model_copy(update={"epsilon": so_far})
-    cost = total_cost([*plan.charges[:-1], own])
-    return cost.model_dump() | {"steps_done": done, "steps": steps, "final_epsilon": plan.cost.epsilon}
+    charge, steps = spec.charge, spec.config.training.steps
+    steps_done = steps if run.is_finished() else checkpoints.latest(run.checkpoints, charge.id).step
+    if charge.mechanism and charge.delta:
+        epsilon = composed_epsilon(charge.mechanism.segments(steps_done), charge.delta) if steps_done else 0.0
+        charge = charge.model_copy(update={"epsilon": epsilon})
+    cost = total_cost([*spec.charges[:-1], charge])
+    return cost.model_dump() | {"steps_done": steps_done, "steps": steps, "final_epsilon": spec.cost.epsilon}

@@ -1,4 +1,4 @@
-"""Checks a release's arithmetic and integrity. No check can show that its training was honest."""
+"""Checks a release's arithmetic and its files' hashes. No check can show that its training was honest."""
 
 import math
 from collections.abc import Sequence
@@ -7,36 +7,37 @@ from typing import Any
 from upath import UPath
 
 from trainer.errors import TrainingError
-from trainer.files import PathLike, files_under, read_json, sha256_of
-from trainer.models.locate import Location
-from trainer.runs.statement import FILE_NAME, Charge, Statement, read_statement, total_cost
-
-# In config.json, where it survives a save by transformers that leaves privacy.json behind.
-LINEAGE_MARK = "usertune_trained_on_user_data"
+from trainer.files import PathLike, files_under, sha256_of
+from trainer.privacy.charges import Charge, total_cost
+from trainer.run_paths import STATEMENT_FILE, RunPaths
+from trainer.runs.statement import Statement, read_statement
 
 WHAT_IS_CHECKED = "The arithmetic and the files' hashes check out. That does not show that the training was honest."
 
-# Another machine's FFT rounds differently, and a later accountant may be a little tighter.
-_MAY_UNDERSTATE, _MAY_OVERSTATE = 1e-4, 1e-2
+# How far a stated ε may lie from the recomputed one, as shares of it. Another machine's FFT rounds differently, and
+# a later accountant may be a little tighter.
+_MAX_UNDERSTATEMENT = 1e-4
+_MAX_OVERSTATEMENT = 1e-2
 
 
 def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
-    """The runs' joint cost, assuming that their users overlap. A shared ancestor counts once."""
+    """Returns the runs' joint cost, assuming that their users overlap. A shared ancestor counts once."""
     charges: dict[str, Charge] = {}
-    outputs: dict[str, str | None] = {}
+    weights_by_charge: dict[str, str | None] = {}
     for run in runs:
         release = release_folder(run)
-        statement, checked = checked_release(release)
+        statement, checked_charges = check_release(release)
         if not statement.guarantee:
             raise TrainingError(f"{release} has no guarantee. {' '.join(statement.why_no_guarantee)}")
-        if any(outputs.setdefault(charge.id, charge.weights) != charge.weights for charge in statement.lineage):
-            raise TrainingError(
-                f"{release} and another of these are, or descend from, different releases of one run. Their noise "
-                "cancels, so together they have no guarantee. Publish only one."
-            )
-        for charge in checked:
-            first = charges.setdefault(charge.id, charge)
-            if (first.mechanism, first.queries) != (charge.mechanism, charge.queries):
+        for charge in statement.lineage:
+            if weights_by_charge.setdefault(charge.id, charge.weights) != charge.weights:
+                raise TrainingError(
+                    f"{release} and another of these are, or descend from, different releases of one run. Their "
+                    "noise cancels, so together they have no guarantee. Publish only one."
+                )
+        for charge in checked_charges:
+            first_seen = charges.setdefault(charge.id, charge)
+            if (first_seen.mechanism, first_seen.queries) != (charge.mechanism, charge.queries):
                 raise TrainingError(f"{release}: charge {charge.id} differs from another run's copy of it.")
     cost = total_cost(list(charges.values()))
     if not cost.guarantee:
@@ -45,73 +46,64 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
     return cost.model_dump(exclude={"why_no_guarantee"}) | counts | {"checked": WHAT_IS_CHECKED}
 
 
-def checked_release(release: UPath) -> tuple[Statement, list[Charge]]:
-    """Whether or not it has a guarantee."""
+def check_release(release: UPath, complete: bool = True) -> tuple[Statement, list[Charge]]:
+    """Checks one release, whether or not it has a guarantee. Unless it must be `complete`, files may be missing.
+
+    Returns its statement, and its charges, each with the larger of its stated and its recomputed ε.
+    """
     statement = read_statement(release)
-    _check_files(release, statement, complete=True)
-    return statement, _check_arithmetic(release, statement)
+    _check_files(release, statement, complete)
+    path = release / STATEMENT_FILE
+    charges = [_check_charge(path, charge) for charge in statement.charges]
+    if len({charge.id for charge in charges}) < len(charges):
+        raise TrainingError(f"{path} gives two charges the same id. Do not rely on this release.")
+    _check_totals(path, statement)
+    return statement, charges
 
 
 def release_folder(run: PathLike) -> UPath:
-    """Takes a run, or its release wherever that was copied."""
-    for folder in (UPath(run) / "release", UPath(run)):
-        if (folder / FILE_NAME).is_file():
+    """Returns the release of a run, or the path itself if it is a release that was copied elsewhere."""
+    for folder in (RunPaths(run).release, UPath(run)):
+        if (folder / STATEMENT_FILE).is_file():
             return folder
     raise TrainingError(
-        f"{run} has no release/{FILE_NAME}. Give a finished run; repeating its train command resumes it."
+        f"{run} has no release/{STATEMENT_FILE}. Give a finished run; repeating its train command resumes it."
     )
 
 
-def ancestry(base: Location) -> Statement | None:
-    """What the starting model has already cost. One that usertune did not train counts as public."""
-    if not (base.folder / FILE_NAME).is_file():
-        if read_json(base.folder / "config.json").get(LINEAGE_MARK):
-            raise TrainingError(
-                f"{base.folder} was trained on users' data but has lost its {FILE_NAME}, so its cost is "
-                "unknown. Start from the original release."
-            )
-        return None
-    statement = read_statement(base.folder)
-    # From the hub come only the files that training reads.
-    _check_files(base.folder, statement, complete=base.hub_name is None)
-    _check_arithmetic(base.folder, statement)
-    return statement
-
-
 def _check_files(release: UPath, statement: Statement, complete: bool) -> None:
-    found = {name: file for name, file in files_under(release).items() if name != FILE_NAME}
+    found = {name: file for name, file in files_under(release).items() if name != STATEMENT_FILE}
     missing = sorted(set(statement.files) - set(found))
     if complete and missing:
         raise TrainingError(f"{release / missing[0]} is missing. Restore the release from a good copy.")
     for name, file in found.items():
-        if name not in statement.files:
-            if not any(part.startswith(".") for part in name.split("/")):
-                raise TrainingError(f"{file} is not part of the release. Move it out.")
-        elif sha256_of(file) != statement.files[name]:
+        is_hidden = any(part.startswith(".") for part in name.split("/"))
+        if name not in statement.files and not is_hidden:
+            raise TrainingError(f"{file} is not part of the release. Move it out.")
+        if name in statement.files and sha256_of(file) != statement.files[name]:
             raise TrainingError(f"{file} has changed since its release. Restore it from a good copy.")
 
 
-def _check_arithmetic(release: UPath, statement: Statement) -> list[Charge]:
-    """The charges, each with the larger of its stated and its recomputed ε."""
-    path, checked = release / FILE_NAME, []
-    for charge in statement.charges:
-        if (true := charge.recomputed_epsilon()) is not None and charge.epsilon is not None:
-            if not true * (1 - _MAY_UNDERSTATE) <= charge.epsilon <= true * (1 + _MAY_OVERSTATE) + 1e-6:
-                raise TrainingError(
-                    f"{path} states ε = {charge.epsilon:.6g} for a charge that costs {true:.6g}. "
-                    "Do not rely on this release."
-                )
-            charge = charge.model_copy(update={"epsilon": max(true, charge.epsilon)})
-        checked.append(charge)
-    if len({charge.id for charge in checked}) < len(checked):
-        raise TrainingError(f"{path} gives two charges the same id. Do not rely on this release.")
+def _check_charge(path: UPath, charge: Charge) -> Charge:
+    """Returns the charge with the larger of its stated and its recomputed ε, which must be close."""
+    recomputed, stated = charge.recomputed_epsilon(), charge.epsilon
+    if recomputed is None or stated is None:
+        return charge
+    if not recomputed * (1 - _MAX_UNDERSTATEMENT) <= stated <= recomputed * (1 + _MAX_OVERSTATEMENT) + 1e-6:
+        raise TrainingError(
+            f"{path} states ε = {stated:.6g} for a charge that costs {recomputed:.6g}. Do not rely on this release."
+        )
+    return charge.model_copy(update={"epsilon": max(recomputed, stated)})
+
+
+def _check_totals(path: UPath, statement: Statement) -> None:
+    """Refuses a statement whose headline figures do not follow from its charges."""
     cost = total_cost(statement.charges)
-    implications = cost.model_dump(exclude={"why_no_guarantee"}) | {"adjacency": cost.neighbours}
-    for name, implied in implications.items():
+    implied_fields = cost.model_dump(exclude={"why_no_guarantee"}) | {"adjacency": cost.neighbours}
+    for name, implied in implied_fields.items():
         stated = getattr(statement, name)
-        close = isinstance(stated, float) and isinstance(implied, float) and math.isclose(stated, implied)
-        if not close and stated != implied:
+        is_close = isinstance(stated, float) and isinstance(implied, float) and math.isclose(stated, implied)
+        if not is_close and stated != implied:
             raise TrainingError(
                 f"{path} states {name} = {stated}, but its charges give {implied}. Do not rely on this release."
             )
-    return checked

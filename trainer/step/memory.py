@@ -1,76 +1,80 @@
-"""Fits the step into the devices' memory."""
+"""Fits the step into the devices' memory, by smaller microbatches and by recomputing activations."""
 
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from accounting import Mechanism
-from trainer.config import Config
+from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.models.network import Network
+from trainer.step.averaging import Averaging
 from trainer.step.step import Step
 
-# The rest is for the programs themselves, the next microbatches and fragmentation.
+# The rest of a device's memory is for the programs themselves, the next microbatches and fragmentation.
 USABLE_SHARE = 0.9
 
-
-def capacity(mesh: Mesh) -> int:
-    """One device's memory, in bytes."""
-    device = mesh.local_devices[0]
-    if stats := device.memory_stats():
-        return stats["bytes_limit"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+# A TPU's compiler refuses a program that is too large, and the first figure in its message is the size.
+_TPU_REFUSAL = re.compile(r"RESOURCE_EXHAUSTED.*?hbm.*?([\d.]+)([GT])", re.IGNORECASE | re.DOTALL)
+_BYTES_IN = {"G": 2**30, "T": 2**40}
 
 
-def fastest_within(network: Network, mesh: Mesh, config: Config, mechanism: Mechanism | None, limit: int) -> Step:
-    """The fastest step that fits in `limit` bytes, or else the smallest. Settings that the config gives stay."""
-    given = config.execution
-    step = Step(network, mesh, config, mechanism)
-    while not fits(step, limit):
-        change: dict[str, Any]
-        # Recomputing costs a third more, and a microbatch of a quarter of the usual size about as much.
-        small = step.microbatch_size * 4 <= step.usual_microbatch_size or step.microbatch_size == 1
-        if config.execution.remat is None and (small or given.microbatch_size):
-            change = {"remat": True}
-        elif not given.microbatch_size and step.microbatch_size > 1:
-            change = {"microbatch_size": step.microbatch_size // 2}
-        else:
-            break
-        config = config.model_copy(update={"execution": config.execution.model_copy(update=change)})
-        step = Step(network, mesh, config, mechanism)
-    return step
-
-
-def fits(step: Step, limit: int) -> bool:
-    return all(size <= USABLE_SHARE * limit for size in _peaks(step))
-
-
-def needed(step: Step) -> int:
-    """The most bytes that a step holds on one device. If the compiler gives up, the figure that it gave up at."""
-    return max(_peaks(step))
-
-
-def _peaks(step: Step) -> Iterator[int]:
-    try:
-        yield from step.peaks()
-    except jax.errors.JaxRuntimeError as error:
-        # A TPU's compiler refuses a program that is too large, and its first figure is the size.
-        if not (refusal := re.search(r"RESOURCE_EXHAUSTED.*?hbm.*?([\d.]+)([GT])", str(error), re.I | re.S)):
-            raise
-        yield int(float(refusal[1]) * 2 ** {"G": 30, "T": 40}[refusal[2].upper()])
-
-
-def fitted_step(network: Network, mesh: Mesh, config: Config, mechanism: Mechanism | None) -> Step:
+def fitted_step(network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging) -> Step:
+    """Returns the fastest step that fits the mesh's devices, and refuses a run for which none does."""
     limit = capacity(mesh)
-    step = fastest_within(network, mesh, config, mechanism, limit)
+    step = fastest_within(network, mesh, config, averaging, limit)
     if not fits(step, limit):
         raise TrainingError(
-            f"A step needs {needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
+            f"A step needs {bytes_needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
             "`execution.mesh.fsdp`, set `execution.dtype=bfloat16`, leave `execution.microbatch_size` and "
             "`execution.remat` unset, or use LoRA or shorter sequences."
         )
     return step
+
+
+def capacity(mesh: Mesh) -> int:
+    """Returns one device's memory, in bytes. CPU devices share the host's."""
+    statistics = mesh.local_devices[0].memory_stats()
+    if statistics:
+        return statistics["bytes_limit"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+
+
+def fastest_within(network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging, limit: int) -> Step:
+    """Returns the fastest step that fits in `limit` bytes, or else the smallest. What the config sets is kept."""
+    size_is_fixed = config.execution.microbatch_size is not None
+    step = Step(network, mesh, config, averaging)
+    while not fits(step, limit):
+        can_shrink = not size_is_fixed and step.microbatch_size > 1
+        # Recomputing costs a third more time, and a microbatch of a quarter of the default size about as much.
+        shrinking_is_cheaper = can_shrink and step.microbatch_size * 4 > step.default_microbatch_size
+        if config.execution.remat is None and not shrinking_is_cheaper:
+            config = config.with_execution(remat=True)
+        elif can_shrink:
+            config = config.with_execution(microbatch_size=step.microbatch_size // 2)
+        else:
+            break
+        step = Step(network, mesh, config, averaging)
+    return step
+
+
+def fits(step: Step, limit: int) -> bool:
+    """Returns whether each of the step's programs fits in a device of `limit` bytes."""
+    return all(size <= USABLE_SHARE * limit for size in _peak_bytes(step))
+
+
+def bytes_needed(step: Step) -> int:
+    """Returns the most bytes that a step holds on one device, or the figure at which the compiler gave up."""
+    return max(_peak_bytes(step))
+
+
+def _peak_bytes(step: Step) -> Iterator[int]:
+    try:
+        yield from step.peak_bytes()
+    except jax.errors.JaxRuntimeError as error:
+        refusal = _TPU_REFUSAL.search(str(error))
+        if not refusal:
+            raise
+        yield int(float(refusal[1]) * _BYTES_IN[refusal[2].upper()])

@@ -1,4 +1,4 @@
-"""Optimizers and learning-rate schedules. They see only the noised gradient."""
+"""Optimizers and learning-rate schedules. In a private run they see only the noised gradient."""
 
 import jax
 import optax
@@ -7,26 +7,31 @@ from trainer.config import TrainingConfig
 
 
 def schedule(config: TrainingConfig) -> optax.Schedule:
-    peak, warmup = config.learning_rate, config.warmup_steps
-    rest = config.steps - warmup
+    """Returns step -> learning rate: a linear warm-up, and then the decay."""
+    peak, warmup_steps = config.learning_rate, config.warmup_steps
+    decay_steps = config.steps - warmup_steps
     decays = {
         "none": optax.constant_schedule(peak),
-        "linear": optax.linear_schedule(peak, 0.0, rest),
-        "cosine": optax.cosine_decay_schedule(peak, rest),
+        "linear": optax.linear_schedule(peak, 0.0, decay_steps),
+        "cosine": optax.cosine_decay_schedule(peak, decay_steps),
     }
-    # The first step's rate is above zero, since it costs as much privacy as any other.
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
-    return optax.join_schedules([rise, decays[config.decay]], [warmup])
+    # The first step's rate is above zero, since that step costs as much privacy as any other.
+    warmup = optax.linear_schedule(peak / (warmup_steps + 1), peak, warmup_steps)
+    return optax.join_schedules([warmup, decays[config.decay]], [warmup_steps])
 
 
 def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
-    directions = {
+    """Returns the config's optimizer. Weight decay applies to matrices only.
+
+    A checkpoint names the optimizer's state by its place in this chain, so the order must stay.
+    """
+    preconditioners = {
         "sgd": [],
         "adam": [optax.scale_by_adam()],
-        # Without Adafactor's scaling by a parameter's size, which would freeze LoRA's zero factor.
+        # This leaves out Adafactor's scaling by a parameter's size, which would freeze LoRA's factor of zeros.
         "adafactor": [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)],
     }
-    matrices = optax.add_decayed_weights(
+    weight_decay = optax.add_decayed_weights(
         config.weight_decay, mask=lambda weights: jax.tree.map(lambda weight: weight.ndim > 1, weights)
     )
-    return optax.chain(*directions[config.optimizer], matrices, optax.scale_by_learning_rate(schedule(config)))
+    return optax.chain(*preconditioners[config.optimizer], weight_decay, optax.scale_by_learning_rate(schedule(config)))

@@ -1,6 +1,7 @@
-"""Adds up gradients over microbatches and devices.
+"""Adds up a step's gradients over microbatches and devices.
 
-Each device works on its own units and keeps its own running sum. The sums meet once, at the end of a step.
+Each device works on its own units and keeps its own running sum, and the sums meet once, at the end of the step.
+That part is an explicit `shard_map`, so that it is plain that no gradient leaves a device before it is clipped.
 """
 
 from collections.abc import Iterable
@@ -10,112 +11,133 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainer.config import Config
 from trainer.hardware import devices
 from trainer.hardware.devices import ALL_DEVICES, DATA, FSDP
-from trainer.models.network import Network, Rows, Weights
+from trainer.models.network import Rows, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Shape
-from trainer.privacy.clipping import Clip
-from trainer.privacy.gradients import Tally, plain_sum, private_sum
-from trainer.step import tactics
+from trainer.privacy.gradients import StepStatistics
+from trainer.step.averaging import Averaging
+from trainer.step.tactics import TacticsChooser
+
+_STATISTICS_COUNT = len(StepStatistics._fields)
 
 
 class Sums(NamedTuple):
+    """Gradients and statistics, added up over some units."""
+
     gradients: dict[str, Any]
-    tally: Tally
+    statistics: StepStatistics
 
 
 class Summation:
-    """If `private`, each unit's gradient is clipped before it is added."""
+    """The compiled programs that add up `averaging.sum_microbatch` over a mesh.
 
-    def __init__(self, network: Network, mesh: Mesh, config: Config, private: bool) -> None:
-        self._network, self._mesh, self._config, self._private = network, mesh, config, private
+    Its `abstract_` attributes give the shapes and shardings of those programs' arguments, and hold no data.
+    """
+
+    def __init__(self, chooser: TacticsChooser, mesh: Mesh, averaging: Averaging) -> None:
+        network = chooser.network
+        self._network = network
+        self._chooser = chooser
+        self._mesh = mesh
+        self._averaging = averaging
+        self._dtype = chooser.config.execution.dtype
         self._programs: dict[Shape, jax.stages.Compiled] = {}
-        self._axes = {name: devices.split_axis(mesh, shape) for name, shape in network.shapes.items()}
-        trainable, frozen = network.parted({name: devices.spec_of(mesh, one) for name, one in network.shapes.items()})
-        # A running sum has one more axis than its parameter, along which the devices' sums lie.
+        self._split_axes = {name: devices.split_axis(mesh, shape) for name, shape in network.shapes.items()}
+
+        partitions = {name: devices.partition_of(mesh, shape) for name, shape in network.shapes.items()}
+        trainable, frozen = network.split_trainable(partitions)
+        # A running sum has one more axis than its parameter, along which the devices' own sums lie.
         running = Sums(
-            {name: PartitionSpec(DATA, *spec) if spec else ALL_DEVICES for name, spec in trainable.items()},
-            Tally(*[ALL_DEVICES] * len(Tally._fields)),
+            {name: PartitionSpec(DATA, *split) if split else ALL_DEVICES for name, split in trainable.items()},
+            StepStatistics(*[ALL_DEVICES] * _STATISTICS_COUNT),
         )
-        final = Sums(trainable, Tally(*[PartitionSpec()] * len(Tally._fields)))
+        final = Sums(trainable, StepStatistics(*[PartitionSpec()] * _STATISTICS_COUNT))
 
         def on_each_device(function: Any, inputs: Any, outputs: Any) -> Any:
             # With check_vma, differentiation would add gradients across devices before they are clipped.
             return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
         self.start = jax.jit(
-            on_each_device(self._zeros, (), running),
-            out_shardings=jax.tree.map(lambda spec: NamedSharding(mesh, spec), running),
+            on_each_device(self._zero_sums, (), running),
+            out_shardings=jax.tree.map(lambda partition: NamedSharding(mesh, partition), running),
         )
-        self.finish = jax.jit(on_each_device(self._finish, (running,), final))
-        self._add_rows = jax.jit(
-            on_each_device(self._add, (running, trainable, frozen, PartitionSpec(), ALL_DEVICES), running),
+        self._add = jax.jit(
+            on_each_device(self._add_microbatch, (running, trainable, frozen, PartitionSpec(), ALL_DEVICES), running),
             donate_argnums=0,
         )
-        self.abstract_running = jax.eval_shape(self.start)
-        self.abstract_trainable = devices.abstract(mesh, {name: network.shapes[name] for name in trainable}, "float32")
-        frozen_shapes = {name: network.shapes[name] for name in frozen}
-        self.abstract_frozen = devices.abstract(mesh, frozen_shapes, config.execution.dtype)
+        self.finish = jax.jit(on_each_device(self._add_across_devices, (running,), final))
 
-    def program(self, shape: Shape) -> jax.stages.Compiled:
-        """Adds one microbatch to the running sums. Each shape is compiled once, when first needed."""
-        if shape not in self._programs:
-            whole, sharding = (shape.units * self._mesh.size, *shape[1:]), NamedSharding(self._mesh, ALL_DEVICES)
-            rows = jax.tree.map(
-                lambda array: jax.ShapeDtypeStruct(whole, array.dtype, sharding=sharding), batching.blank(shape)
-            )
-            clip_norm = devices.abstract_scalar(self._mesh)
-            arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, clip_norm, rows
-            self._programs[shape] = self._add_rows.lower(*arguments).compile()
-        return self._programs[shape]
+        trainable_shapes, frozen_shapes = network.split_trainable(network.shapes)
+        self.abstract_running = jax.eval_shape(self.start)
+        self.abstract_trainable = devices.abstract(mesh, trainable_shapes, "float32")
+        self.abstract_frozen = devices.abstract(mesh, frozen_shapes, self._dtype)
 
     def __call__(self, trainable: Weights, frozen: Weights, clip_norm: jax.Array, microbatches: Iterable[Rows]) -> Sums:
+        """Returns the sums over all hosts. Each host passes its own microbatches, of the same shapes in turn."""
         running = self.start()
         for rows in microbatches:
-            units, pieces, length = rows.tokens.shape
-            add = self.program(Shape(units // len(self._mesh.local_devices), pieces, length))
+            host_rows, pieces, length = rows.tokens.shape
+            add = self.program(Shape(host_rows // len(self._mesh.local_devices), pieces, length))
             running = add(running, trainable, frozen, clip_norm, devices.place_rows(self._mesh, rows))
         return self.finish(running)
 
-    def _zeros(self) -> Sums:
-        def own_part(name: str) -> jax.Array:
+    def program(self, shape: Shape) -> jax.stages.Compiled:
+        """Returns the program that adds one microbatch to the running sums. It is compiled when first needed."""
+        if shape not in self._programs:
+            over_all_devices = shape._replace(units=shape.units * self._mesh.size)
+            sharding = NamedSharding(self._mesh, ALL_DEVICES)
+            rows = jax.tree.map(
+                lambda array: jax.ShapeDtypeStruct(tuple(over_all_devices), array.dtype, sharding=sharding),
+                batching.empty_rows(shape),
+            )
+            clip_norm = devices.abstract_scalar(self._mesh)
+            arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, clip_norm, rows
+            self._programs[shape] = self._add.lower(*arguments).compile()
+        return self._programs[shape]
+
+    # The methods below run on each device, and see only that device's part of every array.
+
+    def _zero_sums(self) -> Sums:
+        def zeros_for(name: str) -> jax.Array:
             shape = self._network.shapes[name]
-            sharding = NamedSharding(self._mesh, devices.spec_of(self._mesh, shape))
+            sharding = NamedSharding(self._mesh, devices.partition_of(self._mesh, shape))
             return jnp.zeros((1, *sharding.shard_shape(shape)))
 
-        gradients = {name: own_part(name) for name in self._network.trainable_names}
-        return Sums(gradients, Tally(*(jnp.zeros(1) for _ in Tally._fields)))
+        gradients = {name: zeros_for(name) for name in self._network.trainable_names}
+        return Sums(gradients, StepStatistics(*(jnp.zeros(1) for _ in range(_STATISTICS_COUNT))))
 
-    def _add(self, running: Sums, trainable: Weights, frozen: Weights, clip_norm: jax.Array, rows: Rows) -> Sums:
-        cast = {name: weight.astype(self._config.execution.dtype) for name, weight in trainable.items()}
-        trainable, frozen = self._whole(cast), self._whole(frozen)
-        situation = self._network, self._config, Shape(*rows.tokens.shape), self._mesh.devices.flat[0]
-
-        def loss(weights: Weights, row: Rows) -> jax.Array:
-            return self._network.row_loss(frozen | weights, row, tactics.tactics_for(*situation))
-
-        if self._private:
-            clip = Clip(clip_norm, per_layer=self._config.privacy.clipping == "per_layer")
-            gradients, tally = private_sum(loss, trainable, rows, clip, tactics.ghosts_for(*situation))
-        else:
-            gradients, tally = plain_sum(loss, trainable, rows)
+    def _add_microbatch(
+        self, running: Sums, trainable: Weights, frozen: Weights, clip_norm: jax.Array, rows: Rows
+    ) -> Sums:
+        trainable = self._gather_whole({name: weight.astype(self._dtype) for name, weight in trainable.items()})
+        shape = Shape(*rows.tokens.shape)
+        loss = self._chooser.row_loss(shape, self._gather_whole(frozen))
+        gradients, statistics = self._averaging.sum_microbatch(
+            loss, trainable, rows, clip_norm, self._chooser.ghosts(shape)
+        )
         for name, gradient in gradients.items():
-            if (axis := self._axes[name]) is not None:
+            axis = self._split_axes[name]
+            if axis is not None:
+                # A parameter that is spread over devices has its sum spread the same way.
                 gradients[name] = jax.lax.psum_scatter(
                     gradient.astype(jnp.float32), FSDP, scatter_dimension=axis, tiled=True
                 )
-        return jax.tree.map(jnp.add, running, Sums(gradients, tally))
+        return jax.tree.map(jnp.add, running, Sums(gradients, statistics))
 
-    def _finish(self, running: Sums) -> Sums:
-        gradients, tally = jax.tree.map(lambda array: array[0], running)
-        split = {name: gradients.pop(name) for name in list(gradients) if self._axes[name] is not None}
-        gradients, tally = jax.lax.psum((gradients, tally), (DATA, FSDP))
-        return Sums(gradients | jax.lax.psum(split, DATA), tally)
+    def _add_across_devices(self, running: Sums) -> Sums:
+        gradients, statistics = jax.tree.map(lambda array: array[0], running)
+        whole = {name: total for name, total in gradients.items() if self._split_axes[name] is None}
+        # These have been added across the fsdp devices already.
+        spread = {name: total for name, total in gradients.items() if name not in whole}
+        whole, statistics = jax.lax.psum((whole, statistics), (DATA, FSDP))
+        return Sums(whole | jax.lax.psum(spread, DATA), statistics)
 
-    def _whole(self, weights: Weights) -> Weights:
-        return {
-            name: part if (axis := self._axes[name]) is None else jax.lax.all_gather(part, FSDP, axis=axis, tiled=True)
-            for name, part in weights.items()
-        }
+    def _gather_whole(self, weights: Weights) -> Weights:
+        """Returns whole weights, by gathering the parts of those that are spread over devices."""
+        gathered = {}
+        for name, part in weights.items():
+            axis = self._split_axes[name]
+            gathered[name] = part if axis is None else jax.lax.all_gather(part, FSDP, axis=axis, tiled=True)
+        return gathered

@@ -1,59 +1,94 @@
-"""Picks how each shape of microbatch is computed. No choice here changes more than the rounding."""
+"""Picks the fastest way to compute each shape of microbatch. No choice here changes more than the rounding."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from trainer.config import Config
+import jax
+
+from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.models import attention, fused_attention
 from trainer.models.layers import Attend
-from trainer.models.network import Network, Tactics
+from trainer.models.network import Network, Rows, Tactics, Weights
 from trainer.models.taps import Use
-from trainer.privacy import ghost
 from trainer.privacy.batching import Shape
+from trainer.privacy.gradients import GhostMatrices, RowLoss
 
-_MOST_LOGITS = 1 << 26
-# Shorter examples have so few scores that a kernel saves nothing.
-_FUSED_FROM_LENGTH = 512
-
-
-def tactics_for(network: Network, config: Config, shape: Shape, device: Any) -> Tactics:
-    logits = shape.units * shape.length * network.architecture.vocab_size
-    return Tactics(
-        attention=_attention(config, device),
-        remat=bool(config.execution.remat),
-        # One compiled layer serves them all. On a CPU, copying each layer's weights in would cost more than it saves.
-        scan=device.platform != "cpu",
-        logit_chunks=math.ceil(logits / _MOST_LOGITS),
-    )
+_MAX_LOGITS_AT_ONCE = 1 << 26
+# Shorter examples have so few attention scores that a fused kernel saves nothing.
+_MIN_LENGTH_TO_FUSE = 512
+# What forming one entry of one unit's gradient costs in memory traffic, counted in arithmetic operations.
+_ENTRY_COST_ON_CPUS = 256
+_ENTRY_COST_ON_ACCELERATORS = 2048
 
 
-def ghosts_for(network: Network, config: Config, shape: Shape, device: Any) -> dict[str, tuple[Use, ...]]:
-    """The matrices whose per-unit gradients are never formed."""
-    choice = config.execution.clipping
-    if choice == "direct" or shape.pieces > 1:
-        return {}
-    return {
-        name: uses
-        for name in network.trainable_names
-        if (uses := network.uses[name])
-        and (choice == "ghost" or ghost.is_cheaper(network.shapes[name], uses, shape, device.platform))
-    }
+@dataclass(frozen=True)
+class TacticsChooser:
+    """Makes those choices for one network on one kind of device."""
 
+    network: Network
+    config: CoreConfig
+    device: Any
+    # The most examples in a row. Knowing it allows a faster attention.
+    examples_per_row: int | None = None
 
-def _attention(config: Config, device: Any) -> Callable[..., Attend]:
-    longest, choice = config.model.sequence_length, config.execution.attention
-    has_splash = device.platform == "tpu" and device.device_kind not in ("TPU v2", "TPU v3")
-    if has_splash and (choice == "fused" or (choice == "auto" and longest >= _FUSED_FROM_LENGTH)):
-        return functools.partial(fused_attention.on_tpu, longest=longest)
-    if choice != "fused":
-        group_size = config.privacy.group_size if config.privacy.method == "uls" else None
-        most_examples = group_size if isinstance(group_size, int) else None
-        return functools.partial(attention.within_examples, longest=longest, most_examples=most_examples)
-    if device.platform == "gpu" and config.execution.dtype == "bfloat16":
-        return fused_attention.on_gpu
-    raise TrainingError(
-        "`execution.attention: fused` needs a TPU of v4 or later, or a GPU with `execution.dtype: bfloat16`. Remove it."
-    )
+    def row_loss(self, shape: Shape, frozen: Weights) -> RowLoss:
+        """Returns the loss of one row of this shape, as a function of the trainable weights."""
+        tactics = self.tactics(shape)
+
+        def loss(trainable: Weights, row: Rows) -> jax.Array:
+            return self.network.row_loss(frozen | trainable, row, tactics)
+
+        return loss
+
+    def tactics(self, shape: Shape) -> Tactics:
+        """Returns how the network computes the loss of a microbatch of this shape."""
+        logits = shape.units * shape.length * self.network.architecture.vocab_size
+        return Tactics(
+            attention=self._attention(),
+            remat=bool(self.config.execution.remat),
+            # One compiled layer serves them all. On a CPU, copying each layer's weights in costs more than that saves.
+            scan=self.device.platform != "cpu",
+            logit_chunks=math.ceil(logits / _MAX_LOGITS_AT_ONCE),
+        )
+
+    def ghosts(self, shape: Shape) -> GhostMatrices:
+        """Returns the matrices whose per-unit gradients are clipped without being formed."""
+        choice = self.config.execution.clipping
+        if choice == "direct" or shape.pieces > 1:
+            return {}
+        ghosts = {}
+        for name in self.network.trainable_names:
+            uses = self.network.uses[name]
+            if uses and (choice == "ghost" or self._ghost_is_cheaper(self.network.shapes[name], uses, shape)):
+                ghosts[name] = uses
+        return ghosts
+
+    def _ghost_is_cheaper(self, matrix_shape: tuple[int, ...], uses: Sequence[Use], shape: Shape) -> bool:
+        rows, columns = matrix_shape
+        dense_uses = sum(use != "look_up" for use in uses)
+        ghost_cost = 2 * shape.length**2 * (rows * dense_uses + columns * len(uses) ** 2)
+        entry_cost: float = _ENTRY_COST_ON_CPUS if self.device.platform == "cpu" else _ENTRY_COST_ON_ACCELERATORS
+        if shape.units == 1:
+            # A lone unit's gradient is written in any case, and is only read once more.
+            entry_cost /= 4
+        return ghost_cost < rows * columns * entry_cost
+
+    def _attention(self) -> Callable[..., Attend]:
+        longest, execution = self.config.model.sequence_length, self.config.execution
+        must_fuse = execution.attention == "fused"
+        should_fuse = execution.attention == "auto" and longest >= _MIN_LENGTH_TO_FUSE
+        has_tpu_kernel = self.device.platform == "tpu" and self.device.device_kind not in ("TPU v2", "TPU v3")
+        if has_tpu_kernel and (must_fuse or should_fuse):
+            return functools.partial(fused_attention.on_tpu, longest=longest)
+        if not must_fuse:
+            return functools.partial(attention.within_examples, longest=longest, most_examples=self.examples_per_row)
+        if self.device.platform == "gpu" and execution.dtype == "bfloat16":
+            return fused_attention.on_gpu
+        raise TrainingError(
+            "`execution.attention: fused` needs a TPU of v4 or later, or a GPU with `execution.dtype: bfloat16`. "
+            "Remove it."
+        )

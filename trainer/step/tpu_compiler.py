@@ -1,4 +1,4 @@
-"""Compiles a config's step for a TPU slice that is not there, and reports its memory."""
+"""Compiles a config's step for a TPU slice without having one, and reports its memory."""
 
 import importlib.util
 import logging
@@ -19,13 +19,14 @@ from trainer.hardware import devices
 from trainer.models.network import Network
 from trainer.models.starting import architecture_of
 from trainer.step import memory
+from trainer.step.averaging import averaging_for
 
 log = logging.getLogger("usertune")
 
-# GiB for each JAX device. A v2 or v3 chip is two devices, one for each core.
-_MEMORY = {"v2": 8, "v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
+# A v2 or v3 chip is two JAX devices, one for each core.
+_GIB_PER_DEVICE = {"v2": 8, "v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
 # Otherwise libtpu asks the cloud's metadata address what machine this is.
-_NO_CLOUD = {
+_OFFLINE_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "true",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v5litepod-16",
@@ -37,23 +38,25 @@ PRIVATE_LIBTPU = Path(sys.prefix) / "tpu-compiler" / "libtpu" / "libtpu.so"
 
 
 def compile_step(config: Config, topology: str) -> dict[str, Any]:
-    """Needs a process in which JAX has not started."""
+    """Returns the memory that the step needs on a slice. JAX must not have started in this process."""
     match = re.fullmatch(r"(\w+):[1-9]\d?x[1-9]\d?(x[1-9]\d?)?", topology)
-    if not match or match[1] not in _MEMORY:
+    if not match or match[1] not in _GIB_PER_DEVICE:
+        generations = ", ".join(_GIB_PER_DEVICE)
         raise TrainingError(
-            f"--topology {topology} is not a slice. Give one of {', '.join(_MEMORY)} and its chips, as in v3:4x4."
+            f"--topology {topology} is not a slice. Give one of {generations} and its chips, as in v3:4x4."
         )
-    mechanism, limit = _mechanism_shaped_like(config), _MEMORY[match[1]] << 30
+    averaging = averaging_for(config.privacy, _stand_in_mechanism(config))
+    limit = _GIB_PER_DEVICE[match[1]] << 30
     network = Network(architecture_of(config), config.tuning)
-    chips = _describe(topology)
-    mesh = devices.make_mesh(config.execution.mesh, chips)
+    slice_devices = _devices_of(topology)
+    mesh = devices.make_mesh(config.execution.mesh, slice_devices)
     if config.execution.compilation_cache:
         devices.use_compilation_cache()
     log.info("Compiling for %s. A large model takes minutes.", devices.describe(mesh))
     began = time.monotonic()
-    step = memory.fastest_within(network, mesh, config, mechanism, limit)
-    needed = memory.needed(step)
-    devices_per_chip = len(chips) // len({tuple(device.coords) for device in chips})
+    step = memory.fastest_within(network, mesh, config, averaging, limit)
+    needed = memory.bytes_needed(step)
+    devices_per_chip = len(slice_devices) // len({tuple(device.coords) for device in slice_devices})
     return {
         "topology": topology,
         "devices": mesh.size,
@@ -69,8 +72,9 @@ def compile_step(config: Config, topology: str) -> dict[str, Any]:
     }
 
 
-def _describe(topology: str) -> list[Any]:
-    os.environ.update(_NO_CLOUD)
+def _devices_of(topology: str) -> list[Any]:
+    """Returns stand-ins for a slice's devices, which can be compiled for and not run on."""
+    os.environ.update(_OFFLINE_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     if not importlib.util.find_spec("libtpu"):
         if not PRIVATE_LIBTPU.is_file():
@@ -85,13 +89,18 @@ def _describe(topology: str) -> list[Any]:
         raise TrainingError(f"--topology {topology}: the TPU compiler knows no such slice ({error}).") from None
 
 
-def _mechanism_shaped_like(config: Config) -> Mechanism | None:
-    """The rate and σ come from the data, but no program depends on them."""
-    privacy = config.privacy
-    if privacy.method == "none":
+def _stand_in_mechanism(config: Config) -> Mechanism | None:
+    """Returns a mechanism with the run's sizes. Its rate and σ would come from the data, but no program uses them."""
+    privacy, method = config.privacy, config.privacy.sampling
+    if method is None:
         return None
-    if privacy.method == "els":
-        return Mechanism("els", 1.0, privacy.batch_size or 1, 1, 1.0, config.training.steps)
-    if privacy.group_size == "median":
+    if privacy.group_size == "median" and method.unit_name == "user":
         raise TrainingError("`privacy.group_size: median` depends on the data. Give a number to compile with.")
-    return Mechanism("uls", 1.0, privacy.cohort_size or 1, privacy.group_size or 1, 1.0, config.training.steps)
+    return Mechanism(
+        method=method,
+        rate=1.0,
+        divisor=privacy.expected_units,
+        group_size=privacy.group_size if isinstance(privacy.group_size, int) else 1,
+        noise_multiplier=1.0,
+        steps=config.training.steps,
+    )

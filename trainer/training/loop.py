@@ -1,124 +1,66 @@
-"""Runs a plan's remaining steps, with checkpoints."""
+"""The one step loop. Training, the audit and personalization all run it, so the audit attacks the code that trains."""
 
 import contextlib
-import itertools
-import logging
-import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from trainer.data import feed, shuffling
-from trainer.data.selection import private_units
-from trainer.errors import TrainingError
+from trainer.data import feed
+from trainer.data.feed import Batch
 from trainer.hardware import devices, hosts
+from trainer.models.network import Weights
+from trainer.privacy.gradients import StepStatistics
 from trainer.privacy.secret import Secret
-from trainer.runs import checkpoints
-from trainer.runs.checkpoints import Progress
-from trainer.runs.claim import Confirm
-from trainer.runs.metrics import write_records
-from trainer.runs.run_folder import RunFolder
-from trainer.step.step import State
-from trainer.training.job import Job
-from trainer.training.reporting import StepLog
-
-log = logging.getLogger("usertune")
+from trainer.step.step import Step, TrainState
+from trainer.training.setup import Setup
 
 
-def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, confirm_claim: Confirm) -> Progress:
-    """SIGTERM, to any host, makes all of them finish the step, save and exit."""
-    execution, mechanism = job.config.execution, job.plan.charge.mechanism
-    steps = mechanism.steps if mechanism else job.config.training.steps
-    weights = job.base.weights | job.network.initial(job.network.added_names, job.config.training.init_seed)
-    frozen = job.step.frozen(weights)
-    with hosts.together():
-        saved = progress.step and checkpoints.restore(run.checkpoints, progress.step, job.step.abstract_state)
-    state = devices.place(job.mesh, saved) if saved else job.step.first_state(weights)
-    del saved
-    with (
-        _catching_sigterm() as told_to_stop,
-        contextlib.closing(feed.ahead(_batches(job, secret, progress), steps - progress.step)) as batches,
-        contextlib.closing(StepLog(progress.step, steps)) as step_log,
-        ThreadPoolExecutor(1, thread_name_prefix="usertune-save") as writer,
-    ):
-        saver = _Saver(run, confirm_claim, writer)
-        for done in range(progress.step + 1, steps + 1):
-            asked_at = time.monotonic()
-            with hosts.together():
-                batch = next(batches)
-            waited = time.monotonic() - asked_at
-            clip_norm = float(state.clip_norm) if mechanism else None
-            state, tally = job.step(state, frozen, batch.units, secret, done - 1)
-            tally = jax.device_get(tally)
-            if not mechanism and not math.isfinite(tally.loss):
-                raise TrainingError(f"Training diverged at step {done}. Lower `training.learning_rate`.")
-            step_log.add(done, tally, waited, clip_norm)
-            overdue = time.monotonic() - saver.last_began >= execution.checkpoint_seconds
-            overdue, stop = hosts.gather(np.array([overdue, told_to_stop.is_set()], np.int32)).max(axis=0)
-            if overdue or stop or done % (execution.checkpoint_steps or steps) == 0 or done == steps:
-                cursors = [] if batch.cursors is None else hosts.gather(batch.cursors).sum(axis=0).tolist()
-                progress = Progress(run=progress.run, step=done, cursors=cursors)
-                saver.begin(progress, state, step_log.take())
-            if stop:
-                break
-        saver.wait()
-    if stop:
-        log.warning("Stopped and saved after step %d. The same command resumes.", progress.step)
-        raise SystemExit(128 + signal.SIGTERM)
-    return progress
+class StepResult(NamedTuple):
+    """What one step saw. It is as sensitive as the data."""
+
+    # Counted from 0.
+    number: int
+    batch: Batch
+    statistics: StepStatistics
+    clip_norm: float
+    seconds_waiting: float
 
 
-class _Saver:
-    """Writes one checkpoint at a time, while the next steps run."""
+class Loop:
+    """Holds a model's state on the devices, and moves it on a step at a time."""
 
-    def __init__(self, run: RunFolder, confirm_claim: Confirm, writer: ThreadPoolExecutor) -> None:
-        self._run, self._confirm_claim, self._writer = run, confirm_claim, writer
-        self._writing: Future[None] | None = None
-        self.last_began = time.monotonic()
+    def __init__(self, setup: Setup, step: Step, saved: TrainState | None = None) -> None:
+        """Starts from the set-up's weights, or from a `saved` state in host memory."""
+        self._step = step
+        self._starting_weights = setup.starting_weights()
+        self._frozen = step.place_frozen(self._starting_weights)
+        self.state: TrainState = devices.place(step.mesh, saved) if saved else step.first_state(self._starting_weights)
 
-    def begin(self, progress: Progress, state: State, records: list[dict[str, Any]]) -> None:
-        self.wait()
-        copy = jax.tree.map(hosts.fetch, state)
-        if hosts.is_leader():
-            self._writing = self._writer.submit(self._write, progress, copy, records)
-        self.last_began = time.monotonic()
+    @property
+    def weights(self) -> Weights:
+        """The frozen and the trained weights, as they are now."""
+        return self._frozen | self.state.weights
 
-    def wait(self) -> None:
-        with hosts.together():
-            if self._writing:
-                self._writing.result()
+    def restart(self) -> None:
+        """Goes back to the starting weights and a new optimizer."""
+        self.state = self._step.first_state(self._starting_weights)
 
-    def _write(self, progress: Progress, state: State, records: list[dict[str, Any]]) -> None:
-        self._confirm_claim()
-        write_records(self._run, records)
-        checkpoints.save(self._run.checkpoints, progress, state)
+    def run(self, batches: Iterable[Batch], secret: Secret, steps: range) -> Generator[StepResult, None, None]:
+        """Takes `steps`, each with the next of the `batches`, and yields each once `state` holds its outcome.
 
-
-@contextlib.contextmanager
-def _catching_sigterm() -> Iterator[threading.Event]:
-    received = threading.Event()
-    with contextlib.ExitStack() as undo:
-        # Python lets no other thread handle a signal.
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
-            undo.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
-        yield received
-
-
-def _batches(job: Job, secret: Secret, progress: Progress) -> Iterator[feed.Batch]:
-    config, split = job.config, job.dataset.split("train")
-    size, seed, share = job.step.divisor, config.training.init_seed, hosts.own_share()
-    if job.dataset.public and config.task.kind == "text":
-        cursors = np.array(progress.cursors or [(0, 0)] * size, np.int32)
-        return shuffling.packed_batches(split, job.base.tokenizer, config.model.sequence_length, seed, cursors, share)
-    if mechanism := job.plan.charge.mechanism:
-        units_at = private_units(split, mechanism, secret, config, job.base, share)
-    else:
-        units_at = shuffling.shuffled_units(split, job.task, config, secret, size, share)
-    return (feed.Batch(units_at(step)) for step in itertools.count(progress.step))
+        A thread reads the batches ahead. A caller that stops early must close the generator, which ends that thread.
+        """
+        noise_state = self._step.noise_state_before(steps.start, secret)
+        with contextlib.closing(feed.prefetch(batches, len(steps))) as prefetched:
+            for number in steps:
+                began_waiting = time.monotonic()
+                with hosts.together():
+                    batch = next(prefetched)
+                seconds_waiting = time.monotonic() - began_waiting
+                clip_norm = float(self.state.clip_norm)
+                self.state, noise_state, statistics = self._step(
+                    self.state, noise_state, self._frozen, batch.units, number
+                )
+                yield StepResult(number, batch, jax.device_get(statistics), clip_norm, seconds_waiting)

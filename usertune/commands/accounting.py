@@ -34,9 +34,9 @@ def _add_options(parser: argparse.ArgumentParser, unknown: str) -> None:
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    from accounting import AccountingError
+    from accounting import AccountingError, sampling_method
 
-    if args.group_size is None and args.method == "els":
+    if args.group_size is None and sampling_method(args.method).group_size_affects_epsilon:
         raise AccountingError("--group-size is missing: ELS needs the most examples that one user keeps.")
     names = "method", "rate", "steps", "delta", "noise_multiplier", "epsilon"
     given = {name: getattr(args, name) for name in names if name in args}

@@ -10,13 +10,15 @@ import numpy as np
 
 from accounting import Mechanism, composed_epsilon, round_up
 from pipelines.dataset import DataError, open_dataset
-from trainer.audit.records import kept_results
+from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
-from trainer.files import PathLike, read_json
-from trainer.runs.metrics import Record, read_records
+from trainer.files import PathLike
+from trainer.privacy.charges import total_cost
+from trainer.run_paths import HeldOutResult
+from trainer.runs.metrics import StepMetrics, read_metrics
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.statement import Statement, total_cost
-from trainer.runs.verification import checked_release, release_folder
+from trainer.runs.statement import Statement
+from trainer.runs.verification import check_release, release_folder
 
 _POINTS_ON_A_CURVE = 25
 FALSE_ALARMS = 0.01
@@ -28,7 +30,7 @@ class Model:
     statement: Statement
     # The rest is private.
     folder: str | None = None
-    records: list[Record] = dataclasses.field(default_factory=list)
+    records: list[StepMetrics] = dataclasses.field(default_factory=list)
     audits: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     evaluation: dict[str, Any] | None = None
     personalization: dict[str, Any] | None = None
@@ -60,7 +62,7 @@ class Model:
 
 def released(paths: Sequence[PathLike]) -> list[Model]:
     """Each is checked as `verify` checks it, and named by its settings."""
-    statements = [checked_release(release_folder(path))[0] for path in paths]
+    statements = [check_release(release_folder(path))[0] for path in paths]
     labels, seen = list(map(_label, statements)), collections.Counter[str]()
     models = []
     for label, statement in zip(labels, statements, strict=True):
@@ -71,7 +73,7 @@ def released(paths: Sequence[PathLike]) -> list[Model]:
 
 def _label(statement: Statement) -> str:
     method = statement.settings["privacy"]["method"]
-    if method == "none":
+    if statement.charges[-1].mechanism is None:
         return (
             "Pretrained on public text" if {one.kind for one in statement.charges} == {"public"} else "Without privacy"
         )
@@ -82,27 +84,26 @@ def _label(statement: Statement) -> str:
 
 def add_private_facts(model: Model, path: PathLike) -> None:
     run = RunFolder(path)
-    if (plan := run.read_plan()) is None:
+    if (spec := run.read_spec()) is None:
         raise TrainingError(f"{path} has no private/ folder. Give the whole run, or pass --public.")
-    run.check_release(plan)
+    run.check_own_release(spec)
 
-    def kept(what: str) -> dict[str, Any] | None:
+    def kept(what: HeldOutResult) -> dict[str, Any] | None:
         """Of the run's own dataset, on the test split if that was scored."""
-        files = (run.private / f"{what}-{split}.json" for split in ("test", "validation"))
-        results = (read_json(file) for file in files if file.is_file())
-        return next((result for result in results if result.get("fingerprint") == plan.fingerprint), None)
+        on_test = run.read_held_out(what, "test", spec.fingerprint)
+        return on_test or run.read_held_out(what, "validation", spec.fingerprint)
 
-    model.folder, model.records, model.audits = str(path), read_records(run), kept_results(run)
+    model.folder, model.records, model.audits = str(path), read_metrics(run), read_audit_results(run)
     model.evaluation, model.personalization = kept("evaluation"), kept("personalization")
 
 
 def examples_per_user(path: PathLike) -> np.ndarray | None:
     """Of a run's training users, if its dataset has users and is still there."""
-    plan = RunFolder(path).read_plan()
-    assert plan
+    spec = RunFolder(path).read_spec()
+    assert spec
     try:
-        dataset = open_dataset(plan.data)
+        dataset = open_dataset(spec.data)
     except (DataError, OSError):
         return None
-    has_users = dataset.fingerprint == plan.fingerprint and not dataset.public and not dataset.example_level
+    has_users = dataset.fingerprint == spec.fingerprint and not dataset.public and not dataset.example_level
     return dataset.split("train").examples_per_user if has_users else None

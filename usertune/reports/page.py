@@ -10,10 +10,11 @@ import numpy as np
 from upath import UPath
 
 from accounting import round_up
+from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, write_whole
+from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.statement import FILE_NAME
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
 from usertune.reports import facts, run_charts, sweep_charts
 from usertune.reports.drawing import NAMES, STYLE, as_image
@@ -30,7 +31,7 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
     ledgers = [SweepFolder(path).read() if UPath(path).is_dir() else None for path in paths]
     if len(paths) > 1 and (any(ledgers) or out is None):
         raise TrainingError("A report on several paths takes runs alone, and needs --out FILE.")
-    target = UPath(out) if out else UPath(paths[0]) / ("report.html" if public else "private/report.html")
+    target = UPath(out) if out else RunFolder(paths[0]).report_file(public)
     with matplotlib.rc_context(STYLE):
         if ledgers[0] and not public:
             content = _of_sweep(SweepFolder(paths[0]), ledgers[0])
@@ -43,7 +44,9 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
 
 
 def _check_target(target: UPath, public: bool) -> None:
-    if any((folder / FILE_NAME).is_file() for folder in (target.resolve() if is_local(target) else target).parents):
+    if any(
+        (folder / STATEMENT_FILE).is_file() for folder in (target.resolve() if is_local(target) else target).parents
+    ):
         raise TrainingError(f"{target} lies in a release, which would then fail `verify`. Choose another --out.")
     if target.exists() and not (
         target.is_file() and _MARKS[public].encode() in target.fs.cat_file(target.path, 0, 1024)
@@ -55,11 +58,9 @@ def _check_target(target: UPath, public: bool) -> None:
 
 def _publishable(folder: SweepFolder, ledger: Ledger) -> list[UPath]:
     """Without the repeats that only chosen settings get, which would give the choice away."""
-    entries = [
-        entry for entry in ledger.entries.values() if entry.setting.method != "none" and ledger.is_in_grid(entry)
-    ]
-    runs = [folder.runs / name for name in sorted(entry.name for entry in entries)]
-    if not (finished := [run for run in runs if RunFolder(run).is_finished()]):
+    entries = [entry for entry in ledger.entries.values() if entry.setting.sampling and ledger.is_in_grid(entry)]
+    runs = [folder.run(name) for name in sorted(entry.name for entry in entries)]
+    if not (finished := [run.root for run in runs if run.is_finished()]):
         raise TrainingError(f"{folder.root} has no finished private run. Repeat its sweep command to resume.")
     return finished
 
@@ -83,7 +84,7 @@ def _of_sweep(folder: SweepFolder, ledger: Ledger) -> dict[str, Any]:
     if not summary["chosen"]:
         raise TrainingError(f"{folder.root} has no finished run. Repeat its sweep command to resume.")
     paths = [
-        max((folder.runs / name for name in one["runs"]), key=lambda run: any((run / "private").glob("audit-*.json")))
+        max(map(folder.run, one["runs"]), key=lambda run: bool(read_audit_results(run))).root
         for one in summary["chosen"]
     ]
     models, groups = facts.released(paths), collections.defaultdict(list)

@@ -14,7 +14,7 @@ import usertune
 from pipelines.dataset import Example, open_dataset
 from pipelines.dataset.writer import write_dataset
 from tests import tiny
-from trainer.audit.rehearsal import Planted
+from trainer.audit.retraining import PlantedSplit
 from trainer.audit.secrets_file import Phrase
 from trainer.errors import TrainingError
 from usertune.cli import main
@@ -137,7 +137,7 @@ def test_chats_and_classifiers_are_audited_too(tmp_path, config, families, famil
 
 def test_planted_users_follow_the_real_ones(data):
     real = open_dataset(data).split("train")
-    split = Planted(real, [[Example("a"), Example("b")], [Example("c")]])
+    split = PlantedSplit(real, [[Example("a"), Example("b")], [Example("c")]])
     assert (split.users, split.examples) == (real.users + 2, real.examples + 3)
     found = split.read([(real.users + 1, 0), (3, 0), (real.users, 1), (0, 0)])
     assert found == [Example("c"), *real.read([(3, 0)]), Example("b"), *real.read([(0, 0)])]

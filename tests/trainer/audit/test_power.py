@@ -6,8 +6,8 @@ import pytest
 
 import usertune
 from tests import tiny
-from trainer.privacy import gradients, noise, sampling
-from trainer.step import step
+from trainer.privacy import noise, sampling
+from trainer.step import averaging, step
 from usertune.cli import main
 
 # Every user is in every step, and a canary has 32 examples with one gradient, far above the clip norm.
@@ -28,18 +28,21 @@ def run(tmp_path_factory, base, data):
 
 
 def cut_the_noise(monkeypatch):
-    monkeypatch.setattr(step, "add_noise", lambda sums, sigma, *rest: noise.add_noise(sums, sigma / 10, *rest))
+    true_noise = noise.add_noise
+    monkeypatch.setattr(noise, "add_noise", lambda sums, sigma, *rest: true_noise(sums, sigma / 10, *rest))
 
 
 def remove_the_clipping(monkeypatch):
-    monkeypatch.setattr("trainer.step.summation.private_sum", lambda *given: gradients.plain_sum(*given[:3]))
+    monkeypatch.setattr(
+        "trainer.privacy.private_mean.sum_clipped_gradients", lambda *given: averaging.sum_plain_gradients(*given[:3])
+    )
 
 
 def clip_examples_and_account_for_users(monkeypatch):
     true_step = step.Step.__call__
 
-    def one_unit_for_each_example(self, state, frozen, units, *rest):
-        return true_step(self, state, frozen, [(example,) for unit in units for example in unit], *rest)
+    def one_unit_for_each_example(self, state, noise_state, frozen, units, *rest):
+        return true_step(self, state, noise_state, frozen, [(example,) for unit in units for example in unit], *rest)
 
     monkeypatch.setattr(step.Step, "__call__", one_unit_for_each_example)
 

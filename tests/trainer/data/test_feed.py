@@ -9,7 +9,7 @@ from pipelines.dataset import open_dataset
 from tests import tiny
 from trainer.config import ModelConfig
 from trainer.data import feed, shuffling
-from trainer.data.tasks import Text
+from trainer.data.tasks import TextTask
 from trainer.models.tokenizer import Tokenizer
 from trainer.privacy.sampling import Draw
 from trainer.privacy.secret import Secret
@@ -21,10 +21,11 @@ def test_a_long_example_gives_a_window(tmp_path, base, window, starts):
     split = open_dataset(tiny.write_users(tmp_path / "data", {"one": [text]})).split("train")
     config = ModelConfig(name="any", sequence_length=4, window=window)
     units = [
-        feed.read_units(split, [Draw(0, (0,))], Text(tokenizer, 4), config, Secret.from_seed(0), n) for n in range(80)
+        feed.read_units(split, [Draw(0, (0,))], TextTask(tokenizer, 4), config, Secret.from_seed(0), n)
+        for n in range(80)
     ]
     whole = [tokenizer.begin, *range(8), tokenizer.end]
-    assert {tuple(unit[0][0]) for unit in units} == {tuple(whole[start : start + 5]) for start in starts}
+    assert {tuple(unit[0][0].tokens) for unit in units} == {tuple(whole[start : start + 5]) for start in starts}
 
 
 def test_a_packed_corpus_loses_no_token_and_resumes_at_its_cursor(tmp_path, base):
@@ -34,7 +35,7 @@ def test_a_packed_corpus_loses_no_token_and_resumes_at_its_cursor(tmp_path, base
         return list(itertools.islice(shuffling.packed_batches(split, tokenizer, 16, 0, cursors, share), count))
 
     def targets(batches, row):
-        return np.concatenate([piece[1:] for batch in batches for piece in batch.units[row]]).tolist()
+        return np.concatenate([piece.tokens[1:] for batch in batches for piece in batch.units[row]]).tolist()
 
     whole = batches(np.zeros((3, 2), int), 50)
     order = [shuffling.shuffled(place, split.examples, 0) for place in range(4 * split.examples)]
@@ -54,16 +55,16 @@ def test_the_feed_runs_ahead_but_only_a_little():
                 third_made.set()
             yield number
 
-    ahead = feed.ahead(items(), 10)
-    assert next(ahead) == 0
+    prefetch = feed.prefetch(items(), 10)
+    assert next(prefetch) == 0
     assert third_made.wait(30)
     assert made == [0, 1, 2]
-    assert list(ahead) == list(range(1, 10))
+    assert list(prefetch) == list(range(1, 10))
     assert made == list(range(10))
 
 
 def test_a_reading_error_surfaces_at_its_step():
-    ahead = feed.ahead((1 // number for number in (1, 0)), 2)
-    assert next(ahead) == 1
+    prefetch = feed.prefetch((1 // number for number in (1, 0)), 2)
+    assert next(prefetch) == 1
     with pytest.raises(ZeroDivisionError):
-        next(ahead)
+        next(prefetch)

@@ -10,7 +10,6 @@ import transformers
 from pipelines.dataset import open_dataset
 from tests import tiny
 from tests.trainer.harness import Harness
-from trainer.data.selection import private_units
 from trainer.inference import scoring
 
 ULS = ("privacy.group_size=2",)
@@ -41,11 +40,9 @@ def test_a_user_gives_their_best_examples_at_every_step(tmp_path, config, base, 
     falling = selection in ("longest", "highest_perplexity")
     best = [one for texts in users.values() for one in sorted(map(tokens_of, texts), key=measure, reverse=falling)[:2]]
     harness = Harness(config, *method, f"privacy.selection={selection}", rate=1.0)
-    units_at = private_units(
-        dataset.split("train"), harness.mechanism, harness.secret, harness.job.config, harness.job.base
-    )
+    units_at = harness.units_by_step(dataset.split("train"))
     for step in (0, 5):
-        assert sorted(tuple(example) for unit in units_at(step) for example in unit) == sorted(best)
+        assert sorted(tuple(example.tokens) for unit in units_at(step) for example in unit) == sorted(best)
 
 
 def test_no_two_users_are_ever_scored_together(tmp_path, config, monkeypatch):
@@ -53,7 +50,7 @@ def test_no_two_users_are_ever_scored_together(tmp_path, config, monkeypatch):
     calls, score = [], scoring.Scorer.__call__
     monkeypatch.setattr(scoring.Scorer, "__call__", lambda *given: calls.append(given[-1]) or score(*given))
     Harness(config, *ULS, "privacy.selection=lowest_perplexity", rate=1.0).draw(dataset=dataset)
-    assert [{example[1] for example in call} for call in calls] == [{0}, {1}, {2}, {3}]
+    assert [{example.tokens[1] for example in call} for call in calls] == [{0}, {1}, {2}, {3}]
 
 
 @pytest.mark.parametrize("selection", ["shortest", "lowest_perplexity", "highest_perplexity"])
@@ -64,17 +61,17 @@ def test_an_example_that_the_task_cannot_use_is_chosen_last(tmp_path, config, fa
     dataset = open_dataset(tiny.write_users(tmp_path / "data", {"one": ["w1", "w5 w6 w7 w8", "w2"]}, form=form))
     harness = Harness(config, *families["llama"], f"privacy.selection={selection}", rate=1.0)
     ((example,),) = harness.draw(dataset=dataset)
-    assert example[example >= 0].tolist() == [6, 7, 8, 31]
+    assert example.tokens[example.in_loss].tolist() == [6, 7, 8, 31]
 
 
 def test_chunks_are_full_windows_at_every_offset_across_a_users_records(tmp_path, config):
     users = {"long": own_words(0)[:6], "short": ["w1 w2", "w3"]}
     split = open_dataset(tiny.write_users(tmp_path / "data", users)).split("train")
     harness = Harness(config, *ULS, "privacy.selection=random_chunk", rate=1.0)
-    units_at = private_units(split, harness.mechanism, harness.secret, harness.job.config, harness.job.base)
+    units_at = harness.units_by_step(split)
     long, short = zip(*map(units_at, range(200)), strict=True)
     whole = tokens_of(" [EOS] ".join(users["long"]))
     windows = {whole[start : start + tiny.LENGTH + 1] for start in range(len(whole) - tiny.LENGTH)}
     assert {len(unit) for unit in long} == {2}
-    assert {tuple(window) for unit in long for window in unit} == windows
-    assert all(np.array_equal(unit, [tokens_of("w1 w2 [EOS] w3")]) for unit in short)
+    assert {tuple(window.tokens) for unit in long for window in unit} == windows
+    assert all(np.array_equal([window.tokens for window in unit], [tokens_of("w1 w2 [EOS] w3")]) for unit in short)

@@ -4,7 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.trainer.harness import text_unit
 from trainer.privacy import batching
+from trainer.step.shapes import shapes_for
 
 
 def unpack(rows):
@@ -26,34 +28,36 @@ def unpack(rows):
     devices=st.sampled_from([1, 3]),
     count=st.integers(0, 25),
     hosts=st.integers(1, 3),
-    family_size=st.sampled_from([1, 2, 3, 99]),
+    shapes_per_group=st.sampled_from([1, 2, 3, 99]),
     stretch=st.integers(1, 2),
 )
 def test_every_unit_comes_out_whole_in_a_row_of_its_own(
-    length, group_size, microbatch_size, buckets, devices, count, hosts, family_size, stretch
+    length, group_size, microbatch_size, buckets, devices, count, hosts, shapes_per_group, stretch
 ):
     rng = np.random.default_rng(count)
 
     def example():
         return rng.integers(0, 1000, 1 + rng.choice([1, length, rng.integers(1, length + 1)]))
 
-    units = [tuple(example() for _ in range(rng.integers(1, group_size + 1))) for _ in range(count)]
-    shapes = batching.shapes_for(length, group_size, microbatch_size, buckets, stretch=stretch)
-    families = [index // family_size for index in range(len(shapes))]
+    units = [text_unit(*(example() for _ in range(rng.integers(1, group_size + 1)))) for _ in range(count)]
+    shapes = shapes_for(length, group_size, microbatch_size, buckets, stretch=stretch)
+    shape_groups = [index // shapes_per_group for index in range(len(shapes))]
     shares, counts = [units[host::hosts] for host in range(hosts)], []
     for share in shares:
         list(batching.microbatches(share, shapes, devices, gather=lambda own: counts.append(own) or own[None]))
     by_host = [
-        list(batching.microbatches(share, shapes, devices, families=families, gather=lambda _: np.array(counts)))
+        list(
+            batching.microbatches(share, shapes, devices, shape_groups=shape_groups, gather=lambda _: np.array(counts))
+        )
         for share in shares
     ]
     assert len({tuple(rows.tokens.shape for rows in turns) for turns in by_host}) == 1
     laid_out = [rows for turns in by_host for rows in turns]
-    expected = Counter(tuple(tuple(example.tolist()) for example in unit) for unit in units)
+    expected = Counter(tuple(tuple(example.tokens.tolist()) for example in unit) for unit in units)
     assert Counter(unit for rows in laid_out for unit in unpack(rows)) == expected
     assert {rows.tokens.shape for rows in laid_out} <= {(devices * u, p, s) for u, p, s in shapes}
-    family_of = {shape[1:]: family for shape, family in zip(shapes, families, strict=True)}
+    group_of = {shape[1:]: group for shape, group in zip(shapes, shape_groups, strict=True)}
     for rows in laid_out:
         for unit in unpack(rows):
-            (alone,) = batching.microbatches([tuple(map(np.array, unit))], shapes, devices)
-            assert family_of[alone.tokens.shape[1:]] == family_of[rows.tokens.shape[1:]]
+            (alone,) = batching.microbatches([text_unit(*unit)], shapes, devices)
+            assert group_of[alone.tokens.shape[1:]] == group_of[rows.tokens.shape[1:]]

@@ -9,7 +9,7 @@ from scipy import stats
 import usertune
 from accounting import AccountingError
 from tests import tiny
-from tests.trainer.harness import Harness
+from tests.trainer.harness import Harness, text_unit
 from tests.trainer.interruption import interrupt
 from trainer.errors import TrainingError
 
@@ -21,7 +21,7 @@ def noised_count(harness, units, step):
     harness.noised_sum(units, step)
     privacy = harness.job.config.privacy
     share = privacy.clip_quantile - np.log(harness.state.clip_norm / privacy.clip_norm) / privacy.clip_rate
-    return (share - 0.5) * harness.step.divisor
+    return (share - 0.5) * harness.step.averaging.divisor
 
 
 def test_each_unit_moves_the_count_by_a_half_and_padding_or_a_broken_unit_by_nothing(config):
@@ -32,7 +32,7 @@ def test_each_unit_moves_the_count_by_a_half_and_padding_or_a_broken_unit_by_not
     harness = Harness(config, ADAPTIVE, f"privacy.clip_norm={clip_norm}", "privacy.clip_quantile=0.7")
     positions = harness.weights["wpe.weight"].copy()
     positions[12] = np.nan
-    harness.weights["wpe.weight"], broken = positions, (np.arange(15),)
+    harness.weights["wpe.weight"], broken = positions, text_unit(np.arange(15))
     with np.errstate(invalid="ignore"):
         count = noised_count(harness, [*units, broken], 0) - noised_count(harness, [], 0)
     assert count == pytest.approx(3 / 2 - (len(units) - 3) / 2, abs=1e-3)
@@ -46,7 +46,7 @@ def test_the_count_and_the_sum_share_the_accounted_noise(config):
     assert np.std(counts) == pytest.approx(1, abs=0.15)
     # 1.2⁻² = 1.5⁻² + 2⁻²
     assert np.std([tiny.flat(harness.noised_sum([], step)) for step in range(8)]) == pytest.approx(1.5, rel=0.01)
-    assert harness.job.plan.cost == Harness(config, "privacy.noise_multiplier=1.2").job.plan.cost
+    assert harness.job.spec.cost == Harness(config, "privacy.noise_multiplier=1.2").job.spec.cost
 
 
 def test_too_little_noise_on_the_count_is_refused(config):
@@ -56,7 +56,7 @@ def test_too_little_noise_on_the_count_is_refused(config):
 
 @pytest.mark.parametrize("setting", [ADAPTIVE, "privacy.clipping=per_layer", "privacy.clip_norm=1e-5"])
 def test_where_rounding_is_magnified_no_newcomer_changes_anothers_shape(config, setting):
-    assert Harness(config, setting, "execution.buckets=2", "tuning.method=lora").step.families == [0, 1]
+    assert Harness(config, setting, "execution.buckets=2", "tuning.method=lora").step.shape_groups == [0, 1]
 
 
 def test_the_counts_noise_has_as_many_draws_as_the_sums(config):

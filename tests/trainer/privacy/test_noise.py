@@ -9,7 +9,7 @@ from scipy import stats
 from accounting import Mechanism, noise_draws_needed
 from tests import tiny
 from tests.trainer.harness import Harness
-from trainer.privacy import noise
+from trainer.privacy import gaussian, noise
 from trainer.privacy.secret import Secret, Stream
 
 # RFC 8439, section 2.3.2, and the first two vectors of appendix A.1.
@@ -30,7 +30,7 @@ def words(data):
 
 
 def device_keystream(key, counters, nonce=bytes(12)):
-    blocks = jax.jit(noise.chacha20_blocks)(words(key), np.array(counters, np.uint32), words(nonce))
+    blocks = jax.jit(gaussian.chacha20_blocks)(words(key), np.array(counters, np.uint32), words(nonce))
     return np.stack(blocks, axis=-1).astype("<u4").tobytes()
 
 
@@ -59,9 +59,9 @@ def test_both_ways_of_making_noise_use_the_low_bits(monkeypatch):
     low = np.arange(1, 9, dtype=np.uint32) << 20
     words = np.stack([low, np.zeros_like(low)], axis=1).ravel()
     expected = stats.norm.isf((low + 0.5) / 2**64)
-    np.testing.assert_allclose(noise._add_from_keystream(jnp.zeros(8), words, 1.0), expected, rtol=1e-6)
-    monkeypatch.setattr(noise, "chacha20_blocks", lambda *_: list(words[:, None]))
-    np.testing.assert_allclose(noise.gaussian(None, (8,)), expected, rtol=1e-6)
+    np.testing.assert_allclose(gaussian._add_from_keystream(jnp.zeros(8), words, 1.0), expected, rtol=1e-6)
+    monkeypatch.setattr(gaussian, "chacha20_blocks", lambda *_: list(words[:, None]))
+    np.testing.assert_allclose(gaussian.standard_gaussians(None, (8,)), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_run_with_little_noise_sums_several_gaussians_of_the_right_variance(co
 def test_gaussians_reach_past_eight_deviations_on_both_sides():
     low = np.array([0, 0, 1, 2**20, 2**31, 2**32 - 1], np.uint32)
     high = np.array([0, 2**31, 0, 0, 0, 2**31 - 1], np.uint32)
-    values = np.asarray(jax.jit(noise.gaussian_from_bits)(low, high))
+    values = np.asarray(jax.jit(gaussian.gaussian_from_bits)(low, high))
     tails = (low + 0.5 + (high % 2**31) * 2.0**32) / 2**64
     np.testing.assert_allclose(np.abs(values), stats.norm.isf(tails), rtol=1e-6, atol=1e-6)
     assert values[0] > 9
@@ -108,6 +108,24 @@ def test_noise_is_gaussian_and_never_repeats(shape):
     spectrum = np.abs(np.fft.rfft(drawn, 2 * drawn.size)) ** 2
     autocorrelation = np.fft.irfft(spectrum)[: drawn.size]
     assert np.abs(autocorrelation[1:]).max() / autocorrelation[0] < 6 / np.sqrt(drawn.size)
+
+
+def test_the_noises_state_moves_on_with_each_update_and_a_resume_gets_it_back():
+    transformation = noise.independent_noise(Mechanism("uls", 0.1, 1, 1, 2.0, 4, noise_schedule=(1, 3)))
+    secret, shapes = Secret.from_seed(0), {"w": jax.ShapeDtypeStruct((4000,), np.float32)}
+
+    def noise_from(first_step):
+        state, drawn = transformation.init(secret, shapes, first_step), []
+        for _ in range(first_step, 4):
+            sums, state = transformation.update({"w": jnp.zeros(4000)}, state)
+            drawn.append(np.asarray(sums["w"]))
+        return np.array(drawn)
+
+    whole = noise_from(0)
+    np.testing.assert_array_equal(noise_from(3), whole[3:])
+    np.testing.assert_allclose(whole.std(axis=1), [2, 2, 6, 6], rtol=0.05)
+    assert np.abs(np.corrcoef(whole) - np.eye(4)).max() < 0.08
+    assert repr(secret.key) not in repr(transformation.init(secret, shapes, 0))
 
 
 def test_every_bit_of_the_secret_matters():

@@ -10,9 +10,10 @@ import pytest
 
 from tests import tiny
 from tests.trainer import combinations
-from tests.trainer.harness import Harness
+from tests.trainer.harness import Harness, text_unit
 from trainer.config import TuningConfig
 from trainer.config_file import load_config
+from trainer.data.tasks import with_label
 from trainer.errors import TrainingError
 from trainer.models import attention, fused_attention
 from trainer.models.families.gpt2 import Architecture
@@ -20,9 +21,10 @@ from trainer.models.network import Network
 from trainer.models.taps import Factors
 from trainer.privacy import batching
 from trainer.privacy.batching import Shape
-from trainer.privacy.clipping import Clip, clip_and_sum
+from trainer.privacy.clipping import ClipRule, clip_and_sum
 from trainer.privacy.ghost import Ghost, weighted_sum
-from trainer.step import memory, tactics
+from trainer.step import memory
+from trainer.step.tactics import TacticsChooser
 
 LORA = ("tuning.method=lora", "tuning.rank=2", "tuning.alpha=3")
 GHOST, DIRECT = "execution.clipping=ghost", "execution.clipping=direct"
@@ -41,17 +43,17 @@ PATHS = {
 @pytest.mark.parametrize(("overrides", "forced"), PATHS.values(), ids=PATHS)
 def test_a_fast_path_equals_the_plain_loop(config, families, monkeypatch, overrides, forced):
     overrides = combinations.resolved(overrides, families)
-    usual = tactics.tactics_for
-    monkeypatch.setattr(tactics, "tactics_for", lambda *situation: usual(*situation)._replace(**forced))
+    usual = TacticsChooser.tactics
+    monkeypatch.setattr(TacticsChooser, "tactics", lambda *situation: usual(*situation)._replace(**forced))
     harness, rng = (
         Harness(config, "privacy.group_size=3", "privacy.clip_norm=1e-3", *overrides),
         np.random.default_rng(0),
     )
     # Few distinct tokens, so that the tied table's two uses overlap.
-    units = [tuple(rng.integers(0, 6, rng.integers(13, tiny.LENGTH + 2)) for _ in range(3)) for _ in range(3)]
-    if harness.job.config.task.labels:
+    units = [text_unit(*(rng.integers(0, 6, rng.integers(13, tiny.LENGTH + 2)) for _ in range(3))) for _ in range(3)]
+    if harness.job.task.kind == "classification":
         units = [
-            tuple(np.append(batching.given(example[:-1] + 2), example[-1] % 3) for example in unit) for unit in units
+            tuple(with_label(example.tokens[:-1] + 2, example.tokens[-1] % 3) for example in unit) for unit in units
         ]
     expected = sum(gradient / np.linalg.norm(gradient) for gradient in harness.reference_gradients(units))
     np.testing.assert_allclose(harness.total(units), expected, atol=2e-5)
@@ -61,7 +63,7 @@ def test_a_fast_path_equals_the_plain_loop(config, families, monkeypatch, overri
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype):
     clip = jax.jit(
-        lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, Clip(1e-6)).total
+        lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, ClipRule(1e-6)).total
     )
     rng = np.random.default_rng(0)
     for _ in range(300):
@@ -76,7 +78,7 @@ def test_no_ghost_moves_the_sum_by_more_than_one_however_its_tokens_cancel(dtype
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_nor_does_a_ghost_as_wide_as_a_vocabulary_just_above_its_floor(dtype):
     shape = {"w": (50257, 32)}
-    clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, shape, Clip(1e-6)).total)
+    clip = jax.jit(lambda left, right: clip_and_sum({"w": Ghost((Factors(left, right),))}, shape, ClipRule(1e-6)).total)
     rng = np.random.default_rng(0)
     for _ in range(25):
         left, right = (
@@ -101,7 +103,7 @@ def test_a_bfloat16_ghost_is_summed_as_precisely_as_a_float32_one():
 def test_a_long_newcomer_does_not_change_how_users_whose_tokens_cancel_are_clipped(config):
     overrides = "privacy.group_size=4", "privacy.clip_norm=0.01", "privacy.cohort_size=32"
     harness = Harness(config, *overrides, "execution={mesh: {data: 1}}")
-    both = np.array([30, 1, 31]), np.array([30, 2, 31])
+    both = text_unit([30, 1, 31], [30, 2, 31])
     row = jax.tree.map(lambda array: array[0, 0], batching.pack([both], Shape(1, 1, 4)))
     adam = optax.adam(0.01)
 
@@ -111,19 +113,19 @@ def test_a_long_newcomer_does_not_change_how_users_whose_tokens_cancel_are_clipp
 
     # Once the model expects either text equally, the gradients of the two cancel.
     harness.weights = jax.device_get(jax.lax.fori_loop(0, 250, learn, (harness.weights, adam.init(harness.weights)))[0])
-    newcomer = tuple(np.random.default_rng(0).integers(0, 29, (4, tiny.LENGTH + 1)))
+    newcomer = text_unit(*np.random.default_rng(0).integers(0, 29, (4, tiny.LENGTH + 1)))
     assert np.linalg.norm(harness.total([*[both] * 20, newcomer]) - harness.total([both] * 20)) <= 1 + 1e-4
 
 
 def test_below_float32_a_units_shape_follows_from_its_own_length(config):
     step = Harness(config, "execution.dtype=bfloat16", "execution.buckets=2", *LORA).step
-    assert step.families == [0, 1]
-    assert Harness(config, "execution.buckets=2", *LORA).step.families == [0, 0]
+    assert step.shape_groups == [0, 1]
+    assert Harness(config, "execution.buckets=2", *LORA).step.shape_groups == [0, 0]
 
 
 def test_ghosts_are_multiplied_at_the_highest_precision_from_one_copy():
     def clip(left, right):
-        return clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, Clip(1.0))
+        return clip_and_sum({"w": Ghost((Factors(left, right),))}, {"w": (8, 12)}, ClipRule(1.0))
 
     program = jax.jit(clip).lower(np.ones((2, 4, 8), np.float32), np.ones((2, 4, 12), np.float32)).as_text()
     assert program.count("stablehlo.dot_general") == program.count("precision = [HIGHEST, HIGHEST]") == 3
@@ -132,7 +134,7 @@ def test_ghosts_are_multiplied_at_the_highest_precision_from_one_copy():
 
 def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
     network, settings = Network(Architecture(n_layer=1), TuningConfig()), load_config(config)
-    short, long = (tactics.ghosts_for(network, settings, Shape(4, 1, n), jax.devices()[0]) for n in (64, 1024))
+    short, long = (TacticsChooser(network, settings, jax.devices()[0]).ghosts(Shape(4, 1, n)) for n in (64, 1024))
     assert {"wte.weight", "h.0.attn.c_proj.weight"} <= set(short)
     assert "h.0.attn.c_proj.weight" not in long
 
@@ -151,7 +153,7 @@ def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(sizes, hints
     positions = np.concatenate([np.arange(size) for size in sizes])
     queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, 4, 8), np.float32)
     parts = queries, keys[:, :2], values[:, :2]
-    mixed = jax.jit(lambda *parts: attention.within_examples(jnp.array(positions), **hints)(0, *parts))(*parts)
+    mixed = jax.jit(lambda *parts: attention.within_examples(jnp.array(positions), **hints)(*parts))(*parts)
     for end, size in list(zip(np.cumsum(sizes), sizes, strict=True))[: hints.get("most_examples")]:
         alone = jax.nn.dot_product_attention(*(part[end - size : end] for part in parts), is_causal=True)
         np.testing.assert_allclose(mixed[end - size : end], alone, atol=1e-5)
@@ -164,9 +166,7 @@ def test_the_tpu_kernel_equals_plain_attention(causal, heads):
 
     @functools.partial(jax.jit, static_argnums=0)
     def output_and_gradients(kernel):
-        output, backward = jax.vjp(
-            functools.partial(kernel(positions, causal=causal), 0), queries, keys[:, :1], values[:, :1]
-        )
+        output, backward = jax.vjp(kernel(positions, causal=causal), queries, keys[:, :1], values[:, :1])
         return jnp.concatenate([output, *backward(values)], axis=1)
 
     splash = functools.partial(fused_attention.on_tpu, longest=128, interpret=True)
@@ -175,12 +175,12 @@ def test_the_tpu_kernel_equals_plain_attention(causal, heads):
 
 def test_the_microbatch_shrinks_to_fit_memory_and_a_hopeless_step_is_refused(config, monkeypatch):
     job = Harness(config, "privacy.cohort_size=4", "execution={mesh: {data: 1}, buckets: 1}").job
-    arguments = job.network, job.mesh, job.config, job.plan.charge.mechanism
+    arguments = job.network, job.step.mesh, job.config, job.step.averaging
     usual = memory.fitted_step(*arguments)
-    monkeypatch.setattr(memory, "capacity", lambda _: max(usual.peaks()))
+    monkeypatch.setattr(memory, "capacity", lambda _: max(usual.peak_bytes()))
     smaller = memory.fitted_step(*arguments)
     assert smaller.microbatch_size < usual.microbatch_size
-    assert max(smaller.peaks()) <= memory.USABLE_SHARE * max(usual.peaks())
+    assert max(smaller.peak_bytes()) <= memory.USABLE_SHARE * max(usual.peak_bytes())
     monkeypatch.setattr(memory, "capacity", lambda _: 1000)
     with pytest.raises(TrainingError, match="A step needs"):
         memory.fitted_step(*arguments)
@@ -189,15 +189,14 @@ def test_the_microbatch_shrinks_to_fit_memory_and_a_hopeless_step_is_refused(con
 def test_replicated_weights_meet_once_a_step_and_never_before_clipping(config):
     step = Harness(config, "execution.mesh={data: 8}").step
     collectives = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
-    microbatch = step.sum.program(step.shapes[0]).as_text()
+    microbatch = step.summation.program(step.shapes[0]).as_text()
     assert not any(name in microbatch for name in collectives)
-    assert step.sum.finish.lower(step.sum.abstract_running).compile().as_text().count(" all-reduce(") == 1
+    assert step.summation.finish.lower(step.summation.abstract_running).compile().as_text().count(" all-reduce(") == 1
 
 
 def test_fsdp_spreads_the_weights_the_optimizer_and_the_sums(config):
     harness = Harness(config, "execution.mesh={data: 2, fsdp: 4}", "training.optimizer=adam")
-    step = harness.step
-    state, _ = step(step.first_state(harness.weights), {}, [], harness.secret, 0)
+    state, _ = harness.take_step([])
     matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 2]
     assert len(matrices) == 3 * 10
     assert all(leaf.addressable_shards[0].data.size * 4 == leaf.size for leaf in matrices)
@@ -207,7 +206,7 @@ def test_compilations_do_not_grow_with_the_steps(config, caplog):
     harness = Harness(config, "privacy.group_size=2", "execution.buckets=2")
     harness.noised_sum([])
     for shape in harness.step.shapes:
-        harness.step.sum.program(shape)
+        harness.step.summation.program(shape)
     draws = [harness.draw(number) for number in range(30)]
     assert len(set(map(len, draws))) > 5
     with jax.log_compiles():

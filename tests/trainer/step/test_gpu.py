@@ -29,7 +29,7 @@ def test_cudnn_equals_plain_attention_on_each_of_several_rows():
     inputs = jnp.asarray(np.random.default_rng(0).standard_normal((3, *positions.shape, 4, 64)), jnp.bfloat16)
 
     def output_and_gradients(kernel, positions, queries, keys, values):
-        output, backward = jax.vjp(functools.partial(kernel(positions), 0), queries, keys, values)
+        output, backward = jax.vjp(kernel(positions), queries, keys, values)
         return jnp.stack([output, *backward(values)]).astype(jnp.float32)
 
     fused, plain = (

@@ -10,7 +10,7 @@ from scipy import stats
 from pipelines.dataset import open_dataset
 from tests import tiny
 from tests.trainer import combinations
-from tests.trainer.harness import Harness
+from tests.trainer.harness import Harness, text_unit
 
 ULS = ("privacy.group_size=3",)
 # A user's examples do not fit one microbatch.
@@ -58,7 +58,7 @@ def test_the_clipped_sum_equals_a_plain_loop_over_units(config, variant):
         for blocks in gradients
     )
     np.testing.assert_allclose(harness.total(units), expected, atol=ROUNDING)
-    assert 0 < harness.tally.clipped == np.sum(norms > clip_norm) < len(units) == harness.tally.units
+    assert 0 < harness.statistics.clipped == np.sum(norms > clip_norm) < len(units) == harness.statistics.units
 
 
 def test_the_sum_without_privacy_equals_a_plain_loop(config):
@@ -101,7 +101,10 @@ def test_one_user_moves_the_sum_by_at_most_their_share(tmp_path, config, variant
 def test_a_long_newcomer_does_not_change_how_the_others_are_rounded(config):
     settings = "execution={mesh: {data: 1}, dtype: bfloat16, microbatch_size: 32, buckets: 2}"
     harness, rng = Harness(config, "privacy.clip_norm=1e-3", settings), np.random.default_rng(0)
-    short, long = [(rng.integers(0, 29, 6),) for _ in range(200)], (rng.integers(0, 29, tiny.LENGTH + 1),)
+    short, long = (
+        [text_unit(rng.integers(0, 29, 6)) for _ in range(200)],
+        text_unit(rng.integers(0, 29, tiny.LENGTH + 1)),
+    )
     moved = harness.total([*short, long]) - harness.total(short)
     np.testing.assert_allclose(moved, harness.total([long]), atol=ROUNDING)
 
@@ -122,7 +125,7 @@ def test_a_unit_with_no_finite_gradient_contributes_nothing(config, variant, poi
     assert 0 < len(healthy) < len(units)
     with np.errstate(invalid="ignore"):
         expected, total = harness.total(healthy), harness.total(units)
-    assert harness.tally.non_finite == len(units) - len(healthy)
+    assert harness.statistics.non_finite == len(units) - len(healthy)
     assert np.sum(~np.isfinite(total)) <= positions.shape[1]
     assert np.nanmax(np.abs(total)) > 0.01
     np.testing.assert_allclose(total, expected, atol=ROUNDING)
@@ -144,10 +147,10 @@ def test_so_do_eight_devices_that_each_hold_all_the_weights(config, variant):
 
 def assert_same_update_as_on_one_device(config, variant, mesh):
     one, eight = Harness(config, *variant), Harness(config, *variant, f"execution.mesh={mesh}")
-    assert (one.job.mesh.size, eight.job.mesh.size) == (1, 8)
+    assert (one.step.mesh.size, eight.step.mesh.size) == (1, 8)
     units = [unit for step in range(3) for unit in one.draw(step)]
     np.testing.assert_allclose(tiny.flat(eight.noised_sum(units)), tiny.flat(one.noised_sum(units)), atol=ROUNDING)
-    assert eight.tally.units == len(units)
+    assert eight.statistics.units == len(units)
     np.testing.assert_allclose(eight.state.clip_norm, one.state.clip_norm, rtol=1e-6)
     if one.carriers:
         np.testing.assert_allclose(tiny.flat(eight.state.weights), tiny.flat(one.state.weights), atol=1e-3)
@@ -175,7 +178,7 @@ def test_noise_is_added_once_whatever_the_microbatches(config):
 
 def test_the_divisor_is_the_expected_size_and_no_draw_is_too_large(config):
     harness = Harness(config, "privacy.clip_norm=1e-3")
-    assert harness.step.divisor == config["privacy"]["cohort_size"]
+    assert harness.step.averaging.divisor == config["privacy"]["cohort_size"]
     unit = harness.draw()[0]
     for copies in (1, 101):
         assert np.linalg.norm(harness.total(list(itertools.repeat(unit, copies)))) == pytest.approx(copies, rel=1e-4)

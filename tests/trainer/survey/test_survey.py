@@ -10,8 +10,7 @@ from accounting import epsilon_of_queries
 from pipelines.dataset import open_dataset
 from tests import tiny
 from tests.trainer.harness import Harness
-from trainer.privacy import noisy_statistics as answers
-from trainer.privacy import survey as measure
+from trainer.privacy import noisy_statistics, survey
 from trainer.privacy.secret import Secret
 from trainer.survey import norms
 
@@ -24,14 +23,14 @@ def assert_drawn_from(samples, chances):
 @pytest.mark.parametrize(("sensitivity", "epsilon"), [(1, 0.7), (4, 2.5), (1, 1.5)])
 def test_a_counts_noise_is_discrete_laplace(sensitivity, epsilon):
     stream, law = Secret.from_seed(0).stream("test"), stats.dlaplace(epsilon / sensitivity)
-    noise = np.array([answers.noisy_count(100, sensitivity, epsilon, stream) - 100 for _ in range(4000)])
+    noise = np.array([noisy_statistics.noisy_count(100, sensitivity, epsilon, stream) - 100 for _ in range(4000)])
     assert_drawn_from(np.clip(noise, -3, 3) + 3, [law.cdf(-3), *law.pmf(range(-2, 3)), law.sf(2)])
 
 
 def test_a_median_follows_the_exponential_mechanism():
     values, stream = np.array([1, 2, 2, 2, 3, 5, 5]), Secret.from_seed(0).stream("test")
     chances = [np.exp(-0.6 * max((values < cell).sum(), (values > cell).sum())) for cell in range(7)]
-    assert_drawn_from([answers.noisy_median(values, 7, 0.6, stream) for _ in range(3000)], chances)
+    assert_drawn_from([noisy_statistics.noisy_median(values, 7, 0.6, stream) for _ in range(3000)], chances)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,7 +39,9 @@ def test_a_newcomer_changes_no_medians_chance_by_more_than_exp_epsilon(seed):
     values = rng.integers(0, 9, rng.integers(0, 12))
 
     def log_chances(values):
-        return -answers.median_costs(values, 9) - np.log(np.exp(-answers.median_costs(values, 9)).sum())
+        return -noisy_statistics.median_imbalances(values, 9) - np.log(
+            np.exp(-noisy_statistics.median_imbalances(values, 9)).sum()
+        )
 
     assert all(np.abs(log_chances(np.append(values, new)) - log_chances(values)).max() <= 1 for new in range(9))
 
@@ -57,9 +58,9 @@ def test_each_answer_is_noised_as_charged_and_nothing_else_leaves(data, monkeypa
         sampled.extend(users)
         return np.full((2, len(users)), np.nan)
 
-    monkeypatch.setattr(measure, "noisy_count", ask)
-    monkeypatch.setattr(measure, "noisy_median", ask)
-    facts, queries = measure.privately(split, norms_of, [1, 2], 100, 0.8, Secret.from_seed(0))
+    monkeypatch.setattr(survey, "noisy_count", ask)
+    monkeypatch.setattr(survey, "noisy_median", ask)
+    facts, queries = survey.measure_privately(split, norms_of, [1, 2], 100, 0.8, Secret.from_seed(0))
     assert dataclasses.astuple(facts) == (200, 4, 500, {1: 2.0, 2: 1.0})
     assert 0.7999 < epsilon_of_queries(queries) <= 0.8
     users, median, pooled, *medians = asked
@@ -81,8 +82,8 @@ def test_with_enough_users_the_answers_are_near_the_truth_and_otherwise_it_says_
     def norms_of(users):
         return np.outer([3, 2], np.random.default_rng(0).lognormal(0, 0.2, len(users)))
 
-    facts, queries = measure.privately(split, norms_of, [1, 2], 128, 0.8, Secret.from_seed(0))
-    assert bool(measure.doubts(facts, queries)) == doubtful
+    facts, queries = survey.measure_privately(split, norms_of, [1, 2], 128, 0.8, Secret.from_seed(0))
+    assert bool(survey.doubtful_answers(facts, queries)) == doubtful
     if not doubtful:
         assert (facts.users, facts.median_examples, facts.pooled) == pytest.approx((3000, 4, 9750), rel=0.02)
         assert facts.norms == pytest.approx({1: 3, 2: 2}, rel=0.1)
@@ -93,19 +94,18 @@ def test_the_norms_are_a_plain_loops(config):
     units = sorted(harness.draw(), key=len)
     units = units[:2] + units[-2:]
     expected = [np.linalg.norm(gradient) for gradient in harness.reference_gradients(units)]
-    np.testing.assert_allclose(norms.unit_norms(units, 6, harness.job.base, harness.job.config), expected, rtol=1e-3)
+    np.testing.assert_allclose(norms.unit_norms(harness.job, units, 6), expected, rtol=1e-3)
 
 
 def test_a_users_groups_are_nested_and_their_own(config, monkeypatch):
     job = Harness(config).job
     split = job.dataset.split("train")
     monkeypatch.setattr(
-        norms, "unit_norms", lambda units, *_: [sum(map(np.sum, unit)) * 10 + len(unit) for unit in units]
+        norms,
+        "unit_norms",
+        lambda _, units, __: [sum(example.tokens.sum() for example in unit) * 10 + len(unit) for unit in units],
     )
-    everyone, some = (
-        norms.user_norms(split, users, [1, 4], job.base, job.config, Secret.from_seed(0))
-        for users in (range(60), [7, 9])
-    )
+    everyone, some = (norms.user_norms(job, split, users, [1, 4], Secret.from_seed(0)) for users in (range(60), [7, 9]))
     np.testing.assert_array_equal(everyone[:, [7, 9]], some)
     np.testing.assert_array_equal(everyone % 10, np.minimum([[1], [4]], split.examples_per_user))
     assert np.all(everyone[1] >= everyone[0])

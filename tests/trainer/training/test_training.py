@@ -23,7 +23,7 @@ def test_a_run_is_its_steps_replayed_with_its_own_key(tmp_path, config, monkeypa
     harness = Harness(config, *settings, seed=77)
     for number in range(3):
         noised = harness.noised_sum(harness.draw(number), number)
-        assert harness.tally.clipped == harness.tally.units > 0
+        assert harness.statistics.clipped == harness.statistics.units > 0
         rate = config["training"]["learning_rate"] / harness.mechanism.divisor
         harness.weights = {name: (harness.weights[name] - rate * noised[name]).astype(np.float32) for name in noised}
     np.testing.assert_allclose(tiny.flat(tiny.released_weights(tmp_path)), tiny.flat(harness.weights), atol=1e-6)

@@ -1,0 +1,141 @@
+"""What a model has cost in privacy: a *charge* for each use of the data, and their total.
+
+Guarantee: the total is an upper bound for publishing everything that the charges paid for, even if each use was
+chosen after seeing the results of those before it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from accounting import Mechanism, Query, epsilon_of, epsilon_of_queries, noise_draws_needed
+from pipelines.dataset import EXAMPLE_UNIT
+from trainer.config import Level
+from trainer.errors import TrainingError
+
+# The optional fields that each kind of charge must have. It may have none of the others.
+_FIELDS_OF_KIND = {
+    "training": {"unit", "mechanism", "epsilon", "delta"},
+    "planning": {"unit", "queries", "epsilon", "delta"},
+    "non_private": {"unit"},
+    "public": set(),
+}
+
+
+class Charge(BaseModel):
+    """One use of data. Training on `public` data costs nothing, and `non_private` training voids the guarantee."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    id: str
+    kind: Literal["training", "planning", "non_private", "public"]
+    # The privacy unit, which is what one user is: "customer account", for example.
+    unit: str | None = None
+    mechanism: Mechanism | None = None
+    queries: tuple[Query, ...] | None = None
+    epsilon: float | None = None
+    delta: float | None = None
+    fixed_seed: bool = False
+    # In an ancestor's charge, the SHA-256 of the weights that it released.
+    weights: str | None = None
+
+    @model_validator(mode="after")
+    def _check_fields_fit_the_kind(self) -> Self:
+        optional_fields = set().union(*_FIELDS_OF_KIND.values())
+        present = {name for name in optional_fields if getattr(self, name) is not None}
+        if present != _FIELDS_OF_KIND[self.kind]:
+            raise ValueError(f"the fields do not fit a charge of kind {self.kind}")
+        if self.kind == "planning" and self.delta != 0:
+            raise ValueError("planning has a δ of 0")
+        return self
+
+    def recomputed_epsilon(self) -> float | None:
+        """Returns the ε that follows from the mechanism or the queries, whatever the charge states."""
+        if self.mechanism and self.delta is not None:
+            return epsilon_of(self.mechanism, self.delta)
+        if self.queries is not None:
+            return epsilon_of_queries(self.queries)
+        return None
+
+
+class Cost(BaseModel):
+    """The total of some charges. With a fixed seed there is no guarantee, and ε is what a secret one would give."""
+
+    guarantee: bool
+    why_no_guarantee: list[str]
+    unit: str | None
+    level: Level | None
+    epsilon: float | None
+    delta: float | None
+
+    @property
+    def neighbours(self) -> str:
+        """The change to the dataset that the guarantee hides, in words."""
+        return "add or remove " + ("one example" if self.level == "example" else "all the data of one user")
+
+
+def level_of(privacy_unit: str | None) -> Level | None:
+    """Returns whether a privacy unit is a user or a single example. Public data has neither."""
+    if privacy_unit is None:
+        return None
+    return "example" if privacy_unit == EXAMPLE_UNIT else "user"
+
+
+def total_cost(charges: Sequence[Charge]) -> Cost:
+    """Returns the total of the charges. Each may have been chosen after seeing the earlier ones, so ε and δ add."""
+    private = [charge for charge in charges if charge.kind in ("training", "planning")]
+    non_private = [charge for charge in charges if charge.kind == "non_private"]
+    _check_same_privacy_unit(private)
+    epsilon = _sum_rounded_up(charge.epsilon for charge in private)
+    delta = _sum_rounded_up(charge.delta for charge in private)
+
+    flaws = []
+    if non_private:
+        flaws.append("It was trained without privacy on data that was not declared public.")
+    if any(charge.fixed_seed for charge in charges):
+        flaws.append("It was trained with a fixed seed, so anyone can compute its noise.")
+    if not private and not non_private:
+        flaws.append("It was trained on public data only, without privacy.")
+    if any(_noise_falls_short(charge) for charge in private):
+        flaws.append("Its noise is too small to hide a user who is sampled.")
+    if delta >= 1:
+        flaws.append("Its δ adds up to 1 or more.")
+
+    is_bounded = bool(private) and not non_private
+    privacy_unit = next((charge.unit for charge in private + non_private), None)
+    return Cost(
+        guarantee=not flaws,
+        why_no_guarantee=flaws,
+        unit=privacy_unit,
+        level=level_of(privacy_unit),
+        epsilon=epsilon if is_bounded else None,
+        delta=delta if is_bounded else None,
+    )
+
+
+def _check_same_privacy_unit(private_charges: Iterable[Charge]) -> None:
+    """Refuses charges that protect different things, since their ε cannot be added."""
+    privacy_units = sorted({charge.unit for charge in private_charges if charge.unit})
+    if len(privacy_units) > 1:
+        raise TrainingError(
+            f"The runs protect different units ({privacy_units[0]!r} and {privacy_units[1]!r}), so their ε cannot "
+            "be added. If both mean the same people, prepare the datasets with the same --unit."
+        )
+
+
+def _noise_falls_short(charge: Charge) -> bool:
+    """Returns whether a run's noise ends too soon for its δ (see `accounting.reach`)."""
+    mechanism, delta = charge.mechanism, charge.delta
+    if not (mechanism and delta) or charge.fixed_seed:
+        return False
+    return mechanism.noise_draws < noise_draws_needed(mechanism, delta)
+
+
+def _sum_rounded_up(values: Iterable[float | None]) -> float:
+    """Returns the least float that is not below the exact sum."""
+    terms = [value or 0.0 for value in values]
+    total = math.fsum(terms)
+    was_rounded_down = math.fsum([*terms, -total]) > 0
+    return math.nextafter(total, math.inf) if was_rounded_down else total

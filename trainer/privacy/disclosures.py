@@ -1,0 +1,73 @@
+"""The sentences in which a release says what its guarantee does not cover.
+
+They follow from the run's settings alone. A sentence that appeared only for some data would itself leak that data.
+"""
+
+from typing import assert_never
+
+from accounting import SamplingMethod
+from trainer.config import Level, PlanningConfig, PrivacyConfig
+from trainer.privacy.calibration import stated_group_size
+
+_PEOPLE_NOT_COVERED: dict[Level, tuple[str, ...]] = {
+    "user": (
+        "A person with several accounts counts as several users, and is protected less.",
+        "People who share an account, or whose ids differ only in case or formatting, count as one user: "
+        "the guarantee is for them together.",
+        "People quoted or described in other users' text are not protected.",
+    ),
+    "example": (
+        "The guarantee is for single examples, not for users: a person who wrote or appears in several is "
+        "protected less, and with many not at all.",
+    ),
+}
+_NEVER_COVERED = (
+    "The accounting assumes real arithmetic; training uses floating point.",
+    "Choosing this run, or its settings, by scores on private data is not charged.",
+    "The pretrained model, its vocabulary and any data declared public are taken to hold no private text.",
+)
+_UNCHARGED_PLANNING = {
+    "data": "The method, its sizes and the clip norm were chosen from an uncharged read of the data.",
+    "counts": "The method and its sizes were chosen from counts of the data that were taken to be public.",
+    "proxy": "The method, its sizes and the clip norm were chosen on a proxy dataset that was taken to be public.",
+}
+
+
+def not_covered_by(privacy: PrivacyConfig) -> list[str]:
+    """Returns what a run with these settings leaves out. Its data and its starting model may add more."""
+    sentences = []
+    if privacy.sampling:
+        sentences += _uncharged_counts(privacy.sampling, privacy)
+        sentences += _PEOPLE_NOT_COVERED[privacy.level]
+        sentences += _NEVER_COVERED
+    return sentences + _uncharged_planning(privacy.planning)
+
+
+def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[str]:
+    """Returns a sentence for each count that `calibration` uses without paying for it."""
+    protected = f"training {privacy.level}s"
+    match method:
+        case SamplingMethod.ULS:
+            population = protected
+        case SamplingMethod.ELS:
+            population = "pooled examples"
+        case _:
+            assert_never(method)
+    is_paid_for = any(privacy.population in charge.populations for charge in privacy.planning.charges)
+    sentences = []
+    if privacy.population is None:
+        sentences.append(f"The number of {population} set the sampling rate, which reveals it.")
+    elif not is_paid_for:
+        sentences.append(f"A stated number of {population} set the sampling rate, and is taken to be public.")
+    if privacy.delta is None:
+        sentences.append(f"The number of {protected} set δ, which reveals it.")
+    if stated_group_size(method, privacy) is None:
+        sentences.append("The group size is the median number of examples per user.")
+    return sentences
+
+
+def _uncharged_planning(planning: PlanningConfig) -> list[str]:
+    sentences = []
+    if planning.charges:
+        sentences.append("Planning is charged as listed. Other plans that were made on this data are not.")
+    return sentences + [_UNCHARGED_PLANNING[source] for source in planning.uncharged]

@@ -1,0 +1,45 @@
+"""The names of the files and folders in a run. Other code asks for them here, and does not spell them."""
+
+from typing import Literal
+
+from upath import UPath
+
+from trainer.files import PathLike
+
+# In a release, the file that states its guarantee. It is written last, and so also marks the release as complete.
+STATEMENT_FILE = "privacy.json"
+
+HeldOutResult = Literal["evaluation", "personalization", "predictions", "scores"]
+
+
+class RunPaths:
+    """Where a run keeps each thing: `release` is safe to publish, and `private` is as sensitive as the data."""
+
+    def __init__(self, root: PathLike) -> None:
+        self.root = UPath(root)
+        self.release = self.root / "release"
+        self.statement_file = self.release / STATEMENT_FILE
+        self.private = self.root / "private"
+        self.spec_file = self.private / "run.json"
+        self.key_file = self.private / "key"
+        self.home_mark = self.private / "home"
+        self.checkpoints = self.private / "checkpoints"
+        self.metrics = self.private / "metrics"
+        self.tensorboard = self.private / "tensorboard"
+        self.unfinished_release = self.private / "release.partial"
+
+    def is_finished(self) -> bool:
+        """Returns whether the run has a complete release."""
+        return self.statement_file.is_file()
+
+    def audit_file(self, attack: str) -> UPath:
+        """Returns the file that holds the latest result of one attack."""
+        return self.private / f"audit-{attack}.json"
+
+    def held_out_file(self, result: HeldOutResult, split: str) -> UPath:
+        """Returns the file that holds the latest result of one kind on a split."""
+        return self.private / f"{result}-{split}.json"
+
+    def report_file(self, public: bool) -> UPath:
+        """Returns the default place of a report. A public one lies beside the release, whose files are fixed."""
+        return (self.root if public else self.private) / "report.html"
