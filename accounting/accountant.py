@@ -146,7 +146,7 @@ def default_delta(users: int) -> float:
 
     That is below 1 / N, a δ so large that even publishing all the data of one random user would meet it.
     """
-    check_count("users", users, least=2)
+    check_count("users", users, minimum=2)
     return float(int(users) ** -1.1)
 
 

@@ -35,7 +35,7 @@ MIN_NOISE = 1e-6
 MAX_NOISE = 1e8
 MAX_STEPS = 10**7
 # The most units that one user may have in a step, which under ELS is the group size.
-MAX_UNITS = 2**14
+MAX_UNITS_PER_USER = 2**14
 MAX_JOINT_RUNS = 1000
 
 # The share of δ that each kind of cut may use.
@@ -174,5 +174,5 @@ def _check_limits(segments: Sequence[Mechanism]) -> None:
             )
         if segment.steps > MAX_STEPS:
             raise AccountingError(f"steps is {segment.steps:,}: give at most {MAX_STEPS:,}.")
-        if segment.units_per_user > MAX_UNITS:
-            raise AccountingError(f"group_size is {segment.group_size:,}: give at most {MAX_UNITS:,} for ELS.")
+        if segment.units_per_user > MAX_UNITS_PER_USER:
+            raise AccountingError(f"group_size is {segment.group_size:,}: give at most {MAX_UNITS_PER_USER:,} for ELS.")

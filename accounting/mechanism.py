@@ -74,10 +74,10 @@ class Mechanism:
         object.__setattr__(self, "count_noise", float(self.count_noise))
         # σ_g grows without bound as σ_b falls to σ / 2. The margin keeps rounding error out of σ_g, and refuses only
         # a σ_b that would make σ_g 700 times σ or more.
-        if self.count_noise <= (1 + 1e-6) * self.largest_noise / 2:
+        if self.count_noise <= (1 + 1e-6) * self.max_noise_multiplier / 2:
             raise AccountingError(
                 f"count_noise is {self.count_noise:g}, which leaves no budget for the gradient: "
-                f"give more than half of σ = {self.largest_noise:g}."
+                f"give more than half of σ = {self.max_noise_multiplier:g}."
             )
 
     @property
@@ -91,7 +91,7 @@ class Mechanism:
         return self.method.examples_per_unit(self.group_size)
 
     @property
-    def largest_noise(self) -> float:
+    def max_noise_multiplier(self) -> float:
         """The largest σ of any step, with the noise schedule applied."""
         return self.noise_multiplier * max(self.noise_schedule, default=1.0)
 

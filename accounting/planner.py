@@ -14,7 +14,7 @@ from accounting.accountant import calibrate
 from accounting.sampling_method import SamplingMethod
 
 # The cohort size that `choose_uls` starts from.
-FIRST_COHORT = 32
+FIRST_COHORT_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Facts:
             case _:
                 assert_never(method)
 
-    def times(self, factor: float) -> Self:
+    def scaled_by(self, factor: float) -> Self:
         """Returns the facts of a dataset with `factor` times as many users of the same kind."""
         return dataclasses.replace(self, users=round(self.users * factor), pooled=round(self.pooled * factor))
 
@@ -72,7 +72,7 @@ class Choice:
     clip_norm: float
 
     @property
-    def noise(self) -> float:
+    def expected_noise(self) -> float:
         """The standard deviation of the noise in each entry of the mean gradient, on the gradient's own scale."""
         return self.noise_multiplier * self.clip_norm / self.size
 
@@ -96,7 +96,7 @@ def choose_uls(facts: Facts, budget: Budget, max_cohort_size: int | None = None)
     """
     if not max_cohort_size:
         max_cohort_size = facts.users
-    first_cohort_size = min(FIRST_COHORT, budget.gradients, max_cohort_size)
+    first_cohort_size = min(FIRST_COHORT_SIZE, budget.gradients, max_cohort_size)
     best = choice_for(SamplingMethod.ULS, 1, first_cohort_size, facts, budget)
     while True:
         # The larger cohort comes first, and so wins a tie.
@@ -109,7 +109,7 @@ def choose_uls(facts: Facts, budget: Budget, max_cohort_size: int | None = None)
             candidates.append(choice_for(SamplingMethod.ULS, larger_group, best.size, facts, budget))
         if not candidates:
             return best
-        best = min(candidates, key=lambda choice: choice.noise)
+        best = min(candidates, key=lambda choice: choice.expected_noise)
 
 
 def choice_for(method: SamplingMethod, group_size: int, size: int, facts: Facts, budget: Budget) -> Choice:

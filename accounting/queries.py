@@ -31,7 +31,7 @@ class Query:
             raise AccountingError(f"rate is {self.rate!r}: give a sampling probability above 0 and at most 1.")
 
     @classmethod
-    def costing(cls, name: str, cost: float, rate: float = 1.0) -> "Query":
+    def with_cost(cls, name: str, cost: float, rate: float = 1.0) -> "Query":
         """Returns a query whose ε after amplification is just under `cost`."""
         # This margin outweighs the one that `epsilon_of_queries` adds.
         target = cost * (1 - 1000 * _ROUNDING_MARGIN)

@@ -8,10 +8,10 @@ class AccountingError(ValueError):
     """A request that cannot be accounted. The message names the argument and the remedy."""
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
+def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Raises unless `value` is a whole number, not below the minimum. A bool is refused, and so is a float like 8.0."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise AccountingError(f"{name} is {value!r}: give a whole number of at least {least}.")
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise AccountingError(f"{name} is {value!r}: give a whole number of at least {minimum}.")
 
 
 def check_positive(name: str, value: object) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
-from pipelines.dataset.manifest import Job
+from pipelines.dataset.manifest import JobSpec
 from pipelines.dataset.paths import PathLike, as_path_list, locate
 from pipelines.partitioning.exclusion import read_excluded_users, warn_of_unmatched_lines
 from pipelines.partitioning.job import list_inputs, run_job
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Source
-from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, boundary
+from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, parse_split_boundary
 from pipelines.sources import open_source
 
 _log = logging.getLogger("usertune.prepare")
@@ -63,8 +63,8 @@ def prepare(
         max_bytes_per_user=max_bytes_per_user,
         shard_bytes=shard_bytes,
         split_by=split_by,
-        validation_from=boundary("--validation-from", validation_from),
-        test_from=boundary("--test-from", test_from),
+        validation_from=parse_split_boundary("--validation-from", validation_from),
+        test_from=parse_split_boundary("--test-from", test_from),
     )
     lacks_date_field = "date_field" in reader.options and not reader.options["date_field"]
     if split_by == "date" and lacks_date_field and source != "news":
@@ -92,7 +92,7 @@ def prepare(
             _log.warning("Warning: none of this data is in the split train. To divide it anew, add --split-by user.")
 
     return run_job(
-        Job(source=source, settings=stored_settings, inputs=list_inputs(reader.files)),
+        JobSpec(source=source, settings=stored_settings, inputs=list_inputs(reader.files)),
         folder,
         settings,
         build,

@@ -9,15 +9,15 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.manifest import MANIFEST_FILE, Job, Manifest, read_manifest
+from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_sizes
 from pipelines.decontamination import decontaminate
 from pipelines.decontamination.matching import BAND_BYTES
-from pipelines.decontamination.removals import filtered_against
+from pipelines.decontamination.removals import read_against_fingerprints
 from pipelines.fetching.download import Download, format_bytes
 from pipelines.fetching.publications import file_name, find_publication
-from pipelines.partitioning.inspection import describe
+from pipelines.partitioning.inspection import describe_dataset
 from pipelines.partitioning.output import check_output
 from pipelines.prepare import prepare
 
@@ -105,7 +105,7 @@ def preset(
     if existing:
         _check_built_alike(existing, recipe, file_names, {other.fingerprint for other in against}, out)
         _log.info("%s is built already", out)
-        result = describe(out, existing)
+        result = describe_dataset(out, existing)
     else:
         raw = root / "raw" / name
         against_examples = sum(_count_examples(other) for other in against)
@@ -151,7 +151,7 @@ def _check_built_alike(
     elif sorted(os.path.basename(file.path) for file in job.inputs) != file_names:
         difference = f"from other files ({len(job.inputs):,} of them, not these {len(file_names):,})"
     # `filtered_against` is None if the private record of removals has been deleted, and then nobody can tell.
-    elif against_fingerprints and filtered_against(out) not in (against_fingerprints, None):
+    elif against_fingerprints and read_against_fingerprints(out) not in (against_fingerprints, None):
         difference = f"against other versions of {' and '.join(recipe.against)}"
     else:
         return
@@ -172,7 +172,7 @@ def _fetch_if_buildable(
     """Downloads into `raw`. That may take hours, so it first checks the output folder, Beam's options and memory."""
     from pipelines.runners import runner
 
-    check_output(out, Job(source=name), overwrite=True)  # the caller has dealt with any dataset that is there
+    check_output(out, JobSpec(source=name), overwrite=True)  # the caller has dealt with any dataset that is there
     pipeline = runner.make_pipeline(beam_options, out, [raw])
     download = Download(name, raw, files, mirror)
     if isinstance(pipeline.runner, runner.FnApiRunner):

@@ -8,7 +8,7 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.manifest import Job, Manifest, read_manifest
+from pipelines.dataset.manifest import JobSpec, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
 from pipelines.partitioning.output import work_folder
@@ -98,7 +98,7 @@ def _temporary_output(folder: UPath) -> Iterator[UPath]:
         yield UPath(parent) / "dataset"
 
 
-def _run_job_again(job: Job, moves: Sequence[_PathMove], out: UPath, beam_options: Sequence[str]) -> dict[str, Any]:
+def _run_job_again(job: JobSpec, moves: Sequence[_PathMove], out: UPath, beam_options: Sequence[str]) -> dict[str, Any]:
     """Runs `prepare` or `decontaminate` with the job's inputs and settings, and returns the result's description."""
     inputs = [locate(_apply_moves(file.path, moves)) for file in job.inputs]
     for file in inputs:

@@ -51,7 +51,7 @@ def write_base(folder, family="gpt2"):
     network, rng = Network(architecture), np.random.default_rng(0)
     weights = {
         name: weight + 0.15 * rng.standard_normal(weight.shape, np.float32)
-        for name, weight in network.initial(network.base_names, 0).items()
+        for name, weight in network.initial_weights(network.base_names, 0).items()
     }
     write_model(UPath(folder), Model(architecture, Tokenizer(UPath(folder)), weights), {})
     return folder

@@ -10,26 +10,29 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from upath import UPath
 
+from pipelines.dataset.paths import PathLike as PathLike  # The trainer takes the same kinds of path as a dataset does.
 from trainer.errors import TrainingError
 
-PathLike = str | os.PathLike[str] | UPath
-Schema = TypeVar("Schema", bound=BaseModel)
+_Stored = TypeVar("_Stored", bound=BaseModel)
 
-_TRANSFERS_AT_ONCE = 16
+_MAX_PARALLEL_TRANSFERS = 16
 
 
 def is_local(path: UPath) -> bool:
+    """Returns whether the path is on a disk, and not in a bucket or another remote store."""
     return path.protocol in ("", "file", "local")
 
 
 def sha256_of(path: UPath) -> str:
+    """Returns the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def files_under(folder: UPath) -> dict[str, UPath]:
-    """Every file below a folder, by its relative name."""
-    root = folder if not is_local(folder) else folder.absolute()
+    """Returns every file below a folder, at any depth, keyed and sorted by its path relative to the folder."""
+    root = folder.absolute() if is_local(folder) else folder
+    # A bucket's listings are cached, and another job may have written since.
     root.fs.invalidate_cache()
     prefix = root.path.rstrip("/") + "/"
     names = sorted(name.removeprefix(prefix) for name in root.fs.find(root.path))
@@ -37,6 +40,7 @@ def files_under(folder: UPath) -> dict[str, UPath]:
 
 
 def read_json(path: UPath) -> dict[str, Any]:
+    """Reads a file that holds one JSON object. A missing or damaged file raises a TrainingError."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -48,27 +52,37 @@ def read_json(path: UPath) -> dict[str, Any]:
     return content
 
 
-def read_versioned(path: UPath, schema: type[Schema], newest: int) -> Schema:
+def read_versioned(path: UPath, schema: type[_Stored], newest_version: int) -> _Stored:
+    """Reads a JSON file that usertune wrote, as an instance of `schema`.
+
+    It refuses a file whose `format_version` is missing or above `newest_version`.
+    """
     content = read_json(path)
     version = content.get("format_version")
     if not isinstance(version, int):
         raise TrainingError(f"{path} has no format_version, so usertune did not write it. Restore it.")
-    if version > newest:
+    if version > newest_version:
         raise TrainingError(f"{path} has format version {version}, which is newer. Upgrade usertune.")
     try:
         return schema.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise TrainingError(f"{path} is damaged ({place}: {problem['msg']}). Restore it.") from None
+        field = ".".join(map(str, problem["loc"]))
+        raise TrainingError(f"{path} is damaged ({field}: {problem['msg']}). Restore it.") from None
 
 
-def write_whole(path: UPath, content: bytes, mode: int = 0o666, beside: UPath | None = None) -> None:
-    """After a crash the file is either as before or complete. It is made in its own folder, or in `beside`."""
+def write_atomically(path: UPath, content: bytes, mode: int = 0o666, staging_folder: UPath | None = None) -> None:
+    """Writes a file so that, after a crash, it is either complete or as it was before.
+
+    On a disk it is written with `mode` under a temporary name, and then renamed. The temporary file is in the same
+    folder, or in `staging_folder`. In a bucket a write is already all or nothing, and `mode` has no effect.
+    """
     if not is_local(path):
         path.write_bytes(content)
         return
-    partial = Path((beside or path.parent).path, f"{path.name}.partial")
+    folder = path.parent if staging_folder is None else staging_folder
+    partial = Path(folder.path, f"{path.name}.partial")
+    # A file left by a crash would keep its old mode, so always create a new one.
     partial.unlink(missing_ok=True)
     with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)
@@ -78,21 +92,25 @@ def write_whole(path: UPath, content: bytes, mode: int = 0o666, beside: UPath | 
 
 
 def write_json(path: UPath, content: Any, mode: int = 0o666) -> None:
-    write_whole(path, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode(), mode)
+    """Writes indented JSON with `write_atomically`. NaN and infinity, which JSON lacks, raise a ValueError."""
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    write_atomically(path, text.encode(), mode)
 
 
-def remove(folder: UPath) -> None:
+def remove_folder(folder: UPath) -> None:
+    """Deletes a folder and everything in it, if it exists."""
     if folder.exists():
         folder.fs.rm(folder.path, recursive=True)
 
 
 def copy_folder(source: UPath, target: UPath) -> None:
-    """Between a local folder and any other."""
+    """Copies every file below `source` to the same place below `target`. One of the two must be local."""
 
-    def copy(name: str) -> None:
+    def copy_file(name: str) -> None:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         transfer = target.fs.put_file if is_local(source) else source.fs.get_file
         transfer((source / name).path, (target / name).path)
 
-    with ThreadPoolExecutor(_TRANSFERS_AT_ONCE) as pool:
-        list(pool.map(copy, files_under(source)))
+    with ThreadPoolExecutor(_MAX_PARALLEL_TRANSFERS) as pool:
+        # Reading the results raises the error of any copy that failed.
+        list(pool.map(copy_file, files_under(source)))

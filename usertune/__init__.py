@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         vocab,
     )
 
-_HOMES = {
+_MODULE_OF_EXPORT = {
     "audit": "usertune.api",
     "calibrate": "accounting",
     "decontaminate": "pipelines.decontamination",
@@ -93,9 +93,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Imports an exported function when it is first used."""
+    if name not in _MODULE_OF_EXPORT:
         raise AttributeError(f"module 'usertune' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF_EXPORT[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Lets `python -m usertune` run the command line."""
+
 import sys
 
 from usertune.cli import main

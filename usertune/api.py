@@ -1,4 +1,8 @@
-"""The public signatures of the training steps. The packages behind them are free to change."""
+"""The public functions for planning, training and using a model. Each returns what its command prints with --json.
+
+Their signatures are a promise, while the packages behind them are free to change. Each imports those packages when it
+is called, so that `usertune --help` and a mistake in a config need not wait for JAX.
+"""
 
 import functools
 import os
@@ -38,8 +42,8 @@ def plan(
     """Chooses ELS or ULS and their sizes for `budget` gradients a step, and writes a config that `train` runs."""
     from usertune.planning import options, workflow
 
-    asked = options.checked(
-        data=data and str(data),
+    plan_options = options.check_options(
+        data=str(data) if data else None,
         epsilon=epsilon,
         delta=delta,
         steps=steps,
@@ -49,12 +53,12 @@ def plan(
         sample_users=sample_users,
         again=again,
         uncharged=uncharged,
-        proxy=proxy and str(proxy),
+        proxy=str(proxy) if proxy else None,
         users=users,
         examples=examples,
         median_examples=median_examples,
     )
-    return workflow.make_plan(asked, config, overrides, str(out), overwrite)
+    return workflow.make_plan(plan_options, config, overrides, str(out), overwrite)
 
 
 def scaling_grid(config: Path | Mapping[str, Any], *overrides: str, out: Path) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def scaling_grid(config: Path | Mapping[str, Any], *overrides: str, out: Path) -
 def scaling_query(
     grid: Path, *, compute: float, epsilon: float, users: int, delta: float | None = None, extrapolate: bool = False
 ) -> dict[str, Any]:
-    """The model size, batch and steps with the least loss for `compute` floating-point operations."""
+    """Returns the model size, batch and steps with the least loss for `compute` floating-point operations."""
     from usertune.scaling import query
 
     return query.best_use_of(str(grid), compute, epsilon, users, delta, extrapolate)
@@ -77,14 +81,14 @@ def train(config: Path | Mapping[str, Any], *overrides: str, out: Path, only_cop
     """Trains from a YAML file or a mapping, with "key=value" overrides. The same call resumes."""
     from trainer.config_file import load_config
 
-    settings = load_config(config, overrides)
+    checked_config = load_config(config, overrides)
     from trainer.training import workflow
 
-    return workflow.train(settings, out, only_copy)
+    return workflow.train(checked_config, out, only_copy)
 
 
 def spent(run: Path) -> dict[str, Any]:
-    """The cost of a run up to its last checkpoint, with its planning and its ancestors."""
+    """Returns the privacy cost of a run up to its last checkpoint, with its planning and its ancestors."""
     from trainer.runs import spending
 
     return spending.spent(run)
@@ -125,7 +129,7 @@ def score(
     beams: int = 1,
     max_new_tokens: int = 96,
 ) -> dict[str, Any]:
-    """The accuracy, or the BLEU and ROUGE, of a finished run and its starting model."""
+    """Returns the accuracy, or the BLEU and ROUGE, of a finished run and its starting model."""
     from usertune import task_scores
 
     return task_scores.score(run, split, data, max_examples, max_new_tokens, beams)
@@ -182,9 +186,9 @@ def audit(
 
 def sweep(config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run: bool = False) -> dict[str, Any]:
     """Trains the grid under the config's `sweep` key, and says what it spent. The same call resumes."""
-    from usertune.sweeps.grid import Grid
+    from usertune.sweeps.grid import SweepGrid
 
-    grid = Grid(config, overrides)
+    grid = SweepGrid(config, overrides)
     if dry_run:
         return grid.outline()
     from usertune.sweeps import workflow

@@ -6,7 +6,7 @@ import matplotlib
 
 from usertune.reports import drawing, sweep_charts
 from usertune.sweeps import table
-from usertune.sweeps.ledger import SweepFolder
+from usertune.sweeps.state import SweepFolder
 
 
 def main() -> None:
@@ -14,9 +14,9 @@ def main() -> None:
     parser.add_argument("sweep", nargs="?", default="runs/study/sweep")
     parser.add_argument("--out", default="docs/figures/study.png")
     args = parser.parse_args()
-    if not (ledger := SweepFolder(args.sweep).read()):
+    if not (state := SweepFolder(args.sweep).read()):
         parser.error(f"{args.sweep} is not a sweep")
-    summary = table.summary_of(ledger)
+    summary = table.summary_of(state)
     with matplotlib.rc_context(drawing.STYLE):
         sweep_charts.loss_against_epsilon(summary).savefig(args.out, dpi=110, metadata={"Software": None})
     for one in summary["chosen"]:

@@ -14,7 +14,7 @@ ASSUMPTIONS = {"L(G) = L(1): a user's gradients are alike": 0.0, "L(G) = L(1) / 
 def variance_ratio(facts: Facts, epsilon: float, group_size: int) -> float:
     budget = Budget(epsilon, DELTA, STEPS, group_size * COHORT)
     els = choice_for(SamplingMethod.ELS, EXAMPLES, budget.gradients, facts, budget)
-    return (choice_for(SamplingMethod.ULS, group_size, COHORT, facts, budget).noise / els.noise) ** 2
+    return (choice_for(SamplingMethod.ULS, group_size, COHORT, facts, budget).expected_noise / els.expected_noise) ** 2
 
 
 def draw() -> Figure:

@@ -78,7 +78,7 @@ def _find_features(data: bytes, position: int, end: int) -> Iterator[tuple[str, 
             yield name, key_end
 
 
-def date_text(date: datetime) -> str:
+def format_date(date: datetime) -> str:
     """Returns the date as it is stored, as in 2024-01-31T09:30:00Z.
 
     The length is fixed, so sorting these strings sorts the dates.
@@ -108,7 +108,7 @@ def encode_example(example: Example | str) -> bytes:
         return wrap_features(encode_feature("text", example))
     features = encode_feature("text", example.text) + encode_structure(example.messages, example.label, example.fields)
     if example.date:
-        features += encode_feature("date", date_text(example.date))
+        features += encode_feature("date", format_date(example.date))
     if example.url:
         features += encode_feature("url", example.url)
     return wrap_features(features)

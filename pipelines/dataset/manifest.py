@@ -53,7 +53,7 @@ class BadRecord(_FrozenModel):
     problem: str
 
 
-class Job(_FrozenModel):
+class JobSpec(_FrozenModel):
     """The source, settings and inputs that a dataset was made from: enough to run its job again."""
 
     source: str
@@ -73,7 +73,7 @@ class Manifest(_FrozenModel):
     dropped: dict[str, int] = {}  # by reason
     malformed: tuple[BadRecord, ...] = ()  # only the first ones, if there are many
     capped: dict[str, int] = {}  # the users over a cap, and the examples cut from records that were kept in part
-    job: Job
+    job: JobSpec
 
     @property
     def public(self) -> bool:

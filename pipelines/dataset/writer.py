@@ -9,7 +9,7 @@ from upath import UPath
 
 from pipelines.dataset.errors import DataError
 from pipelines.dataset.example import FEATURES_FILE, Example, encode_example, encode_schema
-from pipelines.dataset.manifest import SPLITS, Job, Manifest, Shard, write_manifest
+from pipelines.dataset.manifest import SPLITS, JobSpec, Manifest, Shard, write_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.shard import hash_user, store_file, write_shard
 
@@ -58,7 +58,7 @@ def _write(
         splits=shards_by_split,
         read=example_count,
         kept=example_count,
-        job=Job(source="memory"),
+        job=JobSpec(source="memory"),
     )
     write_manifest(folder, manifest)
 

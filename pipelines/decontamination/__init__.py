@@ -12,7 +12,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.example import FEATURES_FILE, feature_names_in_schema
-from pipelines.dataset.manifest import Job
+from pipelines.dataset.manifest import JobSpec
 from pipelines.dataset.paths import PathLike, as_path_list, locate
 from pipelines.decontamination.examples import FineTuningExamples
 from pipelines.decontamination.removals import choose_removals_folder, is_within, private_work_folder, publish_removals
@@ -74,7 +74,7 @@ def decontaminate(
         )
     filters = {"against": list(map(str, datasets)), "exclude_domains": sorted(domains)}
     stored_settings = corpus.options | filters | setting_values
-    job = Job(source="decontaminate", settings=stored_settings, inputs=list_inputs(corpus.files))
+    job = JobSpec(source="decontaminate", settings=stored_settings, inputs=list_inputs(corpus.files))
     not_covered = {*corpus.not_covered, *examples.not_covered}
     if examples.has_private_data:
         not_covered.add(NOT_COVERED)

@@ -20,7 +20,7 @@ from pipelines.dataset import Example, Split
 from pipelines.dataset.manifest import SPLITS, Manifest, Shard, read_manifest
 from pipelines.dataset.storage import check_sizes
 from pipelines.decontamination.matching import QueryText
-from pipelines.records.inheritance import inherited
+from pipelines.records.inheritance import collect_not_covered
 
 _EXAMPLES_PER_READ = 1 << 14
 # These bound the size of a post, which is sent between workers in one piece.
@@ -52,7 +52,7 @@ class FineTuningExamples:
         manifests = [manifest for _, manifest in by_fingerprint.values()]
         self.has_private_data = any(not manifest.public for manifest in manifests)
         # If private data shaped a public corpus, any corpus that is filtered against it must disclose that too.
-        self.not_covered = inherited(manifest for manifest in manifests if manifest.public)
+        self.not_covered = collect_not_covered(manifest for manifest in manifests if manifest.public)
         self.fingerprints = {str(folder): fingerprint for fingerprint, (folder, _) in by_fingerprint.items()}
 
         self._locations: list[_ShardLocation] = []

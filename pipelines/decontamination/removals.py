@@ -86,7 +86,7 @@ def _read_summary(folder: UPath) -> dict[str, Any]:
     return summary if isinstance(summary, dict) else {}
 
 
-def filtered_against(corpus: UPath) -> set[str] | None:
+def read_against_fingerprints(corpus: UPath) -> set[str] | None:
     """Returns the fingerprints of the datasets that the corpus was filtered against.
 
     Returns None unless the corpus's own record of removals is beside it, in the default folder.

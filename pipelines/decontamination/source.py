@@ -11,11 +11,11 @@ from pipelines.dataset import DataError
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike
 from pipelines.decontamination.removals import is_within
-from pipelines.formats.fields import Field, missing_field
+from pipelines.formats.fields import Field, missing_field_error
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.tfrecords import is_tfrecord, parse_example, read_records
-from pipelines.records.inheritance import inherited, manifests_beside
-from pipelines.records.record import Dropped, Record, Source, malformed, record
+from pipelines.records.inheritance import collect_not_covered, manifests_beside
+from pipelines.records.record import Dropped, Record, Source, make_record, malformed
 from pipelines.sources.table.source import open_table
 
 _RECORDS_SAMPLED_FOR_URLS = 1000
@@ -83,13 +83,13 @@ class CorpusSource(Source):
             except ValueError:
                 yield malformed(number, "its text or its URL is not one string in UTF-8")
             else:
-                yield record(None, text, url=url.strip())
+                yield make_record(None, text, url=url.strip())
 
     def _check_fields(self, file: UPath, features: Mapping[str, object]) -> None:
         """Raises DataError if the features lack the text field, or a URL field that was asked for by name."""
         for name, option in ((self.text_field, "--text-field"), (self.url_field, "--url-field")):
             if name and name not in features:
-                raise missing_field(file, Field(name, option), sorted(features))
+                raise missing_field_error(file, Field(name, option), sorted(features))
 
 
 def _decode_string_feature(values: Sequence[object] | None) -> str:
@@ -133,5 +133,5 @@ def open_corpus(
     for folder, manifest in input_manifests.items():
         if not manifest.public:
             raise DataError(f"{folder} holds users' text, not a public corpus. Name it with --against.")
-    not_covered = inherited(input_manifests.values())
+    not_covered = collect_not_covered(input_manifests.values())
     return CorpusSource(tables, text_field, url_field, files=files, options=options, unit=None, not_covered=not_covered)

@@ -31,7 +31,7 @@ _DAMAGE_ERRORS = (
 )
 
 
-class Packed(NamedTuple):
+class PackedFile(NamedTuple):
     """An input that may need unpacking: a file as the user gave it, or one member of a 7z archive."""
 
     file: UPath
@@ -50,7 +50,7 @@ class Packed(NamedTuple):
         return self.member is None and self.file.suffix.lower() not in _OPENERS
 
 
-def members(archive: UPath) -> list[Packed]:
+def list_members(archive: UPath) -> list[PackedFile]:
     """Lists the files in a 7z archive, sorted by name. Refuses an archive that expands too far or repeats a name."""
     with _explain_errors(archive), open_bytes(archive, lambda: 1) as stream, py7zr.SevenZipFile(stream) as opened:
         entries = [entry for entry in opened.list() if not entry.is_directory]
@@ -58,10 +58,10 @@ def members(archive: UPath) -> list[Packed]:
     names = sorted(entry.filename for entry in entries)
     if len(set(names)) < len(names):
         raise DataError(f"{archive} holds two files of one name. Unpack it, and give the files that you mean.")
-    return [Packed(archive, name) for name in names]
+    return [PackedFile(archive, name) for name in names]
 
 
-def unpack(packed: Packed, scratch: UPath, check_start: Callable[[bytes], object]) -> UPath:
+def unpack(packed: PackedFile, scratch: UPath, check_start: Callable[[bytes], object]) -> UPath:
     """Returns a plain file with the input's contents: the input itself, or an unpacked copy under `scratch`.
 
     `check_start` is called with the first bytes of a copy, so that it can refuse a wrong file at once.

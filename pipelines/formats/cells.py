@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from pipelines.dataset.errors import DataError, quoted
 from pipelines.formats.fields import ENCODING_REMEDY, Field, is_unicode
-from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, order_shown, parse_date
+from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, order_proven_by, parse_date
 from pipelines.records.identity import AmbiguousId, normalise_id
-from pipelines.records.record import MAX_RECORD_SIZE, clean
+from pipelines.records.record import MAX_RECORD_SIZE, clean_text
 
 MAX_ID_LENGTH = 2048
 _WHOLE_AS_A_FLOAT = re.compile(r"-?\d+\.0+")
 
-Values = Sequence[object]  # a row's values for one field: one from each column that has the field's name
+CellValues = Sequence[object]  # a row's values for one field: one from each column that has the field's name
 T = TypeVar("T")
 
 
@@ -29,7 +29,7 @@ class BadFile(Exception):
     """The row casts doubt on the whole file, and stops the job. The message ends in a remedy."""
 
 
-def agreed(field: Field, values: Sequence[T | None]) -> T | None:
+def agreed_value(field: Field, values: Sequence[T | None]) -> T | None:
     """Returns the one value that all columns with the field's name hold, ignoring empty ones.
 
     Raises BadFile if two of them differ.
@@ -45,7 +45,7 @@ def agreed(field: Field, values: Sequence[T | None]) -> T | None:
 
 
 @dataclass(frozen=True)
-class Cells:
+class CellReader:
     """Converts the cells of one file to text, labels, ids, dates and positions.
 
     Its methods raise BadRow for a cell that costs only its row, and BadFile for one that must stop the job.
@@ -74,24 +74,24 @@ class Cells:
             raise BadRow(f"not valid {self.encoding} text; {ENCODING_REMEDY}")
         return value
 
-    def text(self, field: Field, values: Values) -> str:
+    def text(self, field: Field, values: CellValues) -> str:
         """Returns the field's text without surrounding space, or "" if it has none."""
         if len(values) == 1:
             return self.string(field, values[0]).strip()
-        return agreed(field, [self.string(field, value).strip() for value in values]) or ""
+        return agreed_value(field, [self.string(field, value).strip() for value in values]) or ""
 
-    def label(self, field: Field, values: Values) -> str:
+    def label(self, field: Field, values: CellValues) -> str:
         """Returns the field as a class label, in which `True` becomes `true` and `1.0` becomes `1`.
 
         Programs differ in how they write a boolean or a whole number, and a class must have one name.
         """
         spellings = [str(value) if isinstance(value, bool) else value for value in values]
-        text = clean(self.text(field, spellings))
+        text = clean_text(self.text(field, spellings))
         if text.lower() in ("true", "false"):
             return text.lower()
         return text.partition(".")[0] if _WHOLE_AS_A_FLOAT.fullmatch(text) else text
 
-    def id(self, field: Field, values: Values) -> str | None:
+    def id(self, field: Field, values: CellValues) -> str | None:
         """Returns the field as a normalised id, or None if it is blank or a placeholder such as `NULL`."""
         ids = []
         for value in values:
@@ -102,11 +102,11 @@ class Cells:
                 ids.append(normalise_id(spelling))
             except AmbiguousId as error:
                 raise BadFile(f"{error}. Export the ids as text.") from None
-        return agreed(field, ids)
+        return agreed_value(field, ids)
 
-    def date(self, field: Field, values: Values) -> datetime | None:
+    def date(self, field: Field, values: CellValues) -> datetime | None:
         """Returns the field as a moment in UTC, or None if it is blank or a placeholder."""
-        return agreed(field, [self._parse_date(field, self.string(field, value)) for value in values])
+        return agreed_value(field, [self._parse_date(field, self.string(field, value)) for value in values])
 
     def _parse_date(self, field: Field, text: str) -> datetime | None:
         try:
@@ -114,14 +114,14 @@ class Cells:
         except AmbiguousDate as error:
             raise BadFile(f"{error}. Say which with --date-order day-first or --date-order month-first.") from None
         except BadDate:
-            if self.date_order and order_shown(text) not in (None, self.date_order):
+            if self.date_order and order_proven_by(text) not in (None, self.date_order):
                 raise BadFile(
                     f"the date {quoted(text)} is not {self.date_order}, as --date-order or an earlier row says. "
                     "Write all of the file's dates one way."
                 ) from None
             raise BadRow(f"{field.name!r} is not a date") from None
 
-    def position(self, field: Field, values: Values) -> int | Decimal:
+    def position(self, field: Field, values: CellValues) -> int | Decimal:
         """Returns a turn's position in its conversation: the field's number, or its time as Unix seconds."""
         text = self.text(field, values)
         if text.isdecimal() and len(text) < 20:

@@ -11,9 +11,9 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import Field, Row, matching, missing_field, name_key
+from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import RecordRange, plain_name, read_lines
-from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large, truncated
+from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
@@ -90,7 +90,7 @@ def read_delimited(
     header = _find_header(file, fields, encoding)
     if header is None:
         return
-    columns_by_field = [matching(field, header.names) for field in fields]
+    columns_by_field = [matching_indices(field, header.names) for field in fields]
     width = max(number for number, name in enumerate(header.names, 1) if name.strip())  # up to the last named column
     header_keys = [name_key(name) for name in header.names[:width]]
     if record_range:
@@ -108,7 +108,7 @@ def read_delimited(
             continue
         is_short = len(cells) < width
         if is_short and not ends_in_newline:
-            raise truncated(file, line, f"its last row has {len(cells)} of {width} fields")
+            raise truncated_error(file, line, f"its last row has {len(cells)} of {width} fields")
         # In a row of another width the cells have shifted, and its user column may hold anything.
         if is_short or any(map(str.strip, cells[len(header.names) :])):
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
@@ -141,21 +141,21 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
         for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             candidate = _HeaderRow(line_number, delimiter, names)
-            if all(matching(field, names) for field in required_fields):
+            if all(matching_indices(field, names) for field in required_fields):
                 return candidate
             candidates.append(candidate)
     if not candidates:
         return None
     likeliest = _likeliest_header(candidates, required_fields)
-    absent_field = next(field for field in required_fields if not matching(field, likeliest.names))
-    raise missing_field(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
+    absent_field = next(field for field in required_fields if not matching_indices(field, likeliest.names))
+    raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
 
 
 def _likeliest_header(candidates: list[_HeaderRow], fields: Sequence[Field]) -> _HeaderRow:
     """Returns the first candidate that names the most fields, preferring one with several columns."""
 
     def score(candidate: _HeaderRow) -> tuple[int, bool]:
-        fields_found = sum(bool(matching(field, candidate.names)) for field in fields)
+        fields_found = sum(bool(matching_indices(field, candidate.names)) for field in fields)
         named_columns = sum(bool(name.strip()) for name in candidate.names)
         return fields_found, named_columns > 1
 
@@ -195,7 +195,7 @@ def _parse_rows(
         for last_line in _read_body(file, header, encoding, record_range):
             row_chars += len(last_line)
             if row_chars > MAX_RECORD_SIZE:
-                raise too_large(file, row_start)
+                raise too_large_error(file, row_start)
             yield last_line
         input_ended = True
 
@@ -219,7 +219,7 @@ def _parse_rows(
             return
         except csv.Error:
             if input_ended:
-                raise truncated(file, row_start, "a quote opens here and never closes") from None
+                raise truncated_error(file, row_start, "a quote opens here and never closes") from None
             if row_has_several_lines():
                 # The lines swallowed may be other users' rows, and the next line may be mid-field.
                 raise DataError(

@@ -49,7 +49,7 @@ def name_key(name: str) -> str:
     return re.sub(r"(?<=[^_.])[_-]+", "", without_spaces).casefold()
 
 
-def matching(field: Field, names: Sequence[str]) -> list[int]:
+def matching_indices(field: Field, names: Sequence[str]) -> list[int]:
     """Returns the indices of the names that match the field. An exact match hides looser ones, as `id` does `ID`."""
     exact = [index for index, name in enumerate(names) if name == field.name]
     if exact:
@@ -57,7 +57,7 @@ def matching(field: Field, names: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(names) if name_key(name) == field.key]
 
 
-def missing_field(file: UPath, field: Field, found: Iterable[str]) -> DataError:
+def missing_field_error(file: UPath, field: Field, found: Iterable[str]) -> DataError:
     """Returns the error for a file that lacks `field` and has the fields named in `found`.
 
     It is a MissingField, unless the names are unreadable, which points to a wrong encoding.

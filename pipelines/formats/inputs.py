@@ -14,7 +14,8 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import is_local
-from pipelines.records.record import MAX_RECORD_SIZE, too_large, truncated
+from pipelines.formats.fields import is_unicode
+from pipelines.records.record import MAX_RECORD_SIZE, too_large_error, truncated_error
 
 _HIDDEN_PREFIXES = (".", "__MACOSX")
 _BUFFER_BYTES = 1 << 20
@@ -96,7 +97,7 @@ def open_bytes(file: UPath, current_line: Callable[[], int]) -> Iterator[IO[byte
             else:
                 yield stream
     except EOFError:
-        raise truncated(file, current_line(), "the gzip stream ends early") from None
+        raise truncated_error(file, current_line(), "the gzip stream ends early") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise DataError(
             f"{file}, line {current_line()}: not valid gzip data ({error}). Download it again, or fix its name."
@@ -117,11 +118,23 @@ def read_lines(file: UPath, encoding: str, record_range: RecordRange | None = No
         try:
             while line := text_stream.readline(MAX_RECORD_SIZE + 1):
                 if len(line) > MAX_RECORD_SIZE:
-                    raise too_large(file, line_number)
+                    raise too_large_error(file, line_number)
                 yield line.removeprefix("\ufeff")  # any line may have a byte order mark, since files get concatenated
                 line_number += 1
         except UnicodeError:
             raise wrong_encoding_error(file, line_number, encoding) from None
+
+
+def read_list_lines(file: UPath) -> Iterator[tuple[int, str]]:
+    """Yields each line of a hand-written list, such as that of --exclude-users, with its number.
+
+    The list must be UTF-8. A line in another encoding would match no user, and nothing would show the mistake.
+    """
+    for line_number, padded_line in enumerate(read_lines(file, "utf-8"), 1):
+        line = padded_line.rstrip("\0")
+        if "\0" in line or not is_unicode(line):
+            raise DataError(f"{file}, line {line_number}: not readable text. Save the list as UTF-8.")
+        yield line_number, line
 
 
 def wrong_encoding_error(file: UPath, line: int, encoding: str) -> DataError:

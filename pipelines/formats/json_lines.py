@@ -10,13 +10,16 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching, missing_field, name_key
+from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import RecordRange, read_lines
-from pipelines.formats.json_values import MAX_DEPTH as MAX_DEPTH
-from pipelines.formats.json_values import JsonObject, has_one_object_per_line, read_objects
-from pipelines.formats.json_values import TooDeep as TooDeep
-from pipelines.formats.json_values import decode_json as decode_json
-from pipelines.records.record import Dropped, malformed, truncated
+from pipelines.formats.json_values import (
+    JsonObject,
+    TooDeep,
+    decode_json,
+    has_one_object_per_line,
+    read_objects,
+)
+from pipelines.records.record import Dropped, malformed, truncated_error
 
 _MAX_ROWS_TO_FIND_FIELD = 10_000
 
@@ -74,7 +77,7 @@ def _read_numbered_objects(
             if line_number == 1 and "\0" in line[:8]:  # as when UTF-16 is read as UTF-8
                 raise DataError(f"{file}, line 1: not readable text; {ENCODING_REMEDY}.") from None
             if not line.endswith("\n"):
-                raise truncated(file, line_number, "its last line is not whole JSON") from None
+                raise truncated_error(file, line_number, "its last line is not whole JSON") from None
             yield malformed(line_number, f"not valid JSON at column {error.pos + 1}")
             continue
         if isinstance(value, tuple):
@@ -100,13 +103,13 @@ def _find_spellings(file: UPath, fields: Sequence[Field], encoding: str) -> dict
                 continue
             similar_keys = [key for key, _ in _matching_pairs(json_object, field.name)]
             if similar_keys:
-                keys = frozenset(similar_keys[index] for index in matching(field, similar_keys))
+                keys = frozenset(similar_keys[index] for index in matching_indices(field, similar_keys))
                 spellings[field] = _FieldSpelling(line, keys, lookalikes=frozenset(similar_keys) - keys)
         if spellings.keys() >= set(fields):
             return spellings
     if has_objects:
         absent_field = next(field for field in fields if field not in spellings)
-        raise missing_field(file, absent_field, names_seen)
+        raise missing_field_error(file, absent_field, names_seen)
     return {}
 
 
@@ -118,7 +121,7 @@ def _field_values(
     if not pairs:
         return []
     if spelling is None:
-        indices = matching(field, [key for key, _ in pairs])
+        indices = matching_indices(field, [key for key, _ in pairs])
         return [pairs[index][1] for index in indices]
     first_key, first_value = pairs[0]
     if len(pairs) == 1 and first_key in spelling.keys:

@@ -15,7 +15,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.inputs import open_bytes, wrong_encoding_error
-from pipelines.records.record import MAX_RECORD_SIZE, truncated
+from pipelines.records.record import MAX_RECORD_SIZE, truncated_error
 
 MAX_DEPTH = 100
 _CHUNK_CHARS = 1 << 20
@@ -113,7 +113,7 @@ class _ObjectScanner:
             self.line += self._buffer.count("\n", self._position, end)
             self._position = end
         if self._open_arrays > 0:
-            raise truncated(self._file, self.line, "its array never closes")
+            raise truncated_error(self._file, self.line, "its array never closes")
 
     def _skip_to_object(self) -> None:
         """Moves past space, commas and array brackets, to the next object or the end of the buffer."""

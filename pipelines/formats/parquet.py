@@ -9,7 +9,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import Field, Row, matching, missing_field
+from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error
 from pipelines.formats.inputs import RecordRange, open_bytes
 
 _BATCH_ROWS = 1024
@@ -72,9 +72,9 @@ def _columns_to_read(file: UPath, parquet: pq.ParquetFile, fields: Sequence[Fiel
     names = _flatten_structs(parquet.schema_arrow.empty_table()).column_names
     wanted_names = []
     for field in fields:
-        indices = matching(field, names)
+        indices = matching_indices(field, names)
         if not indices and not field.optional:
-            raise missing_field(file, field, names)
+            raise missing_field_error(file, field, names)
         wanted_names += [names[index] for index in indices]
     return list(dict.fromkeys(wanted_names))
 
@@ -88,7 +88,7 @@ def _flatten_structs(table: pa.Table) -> pa.Table:
 
 def _field_columns(table: pa.Table, field: Field, encoding: str) -> list[list[object]]:
     """Returns the values of each column that has the field's name."""
-    return [_column_values(table.column(index), encoding) for index in matching(field, table.column_names)]
+    return [_column_values(table.column(index), encoding) for index in matching_indices(field, table.column_names)]
 
 
 def _column_values(column: pa.ChunkedArray, encoding: str) -> list[object]:

@@ -1,10 +1,11 @@
-"""Shares one large file among workers, where a pattern marks the start of each record.
+"""Shares files among workers in parts of about one size: spans of a large file, and batches of small ones.
 
-The file is cut into spans at fixed offsets, without being read. A record belongs to the span in which it starts.
+A large file is cut at fixed offsets, without being read. A pattern marks the start of each record, and a record belongs
+to the span in which it starts. Small files are batched, since scheduling one would cost a runner more than reading it.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from upath import UPath
@@ -13,6 +14,7 @@ from pipelines.dataset import DataError
 from pipelines.formats.inputs import open_bytes
 
 SPAN_BYTES = 32 << 20
+_FILES_PER_BATCH = 256
 _CHUNK_BYTES = 1 << 20
 _MAX_MARK_BYTES = 1 << 10  # no pattern may look further than this from where its match starts
 
@@ -44,7 +46,7 @@ class FileSegment(NamedTuple):
     ends_file: bool
 
 
-def spans(name: UPath, data: UPath) -> list[FileSpan]:
+def cut_into_spans(name: UPath, data: UPath) -> list[FileSpan]:
     """Cuts the plain file `data`, which the user knows as `name`, into spans of SPAN_BYTES."""
     offsets = range(SPAN_BYTES, data.stat().st_size, SPAN_BYTES)
     return [FileSpan(name, data, start, end) for start, end in zip([0, *offsets], [*offsets, None], strict=True)]
@@ -98,3 +100,39 @@ def read_segments(span: FileSpan, mark: re.Pattern[bytes], max_bytes: int) -> It
 def _check_size(span: FileSpan, line: int, segment: bytearray, max_bytes: int) -> None:
     if len(segment) > max_bytes:
         raise DataError(f"{span.file}, line {line}: a record is over the limit of {max_bytes >> 20} MiB. Remove it.")
+
+
+class FileBatch(NamedTuple):
+    """Several files that one worker handles as a single part."""
+
+    files: tuple[UPath, ...]
+
+    @property
+    def file(self) -> UPath:
+        """Returns the first file, which stands for the batch in messages."""
+        return self.files[0]
+
+
+def batch_files(files: Sequence[UPath]) -> list[FileBatch]:
+    """Groups the files, in order, into batches of a fixed number. It does not look up their sizes."""
+    return [
+        FileBatch(tuple(files[start : start + _FILES_PER_BATCH])) for start in range(0, len(files), _FILES_PER_BATCH)
+    ]
+
+
+def separate_large_files(batch: FileBatch) -> tuple[list[FileBatch], list[UPath]]:
+    """Returns the small files, regrouped into batches of at most a span's size, and the files larger than a span."""
+    small_groups: list[list[UPath]] = []
+    large_files = []
+    bytes_left = 0  # in the last group
+    for file in batch.files:
+        size = file.stat().st_size
+        if size > SPAN_BYTES:
+            large_files.append(file)
+            continue
+        if size >= bytes_left:
+            small_groups.append([])
+            bytes_left = SPAN_BYTES
+        small_groups[-1].append(file)
+        bytes_left -= size
+    return [FileBatch(tuple(files)) for files in small_groups], large_files

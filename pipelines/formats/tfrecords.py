@@ -17,7 +17,7 @@ from pipelines.records.record import MAX_RECORD_SIZE
 
 MAX_GROUP_SIZE = 2**31 - 1  # the most that one protobuf message can hold
 
-Values = list[bytes] | list[int] | list[float]  # what one feature of a `tf.Example` holds
+FeatureValues = list[bytes] | list[int] | list[float]  # what one feature of a `tf.Example` holds
 
 _FILE_NAME = re.compile(r".*\.tfrecords?(?:-\d+(?:-of-\d+)?)?")
 _ProtoField = descriptor_pb2.FieldDescriptorProto
@@ -73,7 +73,7 @@ def read_records(file: UPath, limit: int = MAX_RECORD_SIZE) -> Iterator[tuple[in
             number += 1
 
 
-def parse_example(data: bytes) -> dict[str, Values] | None:
+def parse_example(data: bytes) -> dict[str, FeatureValues] | None:
     """Returns every feature of a serialized `tf.Example`, or None if `data` is not one."""
     try:
         entries = _message_classes()["Example"].FromString(data).features.entries
@@ -97,7 +97,7 @@ def parse_group(data: bytes) -> list[bytes] | None:
     return None
 
 
-def _feature_values(feature: Any) -> Values:
+def _feature_values(feature: Any) -> FeatureValues:
     """Returns whichever of the feature's three lists is filled, or an empty list."""
     if byte_strings := feature.bytes.value[:]:
         return byte_strings

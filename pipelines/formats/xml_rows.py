@@ -11,7 +11,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.formats.inputs import open_bytes
 from pipelines.formats.spans import FileSegment, FileSpan, read_segments
-from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, truncated
+from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, truncated_error
 
 MAX_DEPTH = 100  # a dump has two levels
 # A raw "<" cannot occur in an attribute, so outside comments this finds rows and nothing else.
@@ -127,7 +127,7 @@ def read_rows(span: FileSpan, root: str) -> Iterator[XmlRow | Dropped]:
         unfinished_line = line if is_unfinished else None
         parser.rows.clear()
         if ends_file and not parser.root_closed and not segment.rstrip().lower().endswith(f"</{root}>".encode()):
-            raise truncated(span.file, line, f"</{root}> is missing")
+            raise truncated_error(span.file, line, f"</{root}> is missing")
     if parser.root_closed:
         return
     # One more row shows whether the last was cut short, or lies in a comment that is still open.

@@ -8,8 +8,8 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.shard import hash_user
-from pipelines.formats.lists import numbered_lines
-from pipelines.records.identity import addresses_in
+from pipelines.formats.inputs import read_list_lines
+from pipelines.records.identity import find_addresses
 from pipelines.records.record import Source
 
 _CELL = re.compile(r'(?:"[^"]*"|[^,;\t])+')
@@ -25,7 +25,7 @@ def read_excluded_users(file: UPath, source: Source) -> dict[int, set[bytes]]:
     if not file.is_file():
         raise DataError(f"--exclude-users: there is no file {file}. Give a text file with one user id a line.")
     users_by_line = {}
-    for line_number, line in numbered_lines(file):
+    for line_number, line in read_list_lines(file):
         try:
             if spellings := _parse_id_spellings(line):
                 users_by_line[line_number] = _hash_users_named(spellings, source)
@@ -48,7 +48,7 @@ def _parse_id_spellings(line: str) -> list[str]:
     Every email address on the line counts, because excluding too many users is the safer mistake.
     """
     cells = [cell for cell in map(str.strip, _CELL.findall(line)) if cell not in ("", '""')]
-    if len(cells) > 1 and not all(addresses_in(cell) and "://" not in cell for cell in cells):
+    if len(cells) > 1 and not all(find_addresses(cell) and "://" not in cell for cell in cells):
         raise ValueError("the line has several cells (an id with a comma in it needs double quotes)")
     spellings = []
     for cell in cells:
@@ -56,7 +56,7 @@ def _parse_id_spellings(line: str) -> list[str]:
             cell = match[1].replace('""', '"').strip()
         elif _MORE_THAN_AN_ID.search(cell):
             raise ValueError("the line seems to hold more than an id (if it is one id, it needs double quotes)")
-        spellings += [cell, *addresses_in(cell)]
+        spellings += [cell, *find_addresses(cell)]
     return spellings
 
 

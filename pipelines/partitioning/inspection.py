@@ -22,10 +22,10 @@ def inspect(path: PathLike) -> dict[str, Any]:
     folder = locate(path)
     manifest = read_manifest(folder)
     check_files(folder, manifest.files)
-    return describe(folder, manifest)
+    return describe_dataset(folder, manifest)
 
 
-def describe(folder: UPath, manifest: Manifest) -> dict[str, Any]:
+def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
     """Returns the dataset's counts, as `inspect` does, without checking its files."""
     splits = {name: _count_split(manifest.splits[name]) for name in SPLITS}
     example_count = sum(split["examples"] for split in splits.values())

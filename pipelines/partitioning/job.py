@@ -9,10 +9,10 @@ from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.example import FEATURES_FILE, encode_schema
-from pipelines.dataset.manifest import SPLITS, InputFile, Job, Manifest, Shard
+from pipelines.dataset.manifest import SPLITS, InputFile, JobSpec, Manifest, Shard
 from pipelines.dataset.shard import store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
-from pipelines.partitioning.inspection import describe
+from pipelines.partitioning.inspection import describe_dataset
 from pipelines.partitioning.output import check_output, publish, work_folder
 from pipelines.partitioning.tally import TALLY_FILE, Tally
 from pipelines.records.record import NO_DATE, NO_LABEL, NO_REFERENCE
@@ -45,7 +45,7 @@ def estimate_unpacked_size(inputs: Iterable[InputFile]) -> int:
 
 
 def run_job(
-    job: Job,
+    job: JobSpec,
     out: UPath,
     settings: Settings,
     build: Callable[["beam.Pipeline", UPath], "beam.PCollection"],
@@ -66,7 +66,7 @@ def run_job(
     counts as 1. `when_done` is called with the job's tally once the dataset is published.
     """
     # After a round trip through JSON, the job compares equal to the same job read from a manifest.
-    job = Job.model_validate_json(job.model_dump_json())
+    job = JobSpec.model_validate_json(job.model_dump_json())
     check_output(out, job, overwrite)
     input_bytes = sum(file.size for file in job.inputs)
     if input_bytes > _LONG_JOB_BYTES:
@@ -88,11 +88,11 @@ def run_job(
         manifest = _make_manifest(job, tally, work, privacy_unit, not_covered)
         publish(out, work, manifest, overwrite)
     when_done(tally)
-    return describe(out, manifest)
+    return describe_dataset(out, manifest)
 
 
 def _make_manifest(
-    job: Job, tally: Tally, work: UPath, privacy_unit: str | None, not_covered: tuple[str, ...]
+    job: JobSpec, tally: Tally, work: UPath, privacy_unit: str | None, not_covered: tuple[str, ...]
 ) -> Manifest:
     """Checks the job's counts, writes features.json into `work`, and returns the manifest."""
     dropped = dict(sorted(tally.dropped.items()))
@@ -128,7 +128,7 @@ def _sort_shards(shards: list[Shard]) -> tuple[Shard, ...]:
     return tuple(sorted(shards, key=lambda shard: (len(shard.index.name), shard.index.name)))
 
 
-def _nothing_kept_error(job: Job, dropped: dict[str, int], privacy_unit: str | None) -> DataError:
+def _nothing_kept_error(job: JobSpec, dropped: dict[str, int], privacy_unit: str | None) -> DataError:
     """Returns the error for a job that kept no record. It says what was dropped, and what a row needs."""
     where = job.inputs[0].path if job.inputs else "the input"
     if len(job.inputs) > 1:

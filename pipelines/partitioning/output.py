@@ -14,7 +14,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
-from pipelines.dataset.manifest import MANIFEST_FILE, Job, Manifest, read_manifest, write_manifest
+from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest, write_manifest
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
 _WORK_PREFIX = ".unfinished-"
@@ -47,7 +47,7 @@ def _other_dataset_error(out: UPath) -> DataError:
     )
 
 
-def check_output(out: UPath, job: Job, overwrite: bool) -> Manifest | None:
+def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
     """Raises DataError if the job may not write to `out`.
 
     Returns the manifest of the dataset that the same job wrote there earlier, or None if there is none or `overwrite`

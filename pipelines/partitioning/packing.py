@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from pipelines.dataset import DataError
-from pipelines.dataset.example import date_text, encode_feature, encode_structure
+from pipelines.dataset.example import encode_feature, encode_structure, format_date
 from pipelines.dataset.shard import hash_user
 from pipelines.partitioning import blocks
 from pipelines.partitioning.layout import choose_lane
@@ -71,5 +71,5 @@ def _encode_record(record: Record) -> EncodedRecord:
     structure = encode_structure(record.messages, record.label, record.fields)
     texts = record.pieces if record.pieces else [record.text]
     examples = tuple([encode_feature("text", text) + structure for text in texts])
-    date = date_text(record.date) if record.date else ""
+    date = format_date(record.date) if record.date else ""
     return examples, date, record.url or "", record.rows

@@ -89,7 +89,7 @@ def needs_order(spelling: str) -> bool:
     return bool(_DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH]))
 
 
-def order_shown(spelling: str) -> str | None:
+def order_proven_by(spelling: str) -> str | None:
     """Returns which of DATE_ORDERS the date proves, as 31/01/2024 proves day-first, or None if it proves neither."""
     match = _DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH])
     if not match:
@@ -101,13 +101,13 @@ def order_shown(spelling: str) -> str | None:
     return DAY_FIRST if first_must_be_day else MONTH_FIRST
 
 
-def depends_on(order: str, spelling: str) -> bool:
+def depends_on_order(order: str, spelling: str) -> bool:
     """Returns whether the date relies on `order`: without it, it would be ambiguous or be read as another day."""
     match = _DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH])
     if not match:
         return False
     first, separator, second = match.groups()
-    if int(first) == int(second) or order_shown(spelling):
+    if int(first) == int(second) or order_proven_by(spelling):
         return False
     return order != _order_implied_by(separator)
 
@@ -160,7 +160,7 @@ def _is_day_first(text: str, order: str | None) -> bool:
     if not match:
         return False
     first, separator, second = match.groups()
-    proven_order = order_shown(text)
+    proven_order = order_proven_by(text)
     if order and proven_order and order != proven_order:
         raise ValueError(text)
     for known_order in (order, proven_order, _order_implied_by(separator)):

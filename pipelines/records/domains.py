@@ -49,7 +49,7 @@ def registered_domain(url: str) -> str | None:
     return domain.removeprefix("www.") if domain.count(".") > 1 else domain
 
 
-def domain_named(spelling: str) -> str:
+def parse_excluded_domain(spelling: str) -> str:
     """Returns the registered domain that a line of --exclude-users names. Raises ValueError if it names none."""
     if len(spelling.split()) > 1:
         raise ValueError("the line holds more than a domain or a URL")

@@ -85,7 +85,7 @@ def _fold_unicode(text: str) -> str:
     return unicodedata.normalize("NFKC", _CASE_MARKS.sub("", text))
 
 
-def mailbox(name: str, host: str) -> str:
+def canonical_mailbox(name: str, host: str) -> str:
     """Returns the address `name@host` without a `+tag` or Gmail's dots, which do not change where its mail goes.
 
     Both arguments must be in lower case.
@@ -97,7 +97,7 @@ def mailbox(name: str, host: str) -> str:
     return f"{name}@{host}"
 
 
-def addresses_in(text: str) -> list[str]:
+def find_addresses(text: str) -> list[str]:
     """Returns the mail addresses in the text, as it spells them."""
     return [address for _, address in _ADDRESS.findall(text)]
 
@@ -115,7 +115,7 @@ def _extract_address(text: str) -> str | None:
     name, _, host = address.strip("'.").partition("@")
     if "xn--" in host:
         host = ".".join(map(_decode_punycode, host.split(".")))
-    return mailbox(name, host)
+    return canonical_mailbox(name, host)
 
 
 def _decode_punycode(label: str) -> str:

@@ -18,7 +18,7 @@ def manifests_beside(files: Iterable[UPath]) -> Iterator[tuple[UPath, Manifest]]
             yield folder, read_manifest(folder)
 
 
-def inherited(manifests: Iterable[Manifest]) -> tuple[str, ...]:
+def collect_not_covered(manifests: Iterable[Manifest]) -> tuple[str, ...]:
     """Returns the `not_covered` sentences of all the manifests, sorted and each once."""
     sentences: set[str] = set()
     for manifest in manifests:

@@ -128,12 +128,12 @@ def malformed(line: int, problem: str) -> Dropped:
     return Dropped(MALFORMED, line, problem)
 
 
-def clean(text: str) -> str:
+def clean_text(text: str) -> str:
     """Returns the text with Unix line ends, and without trailing NULs or surrounding space."""
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0").strip()
 
 
-def record(
+def make_record(
     user: str | None,
     text: str,
     *,
@@ -147,7 +147,7 @@ def record(
 
     `cut` turns the cleaned text into several examples, such as its sentences.
     """
-    text = clean(text)
+    text = clean_text(text)
     if not text:
         return Dropped(EMPTY)
     pieces = None
@@ -158,12 +158,12 @@ def record(
     return Record(user, text, date, url or None, messages, split, pieces)
 
 
-def truncated(file: UPath, line: int, evidence: str) -> DataError:
+def truncated_error(file: UPath, line: int, evidence: str) -> DataError:
     """Returns the error for a file that ends early. `evidence` says how that shows."""
     return DataError(f"{file}, line {line}: the file is truncated ({evidence}). Download or export it again.")
 
 
-def too_large(file: UPath, line: int) -> DataError:
+def too_large_error(file: UPath, line: int) -> DataError:
     """Returns the error for a record that is over MAX_RECORD_SIZE."""
     return DataError(
         f"{file}, line {line}: a record is over the limit of {MAX_RECORD_SIZE >> 20} MiB. "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from pipelines.dataset import DataError
-from pipelines.dataset.example import date_text
+from pipelines.dataset.example import format_date
 from pipelines.records.dates import BadDate, parse_date
 
 # The default size of the validation split and of the test split, for data with users and for a public corpus.
@@ -61,13 +61,13 @@ class Settings:
             raise DataError("--validation-from is not before --test-from. Set it to an earlier date.")
 
 
-def boundary(option: str, value: str | date | None) -> str | None:
+def parse_split_boundary(option: str, value: str | date | None) -> str | None:
     """Returns the first moment of a split, spelled as the examples' dates are, or None if `option` was not given."""
     if value is None:
         return None
     try:
         if moment := parse_date(str(value)):
-            return date_text(moment)
+            return format_date(moment)
         raise BadDate("it is blank")
     except BadDate as error:
         raise DataError(f"{option}: {error}. Write the date as in 2024-01-31.") from None

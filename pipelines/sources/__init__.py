@@ -1,4 +1,11 @@
-"""The kinds of input that `prepare` reads. To add one, write a `records.Source` and list it here."""
+"""The sources: the kinds of input that `prepare` reads.
+
+A source turns input files into records, each of which is a text with the user who owns it. The privacy guarantee is
+per user, so a text that is given to the wrong user loses its author's protection. A source also names its privacy
+unit, which is what one user is, and lists in `not_covered` the limits that a release must disclose.
+
+To add a source, write a subclass of `records.record.Source` and a function `open_<name>`, and list their module here.
+"""
 
 import importlib
 import inspect
@@ -25,16 +32,21 @@ SOURCES = {
 
 
 def open_source(name: str, inputs: Sequence[PathLike], out: UPath, options: dict[str, Any]) -> Source:
-    """An option that is None or False was not given."""
+    """Returns the source called `name`, opened on the input files or folders.
+
+    `options` holds the command-line flags as keywords. One that is None or False counts as not set.
+    """
     if name not in SOURCES:
         raise DataError(f"There is no source {name!r}. Choose one of {', '.join(SOURCES)}.")
     opener = getattr(importlib.import_module(SOURCES[name]), f"open_{name}")
-    given = {key: value for key, value in options.items() if value is not None and value is not False}
-    if foreign := sorted(given.keys() - inspect.signature(opener).parameters.keys()):
-        raise DataError(f"--{foreign[0].replace('_', '-')} does not apply to {name}. Leave it out.")
-    if " ".join(given.get("unit", "").lower().split()) == EXAMPLE_UNIT:
+    set_options = {key: value for key, value in options.items() if value is not None and value is not False}
+    unsupported = sorted(set_options.keys() - inspect.signature(opener).parameters.keys())
+    if unsupported:
+        raise DataError(f"--{unsupported[0].replace('_', '-')} does not apply to {name}. Leave it out.")
+    privacy_unit = " ".join(set_options.get("unit", "").lower().split())
+    if privacy_unit == EXAMPLE_UNIT:
         raise DataError(
             f"--unit {EXAMPLE_UNIT!r} is kept for data without users. Say what one user is, or use "
             "`prepare table --example-level`."
         )
-    return opener(inputs, out, **given)
+    return opener(inputs, out, **set_options)

@@ -44,6 +44,6 @@ def test_a_choice_stays_within_the_population_the_compute_and_epsilon(users, gra
 
 @pytest.mark.parametrize(("cost", "rate"), [(0.4, 1), (0.05, 0.01), (3, 1e-6), (500, 0.1)])
 def test_a_query_costs_what_was_set_aside_and_no_more(cost, rate):
-    query = Query.costing("norms", cost, rate)
+    query = Query.with_cost("norms", cost, rate)
     assert cost * (1 - 1e-8) < epsilon_of_queries([query]) <= cost
     assert math.log(1 - rate + rate * math.exp(query.epsilon)) <= epsilon_of_queries([query])

@@ -18,8 +18,8 @@ import usertune
 # isort: split
 from trainer.config import Config
 from usertune.cli import _parsers as build_parsers
-from usertune.scaling.grid import Grid as ScalingSection
-from usertune.sweeps.grid import Axes as SweepSection
+from usertune.scaling.grid import ScalingConfig as ScalingSection
+from usertune.sweeps.grid import SweepConfig as SweepSection
 
 REPOSITORY = Path(__file__).parents[2]
 SOURCES = ("table", "stackexchange", "tff", "news", "email", "tfds", "grouper", "task")

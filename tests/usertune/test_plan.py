@@ -9,7 +9,7 @@ from tests import tiny
 from tests.trainer.interruption import interrupt
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
-from trainer.privacy.calibration import read_for_free
+from trainer.privacy.disclosures import not_covered_by
 from usertune.cli import main
 
 
@@ -88,7 +88,7 @@ def test_no_override_and_no_lost_record_drops_what_was_spent(tmp_path, plan):
     for override in ("privacy.planning={}", "privacy.planning.charges=[]", "privacy={method: none, batch_size: 1}"):
         with pytest.raises(TrainingError, match="An override removes"):
             load_config(path, [override])
-    assert "stated number" in " ".join(read_for_free(load_config(path, ["privacy.population=123456"]).privacy))
+    assert "stated number" in " ".join(not_covered_by(load_config(path, ["privacy.population=123456"]).privacy))
     (tmp_path / "plan.yaml.survey.json").unlink()
     assert plan(overwrite=True)["planning_epsilon"] == pytest.approx(1.6)
 

@@ -9,7 +9,7 @@ import usertune
 from pipelines.dataset import DataError
 from trainer.errors import TrainingError
 from usertune.cli import main
-from usertune.scaling.surface import Curves, Surface, left_out_errors
+from usertune.scaling.surface import LossCurves, LossSurface, left_out_errors
 
 SIZES, RATIOS = [10_000, 40_000, 160_000], [0.001, 0.004, 0.016, 0.064]
 
@@ -25,7 +25,7 @@ def curves():
     )
     losses += np.random.default_rng(0).normal(0, 0.02, losses.shape)
     shape = {"sequence_length": 16, "batch_size": 8, "sizes": SIZES, "ratios": RATIOS, "learning_rates": [0.1, 0.2]}
-    return Curves(**shape, losses=losses.tolist())
+    return LossCurves(**shape, losses=losses.tolist())
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def grid(tmp_path, curves):
 
 
 def test_the_fit_recovers_a_known_law_between_and_past_its_runs(curves):
-    surface = Surface.of(curves)
+    surface = LossSurface.fit(curves)
     for point in itertools.product([10_000, 70_000], [0.002, 0.064], [100, 333, 1200]):
         assert surface.loss(*point) == pytest.approx(law(*point), abs=0.05)
     assert np.all(np.diff([surface.loss(20_000, 0.01, steps) for steps in range(20, 600, 7)]) <= 0)

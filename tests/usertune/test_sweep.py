@@ -12,9 +12,9 @@ from accounting import composed_epsilon
 from tests import tiny
 from trainer.errors import TrainingError
 from trainer.runs.statement import read_statement
-from trainer.training import workflow as training
 from usertune.cli import main
-from usertune.sweeps.grid import Grid
+from usertune.sweeps import job
+from usertune.sweeps.grid import SweepGrid
 
 ONE_RUN = "sweep.methods=[uls]"
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -76,12 +76,12 @@ def test_the_grid_composes_and_the_repeats_chosen_after_it_add(swept):
 
 def test_a_finished_sweep_trains_nothing_again(swept, sweep_settings, monkeypatch):
     folder, overrides, result = swept
-    monkeypatch.delattr(training, "train")
+    monkeypatch.delattr(job, "train")
     assert usertune.sweep(sweep_settings, *overrides, out=folder) == result
 
 
 def test_it_survives_a_failure_and_an_interruption_and_pays_once(tmp_path, sweep_settings, monkeypatch):
-    true_train, trained = training.train, []
+    true_train, trained = job.train, []
     faults = iter([RuntimeError("=out of memory\nmore"), None, KeyboardInterrupt()])
 
     def train(config, out):
@@ -90,7 +90,7 @@ def test_it_survives_a_failure_and_an_interruption_and_pays_once(tmp_path, sweep
         trained.append(config.training.learning_rate)
         return true_train(config, out)
 
-    monkeypatch.setattr(training, "train", train)
+    monkeypatch.setattr(job, "train", train)
     grid = ONE_RUN, "sweep.learning_rates=[0.01, 0.02, 3]"
     with pytest.raises(KeyboardInterrupt):
         usertune.sweep(sweep_settings, *grid, out=tmp_path)
@@ -113,12 +113,17 @@ def test_a_deleted_run_and_a_wider_grid_cost_on_top(tmp_path, sweep_settings):
 
 
 def test_a_run_that_was_killed_at_work_and_then_deleted_costs_again(tmp_path, sweep_settings, monkeypatch):
-    ledger, left = tmp_path / "private/sweep.json", []
-    monkeypatch.setattr("usertune.sweeps.workflow.loss_of", lambda *_, **__: left.append(ledger.read_bytes()) or 1.0)
+    state_file, states_at_work = tmp_path / "private/sweep.json", []
+
+    def loss_of(*_, **__):
+        states_at_work.append(state_file.read_bytes())
+        return 1.0
+
+    monkeypatch.setattr(job, "loss_of", loss_of)
     first = usertune.sweep(sweep_settings, ONE_RUN, out=tmp_path)["spent"]
-    ledger.write_bytes(left[0])
+    state_file.write_bytes(states_at_work[0])
     assert usertune.sweep(sweep_settings, ONE_RUN, out=tmp_path)["spent"] == first
-    ledger.write_bytes(left[0])
+    state_file.write_bytes(states_at_work[0])
     shutil.rmtree(tmp_path / "runs")
     assert usertune.sweep(sweep_settings, ONE_RUN, out=tmp_path)["spent"]["epsilon"] == 2 * first["epsilon"]
 
@@ -142,9 +147,9 @@ def test_a_private_starting_model_is_charged_once_and_a_fixed_seed_voids_all(tmp
 def test_a_run_that_kills_the_process_twice_is_given_up(tmp_path, sweep_settings):
     script = f"""
 import os, usertune
-from trainer import training
-true_train = training.train
-training.train = lambda config, out: os._exit(9) if config.privacy.method == "els" else true_train(config, out)
+from usertune.sweeps import job
+true_train = job.train
+job.train = lambda config, out: os._exit(9) if config.privacy.method == "els" else true_train(config, out)
 print(*usertune.sweep({sweep_settings!r}, out={str(tmp_path)!r})["failed"].values())
 """
     attempts = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) for _ in range(3)]
@@ -154,11 +159,11 @@ print(*usertune.sweep({sweep_settings!r}, out={str(tmp_path)!r})["failed"].value
 
 def test_a_plans_cost_stays_and_its_count_serves_only_its_own_method(sweep_settings):
     planned = {"method": "els", "group_size": 2, "population": 99, "planning": {"uncharged": ["data"]}}
-    grid = Grid(sweep_settings | {"privacy": planned}, ["sweep.group_sizes=[1, 2]"])
-    configs = [grid.config(setting, 1).privacy for setting in grid.settings]
+    grid = SweepGrid(sweep_settings | {"privacy": planned}, ["sweep.group_sizes=[1, 2]"])
+    configs = [grid.config_for(point, 1).privacy for point in grid.points]
     assert [config.population for config in configs] == [None, 99, None, None]
-    grid = Grid(sweep_settings | {"privacy": planned}, ["privacy={}"])
-    assert all(grid.config(setting, 1).privacy.planning.uncharged == ("data",) for setting in grid.settings)
+    grid = SweepGrid(sweep_settings | {"privacy": planned}, ["privacy={}"])
+    assert all(grid.config_for(point, 1).privacy.planning.uncharged == ("data",) for point in grid.points)
 
 
 def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, sweep_settings, data, capsys):
@@ -186,4 +191,4 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, sweep_settings,
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("**/*sweep.yaml")), ids=lambda path: path.stem)
 def test_shipped_sweeps_compare_both_methods(path):
-    assert {"els", "uls"} <= {setting.method for setting in Grid(path, []).settings}
+    assert {"els", "uls"} <= {point.method for point in SweepGrid(path, []).points}

@@ -57,7 +57,7 @@ def _text_evidence(target: Target, included: np.ndarray, examples_each: int) -> 
     Each canary repeats some random tokens, among the real users, and the attacker sees only the final model.
     """
     tokenizer = target.task.tokenizer
-    ordinary_tokens = sorted(set(range(tokenizer.size)) - tokenizer.marker_ids)
+    ordinary_tokens = sorted(set(range(tokenizer.size)) - tokenizer.special_token_ids)
     drawn = target.generator("canary texts").choice(ordinary_tokens, (len(included), _TOKENS_IN_A_TEXT))
     texts = [tokenizer.decode(tokens.tolist()) for tokens in drawn]
     planted = [[target.example_with(texts[number])] * examples_each for number in np.flatnonzero(included)]

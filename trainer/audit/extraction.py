@@ -12,7 +12,7 @@ import numpy as np
 from trainer.audit.retraining import retrain_with
 from trainer.audit.secrets_file import Phrase
 from trainer.audit.target import NotApplicable, Target
-from trainer.inference.decoding import Search, decode
+from trainer.inference.decoding import DecodingSettings, decode
 from trainer.models.encoded import EncodedExample
 from trainer.models.storage import Model
 
@@ -66,7 +66,7 @@ def _attack(target: Target, model: Model, phrase: Phrase, candidates: list[Encod
     rank, base_rank = _rank(target, model, candidates), _rank(target, target.base, candidates)
     tokenizer, true_tokens = target.task.tokenizer, candidates[0].tokens
     prompt = true_tokens[: _shared_prefix_length(candidates)]
-    search = Search(max(1, len(true_tokens) - len(prompt)), {tokenizer.end})
+    search = DecodingSettings(max(1, len(true_tokens) - len(prompt)), {tokenizer.end})
     (completion,) = decode(model, [prompt], search)
     (up_to_secret,) = target.encode([phrase.before + phrase.secret])
     expected_text = tokenizer.decode(up_to_secret.tokens[:-1].tolist())

@@ -81,7 +81,7 @@ def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) 
         # The weights start each step at zero, so undoing SGD and the divisor gives the step's noised sum.
         sums = np.asarray(loop.state.weights[_CANARY_WEIGHTS], np.float64) * step.averaging.divisor / -_LEARNING_RATE
         evidence += _log_likelihood_ratios(sums, mechanism, result.number, clipped_push) if mechanism else sums
-        zeros = devices.place(step.mesh, network.zero_canary_weights())
+        zeros = devices.copy_to_mesh(step.mesh, network.zero_canary_weights())
         loop.state = loop.state._replace(weights=loop.state.weights | zeros)
     return evidence
 

@@ -14,7 +14,7 @@ import numpy as np
 from pipelines.dataset import PAIR_FIELD, Example, Message
 from trainer.config import CoreConfig
 from trainer.errors import TrainingError
-from trainer.models.chat_template import ASSISTANT, PLAIN, USER, ChatTemplate, Layout
+from trainer.models.chat_template import ASSISTANT, PLAIN_TEMPLATE, USER, ChatTemplate, RenderedChat
 from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
 
@@ -70,9 +70,9 @@ class ChatTask(_BaseTask):
     NEEDS = "a response that the chat template accepts"
 
     def __init__(self, tokenizer: Tokenizer, length: int, template: str | None = None) -> None:
-        source = template or tokenizer.chat_template or PLAIN
+        source = template or tokenizer.chat_template or PLAIN_TEMPLATE
         super().__init__(tokenizer.with_chat_template(source), length)
-        self._template = ChatTemplate(source, tokenizer.markers)
+        self._template = ChatTemplate(source, tokenizer.special_tokens)
         self._encode_as_text = functools.lru_cache(1024)(lambda text: tokenizer.encode([text])[0][1:-1].tolist())
         end_of_turn, spelling = self._find_end_of_turn()
         # The tokens at which a response ends.
@@ -80,12 +80,12 @@ class ChatTask(_BaseTask):
         self._end_of_turn = re.compile(rf"\s*{re.escape(spelling)}")
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample | None]:
-        layouts = [self._template.lay_out(example.messages or ()) for example in examples]
+        layouts = [self._template.render(example.messages or ()) for example in examples]
         return [None if chat is None else _up_to_last_target(chat) for chat in self._tokenize(layouts)]
 
     def prompts(self, conversations: Sequence[Sequence[Message]]) -> list[np.ndarray]:
         """Returns each conversation's tokens up to where a new response begins, or none if the template refuses it."""
-        layouts = [self._template.lay_out(messages, to_answer=True) for messages in conversations]
+        layouts = [self._template.render(messages, to_answer=True) for messages in conversations]
         return [np.empty(0, np.int32) if chat is None else chat.tokens for chat in self._tokenize(layouts)]
 
     def window(self, example: EncodedExample, pick: Pick = pick_first) -> EncodedExample:
@@ -108,17 +108,17 @@ class ChatTask(_BaseTask):
 
     def _find_end_of_turn(self) -> tuple[int, str]:
         """Returns the first special token that the template puts after a response, and its spelling."""
-        trial = self._template.lay_out([Message(USER, "?"), Message(ASSISTANT, "!")])
+        trial = self._template.render([Message(USER, "?"), Message(ASSISTANT, "!")])
         assert trial
         after_response = trial.text[trial.turns[-1].end :]
-        (encoding,) = self.tokenizer.encode_with_markers([after_response])
+        (encoding,) = self.tokenizer.encode_with_special_tokens([after_response])
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self.tokenizer.marker_ids:
+            if token in self.tokenizer.special_token_ids:
                 return token, after_response[start:end].strip()
         raise TrainingError("The chat template ends a response with no marker, such as eos_token. Set `task.template`.")
 
-    def _tokenize(self, layouts: Sequence[Layout | None]) -> list[EncodedExample | None]:
-        encodings = iter(self.tokenizer.encode_with_markers([layout.text for layout in layouts if layout]))
+    def _tokenize(self, layouts: Sequence[RenderedChat | None]) -> list[EncodedExample | None]:
+        encodings = iter(self.tokenizer.encode_with_special_tokens([layout.text for layout in layouts if layout]))
         chats: list[EncodedExample | None] = []
         for layout in layouts:
             if layout is None:
@@ -128,7 +128,9 @@ class ChatTask(_BaseTask):
             chats.append(self._mask_all_but_responses(layout, encoding.ids, encoding.offsets))
         return chats
 
-    def _mask_all_but_responses(self, layout: Layout, ids: list[int], offsets: list[tuple[int, int]]) -> EncodedExample:
+    def _mask_all_but_responses(
+        self, layout: RenderedChat, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> EncodedExample:
         # For each character: whether it comes from a turn rather than the template, and whether it is in the loss.
         in_turn, in_response = np.zeros((2, len(layout.text) + 1), bool)
         for role, start, end in layout.turns:
@@ -139,7 +141,7 @@ class ChatTask(_BaseTask):
         in_loss: list[bool] = []
         for token, (start, end) in zip(ids, offsets, strict=True):
             # A user who types a special token has written ordinary text.
-            was_typed = token in self.tokenizer.marker_ids and in_turn[start:end].any()
+            was_typed = token in self.tokenizer.special_token_ids and in_turn[start:end].any()
             parts = self._encode_as_text(layout.text[start:end]) if was_typed else [token]
             tokens += parts
             in_loss += [bool(in_response[start:end].any())] * len(parts)

@@ -11,7 +11,7 @@ from pipelines.dataset import Example, Message
 from trainer.data.tasks import ChatTask, ClassificationTask, Task, TextTask, with_label
 from trainer.errors import TrainingError
 from trainer.files import PathLike, read_json
-from trainer.inference.decoding import MAX_BEAMS, Search, decode
+from trainer.inference.decoding import MAX_BEAMS, DecodingSettings, decode
 from trainer.inference.scoring import Scorer
 from trainer.models.chat_template import USER
 from trainer.models.locate import MODEL_FILES, locate
@@ -36,7 +36,7 @@ def generate(
 
     Each text ends at the end token, after `max_new_tokens`, or at the model's last position.
     """
-    check_search(max_new_tokens, beams)
+    check_decoding_settings(max_new_tokens, beams)
     if not 1 <= samples <= _MAX_SAMPLES or not 0 <= temperature < math.inf or (seed or 0) < 0:
         raise TrainingError(f"--samples runs from 1 to {_MAX_SAMPLES:,}, and --temperature and --seed start at 0.")
     if beams > 1 and temperature:
@@ -50,7 +50,7 @@ def generate(
             raise TrainingError(
                 f"The prompt has {len(tokens):,} tokens, and the model allows {task.length:,}. Shorten it."
             )
-        return decode(model, [tokens] * samples, Search(max_new_tokens, stops, beams, temperature, seed))
+        return decode(model, [tokens] * samples, DecodingSettings(max_new_tokens, stops, beams, temperature, seed))
 
     match task.kind:
         case "text":
@@ -65,7 +65,7 @@ def generate(
             assert_never(task)
 
 
-def check_search(max_new_tokens: int, beams: int) -> None:
+def check_decoding_settings(max_new_tokens: int, beams: int) -> None:
     """Refuses decoding options that are out of range."""
     if max_new_tokens < 1 or not 1 <= beams <= MAX_BEAMS:
         raise TrainingError(f"--max-new-tokens starts at 1, and --beams runs from 1 to {MAX_BEAMS}.")

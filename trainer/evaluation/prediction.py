@@ -12,7 +12,7 @@ from trainer.data.usability import evenly_spaced
 from trainer.errors import TrainingError
 from trainer.evaluation.generation import classify
 from trainer.evaluation.held_out import HeldOut
-from trainer.inference.decoding import Search, decode
+from trainer.inference.decoding import DecodingSettings, decode
 from trainer.models.chat_template import ASSISTANT
 from trainer.models.storage import Model
 
@@ -35,7 +35,7 @@ def predict(held_out: HeldOut, limit: int, max_new_tokens: int, beams: int) -> P
         case "classification":
             return _predict_labels(held_out, task, limit)
         case "chat":
-            return _predict_responses(held_out, task, limit, Search(max_new_tokens, task.stops, beams))
+            return _predict_responses(held_out, task, limit, DecodingSettings(max_new_tokens, task.stops, beams))
         case "text":
             raise TrainingError("This run was trained on plain text, which has no answers to score. Use `evaluate`.")
         case _:
@@ -49,7 +49,7 @@ def _predict_labels(held_out: HeldOut, task: ClassificationTask, limit: int) -> 
     return _predict_with_both(held_out, numbers, split.examples, lambda model: classify(model, task, examples))
 
 
-def _predict_responses(held_out: HeldOut, task: ChatTask, limit: int, search: Search) -> Predictions:
+def _predict_responses(held_out: HeldOut, task: ChatTask, limit: int, search: DecodingSettings) -> Predictions:
     distinct = list(_distinct_prompts(held_out.split).items())
     conversations, numbers = zip(*(distinct[index] for index in evenly_spaced(len(distinct), limit)), strict=True)
     max_prompt_length = max(task.length // 4, 1, held_out.release.architecture.sizes.positions - search.max_new_tokens)

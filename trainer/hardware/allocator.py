@@ -1,16 +1,26 @@
-"""Tells glibc to reuse large blocks. It would map each anew, and the page faults can cost more than the work."""
+"""Makes glibc's allocator reuse large blocks of memory.
+
+By default it maps each large block anew from the operating system, and the page faults that follow can take longer
+than the computation that uses the block.
+"""
 
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# The numbers of mallopt's options, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
-# The same settings, for a process that is yet to start.
+# What `keep_freed_memory` does, as environment variables for a process that has not started yet.
 ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 
 
 def keep_freed_memory() -> None:
-    """The process then stays at its peak size."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    """Makes this process keep the memory that it frees, and so stay at its peak size. Without glibc it does nothing."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)  # Never map a block separately.
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never give freed memory back.
+    libc.mallopt(_M_ARENA_MAX, 1)  # All threads share one heap.

@@ -1,4 +1,8 @@
-"""The device mesh, and where each array lives on it."""
+"""The device mesh, and where each array lives on it.
+
+The mesh has two axes. Along `data`, each device has its own copy of the weights. Along `fsdp` (fully sharded data
+parallelism), each has one slice of every matrix that divides evenly. The rows of a batch are split over both axes.
+"""
 
 import logging
 import math
@@ -19,35 +23,48 @@ from trainer.errors import TrainingError
 
 log = logging.getLogger("usertune")
 
-DATA, FSDP = "data", "fsdp"
-ALL_DEVICES = PartitionSpec((DATA, FSDP))
-_CACHE_BYTES = 4 << 30
+DATA_AXIS = "data"
+FSDP_AXIS = "fsdp"
+# Splits an array's first axis over every device of the mesh.
+OVER_ALL_DEVICES = PartitionSpec((DATA_AXIS, FSDP_AXIS))
+_MAX_COMPILATION_CACHE_BYTES = 4 << 30
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = devices or jax.devices()
-    data = config.data or len(devices) // config.fsdp
-    wanted = data * config.fsdp
-    may_leave_some = config.data and jax.process_count() == 1
-    if wanted > len(devices) or (wanted < len(devices) and not may_leave_some):
+    """Returns the mesh that `config` describes, made of `devices` or else of those that JAX sees.
+
+    It must use them all, unless `config.data` is set and there is only one host.
+    """
+    if not devices:
+        devices = jax.devices()
+    data_size = len(devices) // config.fsdp if config.data is None else config.data
+    shape = (data_size, config.fsdp)
+    mesh_size = data_size * config.fsdp
+    leaves_devices_idle = mesh_size < len(devices)
+    may_leave_devices_idle = config.data is not None and jax.process_count() == 1
+    if mesh_size > len(devices) or (leaves_devices_idle and not may_leave_devices_idle):
+        data_setting = "auto" if config.data is None else config.data
         raise TrainingError(
-            f"`execution.mesh` (data {config.data or 'auto'} × fsdp {config.fsdp}) does not fit the "
+            f"`execution.mesh` (data {data_setting} × fsdp {config.fsdp}) does not fit the "
             f"{len(devices)} devices that JAX sees. Change it, or remove it to use them all."
         )
-    if wanted < len(devices):
-        return Mesh(np.array(devices[:wanted]).reshape(data, config.fsdp), (DATA, FSDP))
-    # On a TPU this puts the devices of one axis next to each other on the network.
-    return Mesh(
-        mesh_utils.create_device_mesh((data, config.fsdp), devices, allow_split_physical_axes=True), (DATA, FSDP)
-    )
+    if leaves_devices_idle:
+        device_grid = np.array(devices[:mesh_size]).reshape(shape)
+    else:
+        # On a TPU this puts the devices of one axis next to each other on the network.
+        device_grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(device_grid, (DATA_AXIS, FSDP_AXIS))
 
 
-def describe(mesh: Mesh) -> str:
+def describe_mesh(mesh: Mesh) -> str:
+    """Returns the mesh in words, such as "8 × TPU v4 on 2 hosts (data 4, fsdp 2)"."""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
-    return f"{mesh.size} × {mesh.devices.flat[0].device_kind}{hosts} (data {mesh.shape[DATA]}, fsdp {mesh.shape[FSDP]})"
+    axes = f"data {mesh.shape[DATA_AXIS]}, fsdp {mesh.shape[FSDP_AXIS]}"
+    return f"{mesh.size} × {mesh.devices.flat[0].device_kind}{hosts} ({axes})"
 
 
 def warn_of_unused_gpu() -> None:
+    """Logs a warning if JAX runs on the CPU of a machine that seems to have an NVIDIA GPU."""
     if jax.default_backend() == "cpu" and (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl")):
         log.warning(
             "Warning: this machine seems to have an NVIDIA GPU, but JAX runs on the CPU. "
@@ -56,54 +73,77 @@ def warn_of_unused_gpu() -> None:
 
 
 def use_compilation_cache() -> None:
-    """Programs hold public settings only: keys, weights and text are their arguments."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "usertune" / "compiled"
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        compilation_cache.set_cache_dir(str(folder))
-        compilation_cache.reset_cache()
+    """Makes JAX keep compiled programs in the user's cache folder, unless it already has a folder for them.
+
+    Nothing private is stored. A program holds only public settings, since keys, weights and text are its arguments.
+    """
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    xdg_cache_home = os.environ.get("XDG_CACHE_HOME")
+    cache_home = Path(xdg_cache_home) if xdg_cache_home else Path.home() / ".cache"
+    jax.config.update("jax_compilation_cache_max_size", _MAX_COMPILATION_CACHE_BYTES)
+    compilation_cache.set_cache_dir(str(cache_home / "usertune" / "compiled"))
+    compilation_cache.reset_cache()
 
 
-def split_axis(mesh: Mesh, shape: tuple[int, ...]) -> int | None:
-    """The axis along which a matrix is spread over the fsdp devices. Vectors stay whole."""
-    parts = mesh.shape[FSDP]
-    if parts == 1 or len(shape) < 2:
+def sharded_axis_of(mesh: Mesh, shape: tuple[int, ...]) -> int | None:
+    """Returns the axis along which an array is split over the fsdp devices: the first that divides evenly.
+
+    It is None if the array stays whole, as vectors and scalars always do.
+    """
+    shards = mesh.shape[FSDP_AXIS]
+    if shards == 1 or len(shape) < 2:
         return None
-    return next((axis for axis, size in enumerate(shape) if size % parts == 0), None)
+    for axis, size in enumerate(shape):
+        if size % shards == 0:
+            return axis
+    return None
 
 
-def spec_of(mesh: Mesh, shape: tuple[int, ...]) -> PartitionSpec:
-    axis = split_axis(mesh, shape)
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, FSDP)
+def partition_of(mesh: Mesh, shape: tuple[int, ...]) -> PartitionSpec:
+    """Returns how a weight of this shape is split over the mesh."""
+    axis = sharded_axis_of(mesh, shape)
+    if axis is None:
+        return PartitionSpec()
+    whole_axes = [None] * axis
+    return PartitionSpec(*whole_axes, FSDP_AXIS)
 
 
 def shardings_of(mesh: Mesh, tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: NamedSharding(mesh, spec_of(mesh, leaf.shape)), tree)
+    """Returns the sharding of each array in `tree`, which follows from its shape alone."""
+    return jax.tree.map(lambda leaf: NamedSharding(mesh, partition_of(mesh, leaf.shape)), tree)
 
 
-def abstract(mesh: Mesh, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_arrays(mesh: Mesh, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns stand-ins for arrays of these shapes on the mesh. They hold no data, and are enough to compile with."""
     return {
-        name: jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec_of(mesh, shape)))
+        name: jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, partition_of(mesh, shape)))
         for name, shape in shapes.items()
     }
 
 
 def abstract_scalar(mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """Returns a stand-in for a float32 scalar that every device has a copy of."""
     return jax.ShapeDtypeStruct((), np.float32, sharding=NamedSharding(mesh, PartitionSpec()))
 
 
-def bytes_on_each(tree: Any) -> int:
+def bytes_per_device(tree: Any) -> int:
+    """Returns the memory that the arrays in `tree`, real or abstract, take on each device."""
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def place(mesh: Mesh, tree: Any) -> Any:
-    """Copies host arrays to the mesh. The copy matters: a step overwrites its inputs."""
+def copy_to_mesh(mesh: Mesh, tree: Any) -> Any:
+    """Returns copies on the mesh of the NumPy arrays in `tree`.
 
-    def put(leaf: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    They never share memory with the originals, because a training step overwrites its inputs.
+    """
+
+    def copy_array(leaf: np.ndarray, sharding: NamedSharding) -> jax.Array:
         return jax.make_array_from_callback(leaf.shape, sharding, lambda index: np.array(leaf[index]))
 
-    return jax.tree.map(put, tree, shardings_of(mesh, tree))
+    return jax.tree.map(copy_array, tree, shardings_of(mesh, tree))
 
 
-def place_rows(mesh: Mesh, rows: Any) -> Any:
-    return jax.make_array_from_process_local_data(NamedSharding(mesh, ALL_DEVICES), rows)
+def shard_rows(mesh: Mesh, rows: Any) -> Any:
+    """Returns the rows of all hosts as one batch, split over every device. Each host passes its own rows."""
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, OVER_ALL_DEVICES), rows)

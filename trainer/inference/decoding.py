@@ -1,152 +1,230 @@
-"""Greedy, sampled and beam decoding of many prompts at once, over a cache of keys and values.
+"""Generates text for many prompts at once: greedily, by sampling or by beam search.
 
-A prompt's beams share one row of the cache. Each sees the prompt and its own ancestors, so no entry is ever copied.
+A *beam* is one candidate continuation of a prompt. Greedy decoding and sampling are a search with one beam.
+
+Attention's keys and values are cached, with one row of *slots* for each prompt. The prompt fills the first slots, and
+each later step fills one for each beam. A mask shows a beam only the prompt and its own tokens, so no entry is ever
+copied when beams branch or die.
+
+Shapes in names: B rows, S tokens of one pass through the model, K beams, N best next tokens, C slots, D the model's
+width, V the vocabulary.
 """
 
 import logging
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
 from trainer.models.attention import Cache, over_cache
-from trainer.models.layers import Stacking
 from trainer.models.network import Network, Weights
+from trainer.models.stacking import Stacking
 from trainer.models.storage import Model
 
 log = logging.getLogger("usertune")
 
 MAX_BEAMS = 64
-_BEAMS_AT_ONCE_ON_CPUS, _BEAMS_AT_ONCE = 64, 512
-_ALIGNMENT = 8
+# The most beams in one batch, over all its prompts.
+_BEAMS_AT_ONCE_ON_CPUS = 64
+_BEAMS_AT_ONCE_ON_ACCELERATORS = 512
+# Prompts are padded to a multiple of this many tokens.
+_PROMPT_ALIGNMENT = 8
 
 
-class Search(NamedTuple):
+class DecodingSettings(NamedTuple):
+    """The settings for decoding. The defaults decode greedily."""
+
     max_new_tokens: int
+    # The tokens that end an answer.
     stops: Collection[int]
     beams: int = 1
+    # Above 0, tokens are sampled at this temperature, with randomness from `seed`.
     temperature: float = 0.0
     seed: int | None = None
 
 
 class _Beam(NamedTuple):
+    """One candidate continuation of a prompt."""
+
     tokens: tuple[int, ...]
     log_probability: float
-    slots: tuple[int, ...]  # in the cache, of all its tokens but the last
+    # The cache slots of all its tokens but the last, which has not been through the model yet.
+    slots: tuple[int, ...]
 
     @property
     def score(self) -> float:
+        """The mean log probability of its tokens, by which finished beams are ranked."""
         return self.log_probability / len(self.tokens)
 
 
-class _Prompt:
-    """One prompt's search, with transformers' defaults: a length penalty of 1, and its rule for stopping."""
+class _PassInputs(NamedTuple):
+    """What one pass through the model reads.
 
-    def __init__(self, length: int, limit: int, search: Search) -> None:
-        self.length, self._limit, self._search = length, limit, search
-        self.live, self.finished = [_Beam((), 0.0, ())], list[_Beam]()
+    They are built as NumPy arrays with a first axis of B rows. `jax.vmap` turns them into JAX arrays of one row.
+    """
+
+    tokens_S: Any
+    positions_S: Any
+    # The cache slots that each token may attend to.
+    visible_SxC: Any
+    # The indices, among the S tokens, of those whose next token is wanted.
+    last_indices_K: Any
+
+
+class _BeamSearch:
+    """One prompt's search. It follows transformers' defaults: a length penalty of 1, and its rule for when to stop."""
+
+    def __init__(self, prompt_length: int, max_new_tokens: int, settings: DecodingSettings) -> None:
+        self.prompt_length = prompt_length
+        # Both lists have the best beam first. The search is over when no beam is live.
+        self.live = [_Beam(tokens=(), log_probability=0.0, slots=())]
+        self.finished: list[_Beam] = []
+        self._max_new_tokens = max_new_tokens
+        self._settings = settings
 
     def extend(self, log_probabilities_KxN: np.ndarray, tokens_KxN: np.ndarray, first_slot: int) -> None:
-        width = self._search.beams
-        candidates = [
-            _Beam((*beam.tokens, token), beam.log_probability + more, (*beam.slots, slot) if beam.tokens else ())
-            for slot, beam, values, tokens in zip(
-                range(first_slot, first_slot + width), self.live, log_probabilities_KxN, tokens_KxN, strict=False
-            )
-            for more, token in zip(values.tolist(), tokens.tolist(), strict=True)
-        ]
+        """Extends each live beam by each of its best next tokens, and keeps the best of the results.
+
+        The live beams' last tokens have just been cached, in order, from `first_slot` on.
+        """
+        width = self._settings.beams
+        candidates = []
+        for index, beam in enumerate(self.live):
+            # The empty beam that starts the search has no token to cache.
+            slots = (*beam.slots, first_slot + index) if beam.tokens else ()
+            next_tokens = zip(tokens_KxN[index].tolist(), log_probabilities_KxN[index].tolist(), strict=True)
+            for token, log_probability in next_tokens:
+                candidates.append(_Beam((*beam.tokens, token), beam.log_probability + log_probability, slots))
         candidates.sort(key=lambda beam: -beam.log_probability)
-        ended = [*self.finished, *filter(self._has_ended, candidates[:width])]
-        self.finished = sorted(ended, key=lambda beam: -beam.score)[:width]
+
+        newly_finished = [beam for beam in candidates[:width] if self._has_ended(beam)]
+        self.finished = sorted(self.finished + newly_finished, key=lambda beam: -beam.score)[:width]
         self.live = [beam for beam in candidates if not self._has_ended(beam)][:width]
+        # Stop when enough beams have finished, and the best live one scores no better than the worst of them.
         if self.live and len(self.finished) == width and self.live[0].score <= self.finished[-1].score:
             self.live = []
 
+    def answer(self) -> list[int]:
+        """Returns the tokens of the best finished beam, without its stop token."""
+        return [token for token in self.finished[0].tokens if token not in self._settings.stops]
+
     def _has_ended(self, beam: _Beam) -> bool:
-        return beam.tokens[-1] in self._search.stops or len(beam.tokens) == self._limit
+        return beam.tokens[-1] in self._settings.stops or len(beam.tokens) == self._max_new_tokens
 
 
-class _Decoder:
-    def __init__(self, model: Model, search: Search, prompt_slots: int) -> None:
-        self._network, self._weights = Network(model.architecture), jax.device_put(model.weights)
-        self._search, self._entries, self._prompt_slots = search, model.tokenizer.size, prompt_slots
-        self._positions = model.architecture.sizes.positions
-        self._capacity = prompt_slots + search.beams * min(search.max_new_tokens, self._positions)
-        self._seeds = np.random.default_rng(search.seed)
-        self._advance = jax.jit(jax.vmap(self._advance_row, (None, None, 0, 0, 0, 0, 0, 0)), donate_argnums=2)
+class _BatchDecoder:
+    """Decodes batches of prompts. Each is padded to `rows` prompts of `prompt_slots` tokens, so all compile alike."""
 
-    def __call__(self, prompts: Sequence[np.ndarray], rows: int) -> Iterator[list[int]]:
-        search, start = self._search, self._prompt_slots
-        # The last token needs no position.
-        limits = (min(search.max_new_tokens, self._positions + 1 - len(prompt)) for prompt in prompts)
-        states = [_Prompt(len(prompt), limit, search) for prompt, limit in zip(prompts, limits, strict=True)]
-        cache = self._extend(states, [], 0, *self._opening(prompts, rows))
-        while any(state.live for state in states):
-            cache = self._extend(states, cache, start, *self._sequel(states, rows, start))
-            start += search.beams
-        for state in states:
-            yield [token for token in state.finished[0].tokens if token not in search.stops]
+    def __init__(self, model: Model, settings: DecodingSettings, rows: int, prompt_slots: int) -> None:
+        self._network = Network(model.architecture)
+        self._weights = jax.device_put(model.weights)
+        self._vocabulary_size = model.tokenizer.size
+        self._max_positions = model.architecture.sizes.positions
+        self._settings = settings
+        self._rows = rows
+        self._prompt_slots = prompt_slots
+        self._cache_slots = prompt_slots + settings.beams * min(settings.max_new_tokens, self._max_positions)
+        self._seed_generator = np.random.default_rng(settings.seed)
+        # The rows share the weights and the first slot. The cache is donated, so that it is updated in place.
+        self._predict = jax.jit(jax.vmap(self._predict_row, in_axes=(None, None, 0, 0, 0)), donate_argnums=2)
 
-    def _opening(self, prompts: Sequence[np.ndarray], rows: int) -> tuple[np.ndarray, ...]:
-        tokens_BxS, last_Bx1 = np.zeros((rows, self._prompt_slots), np.int32), np.zeros((rows, 1), np.int32)
+    def decode_batch(self, prompts: Sequence[np.ndarray]) -> list[list[int]]:
+        """Returns each prompt's new tokens."""
+        searches = [self._start_search(len(prompt)) for prompt in prompts]
+        cache = self._advance(searches, self._inputs_for_prompts(prompts), cache=[], first_slot=0)
+        first_slot = self._prompt_slots
+        while any(search.live for search in searches):
+            cache = self._advance(searches, self._inputs_for_beams(searches, first_slot), cache, first_slot)
+            first_slot += self._settings.beams
+        return [search.answer() for search in searches]
+
+    def _start_search(self, prompt_length: int) -> _BeamSearch:
+        # The last new token never goes through the model, so it needs no position.
+        room = self._max_positions + 1 - prompt_length
+        return _BeamSearch(prompt_length, min(self._settings.max_new_tokens, room), self._settings)
+
+    def _inputs_for_prompts(self, prompts: Sequence[np.ndarray]) -> _PassInputs:
+        """Returns the inputs of the first pass, which reads the whole prompts."""
+        tokens_BxS = np.zeros((self._rows, self._prompt_slots), np.int32)
+        last_indices_Bx1 = np.zeros((self._rows, 1), np.int32)
         for row, prompt in enumerate(prompts):
-            tokens_BxS[row, : len(prompt)], last_Bx1[row] = prompt, len(prompt) - 1
-        visible_SxC = np.tri(self._prompt_slots, self._capacity, dtype=bool)
-        positions_BxS = np.minimum(np.arange(self._prompt_slots, dtype=np.int32), last_Bx1)
-        return tokens_BxS, positions_BxS, np.tile(visible_SxC, (rows, 1, 1)), last_Bx1
+            tokens_BxS[row, : len(prompt)] = prompt
+            last_indices_Bx1[row] = len(prompt) - 1
+        # Padding repeats the last real position, so that it is never past the model's limit.
+        positions_BxS = np.minimum(np.arange(self._prompt_slots, dtype=np.int32), last_indices_Bx1)
+        causal_SxC = np.tri(self._prompt_slots, self._cache_slots, dtype=bool)
+        visible_BxSxC = np.tile(causal_SxC, (self._rows, 1, 1))
+        return _PassInputs(tokens_BxS, positions_BxS, visible_BxSxC, last_indices_Bx1)
 
-    def _sequel(self, states: Sequence[_Prompt], rows: int, start: int) -> tuple[np.ndarray, ...]:
-        width = self._search.beams
-        tokens_BxK, positions_BxK = np.zeros((2, rows, width), np.int32)
-        visible_BxKxC = np.tile(np.eye(width, self._capacity, start, dtype=bool), (rows, 1, 1))
-        for row, state in enumerate(states):
-            for place, beam in enumerate(state.live):
-                tokens_BxK[row, place], positions_BxK[row, place] = beam.tokens[-1], state.length + len(beam.slots)
-                visible_BxKxC[row, place, [*range(state.length), *beam.slots]] = True
-        return tokens_BxK, positions_BxK, visible_BxKxC, np.tile(np.arange(width, dtype=np.int32), (rows, 1))
+    def _inputs_for_beams(self, searches: Sequence[_BeamSearch], first_slot: int) -> _PassInputs:
+        """Returns the inputs of a later pass, which reads the last token of each live beam."""
+        width = self._settings.beams
+        tokens_BxK = np.zeros((self._rows, width), np.int32)
+        positions_BxK = np.zeros((self._rows, width), np.int32)
+        # Every token, padding included, sees the slot that it is about to be cached in.
+        own_slot_KxC = np.eye(width, self._cache_slots, first_slot, dtype=bool)
+        visible_BxKxC = np.tile(own_slot_KxC, (self._rows, 1, 1))
+        for row, search in enumerate(searches):
+            for index, beam in enumerate(search.live):
+                tokens_BxK[row, index] = beam.tokens[-1]
+                positions_BxK[row, index] = search.prompt_length + len(beam.slots)
+                visible_BxKxC[row, index, [*range(search.prompt_length), *beam.slots]] = True
+        last_indices_BxK = np.tile(np.arange(width, dtype=np.int32), (self._rows, 1))
+        return _PassInputs(tokens_BxK, positions_BxK, visible_BxKxC, last_indices_BxK)
 
-    def _extend(self, states: Sequence[_Prompt], cache: Cache, start: int, *inputs: np.ndarray) -> Cache:
-        seeds_B = self._seeds.integers(2**31, size=len(inputs[0]), dtype=np.int32)
-        best, cache = self._advance(self._weights, start, cache, seeds_B, *inputs)
-        for state, log_probabilities_KxN, tokens_KxN in zip(states, *jax.device_get(best), strict=False):
-            state.extend(log_probabilities_KxN, tokens_KxN, start)
+    def _advance(self, searches: Sequence[_BeamSearch], inputs: _PassInputs, cache: Cache, first_slot: int) -> Cache:
+        """Makes one pass through the model, extends each search by one token, and returns the new cache."""
+        seeds_B = self._seed_generator.integers(2**31, size=self._rows, dtype=np.int32)
+        best_next, cache = self._predict(self._weights, first_slot, cache, seeds_B, inputs)
+        log_probabilities_BxKxN, tokens_BxKxN = jax.device_get(best_next)
+        for row, search in enumerate(searches):
+            search.extend(log_probabilities_BxKxN[row], tokens_BxKxN[row], first_slot)
         return cache
 
-    def _advance_row(
-        self,
-        weights: Weights,
-        start: jax.Array,
-        cache: Cache,
-        seed: jax.Array,
-        tokens_S: jax.Array,
-        positions_S: jax.Array,
-        visible_SxC: jax.Array,
-        wanted_K: jax.Array,
+    def _predict_row(
+        self, weights: Weights, first_slot: jax.Array, cache: Cache, seed: jax.Array, inputs: _PassInputs
     ) -> tuple[Sequence[jax.Array], Cache]:
-        model, search = self._network.bind(weights), self._search
-        x_SxD = model(tokens_S, positions_S, over_cache(cache, start, visible_SxC), Stacking())
-        scores_KxV = jax.nn.log_softmax(model.logits(x_SxD[wanted_K]))[:, : self._entries]
-        if search.temperature:
+        """Returns one row's best next tokens, as (log probabilities, tokens), and its cache with the inputs added.
+
+        When sampling, the log probabilities have random noise in them, so that the best token is a sample.
+        """
+        settings = self._settings
+        model = self._network.bind(weights)
+        attend = over_cache(cache, first_slot, inputs.visible_SxC)
+        x_SxD = model(inputs.tokens_S, inputs.positions_S, attend, Stacking())
+        # The model may have more outputs than the tokenizer has tokens.
+        scores_KxV = jax.nn.log_softmax(model.logits(x_SxD[inputs.last_indices_K]))[:, : self._vocabulary_size]
+        if settings.temperature:
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
-            scores_KxV += search.temperature * jax.random.gumbel(jax.random.key(seed), scores_KxV.shape)
-        # Enough that a beam's stops cannot crowd out its continuations.
-        return jax.lax.top_k(scores_KxV, min(search.beams + len(search.stops), self._entries)), cache
+            scores_KxV += settings.temperature * jax.random.gumbel(jax.random.key(seed), scores_KxV.shape)
+        # Keep enough tokens that a beam's stop tokens cannot crowd out its continuations.
+        tokens_to_keep = min(settings.beams + len(settings.stops), self._vocabulary_size)
+        return jax.lax.top_k(scores_KxV, tokens_to_keep), cache
 
 
-def decode(model: Model, prompts: Sequence[np.ndarray], search: Search, title: str = "Decoding") -> list[list[int]]:
-    """Each prompt's new tokens, without the stop. A prompt has from 1 token to as many as the model has positions."""
-    at_once = _BEAMS_AT_ONCE_ON_CPUS if jax.default_backend() == "cpu" else _BEAMS_AT_ONCE
-    rows = min(len(prompts), max(1, at_once // search.beams))
-    decoder = _Decoder(model, search, math.ceil(max(map(len, prompts)) / _ALIGNMENT) * _ALIGNMENT)
-    # Prompts of like length get answers of like length, and a batch lasts as long as its longest.
-    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
+def decode(
+    model: Model, prompts: Sequence[np.ndarray], settings: DecodingSettings, title: str = "Decoding"
+) -> list[list[int]]:
+    """Returns each prompt's new tokens, without the stop token. `title` labels the progress bar.
+
+    A prompt must have at least 1 token, and at most as many as the model has positions.
+    """
+    beams_at_once = _BEAMS_AT_ONCE_ON_CPUS if jax.default_backend() == "cpu" else _BEAMS_AT_ONCE_ON_ACCELERATORS
+    rows = min(len(prompts), max(1, beams_at_once // settings.beams))
+    longest_prompt = max(map(len, prompts))
+    prompt_slots = math.ceil(longest_prompt / _PROMPT_ALIGNMENT) * _PROMPT_ALIGNMENT
+    decoder = _BatchDecoder(model, settings, rows, prompt_slots)
+
+    # A batch takes as long as its longest answer, and prompts of similar length tend to get answers of similar length.
+    indices_by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    show_progress = rows < len(prompts) and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
     answers: dict[int, list[int]] = {}
-    quiet = rows == len(prompts) or not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
-    for start in tqdm(range(0, len(prompts), rows), desc=title, unit="batch", disable=quiet):
-        some = order[start : start + rows]
-        answers |= zip(some, decoder([prompts[number] for number in some], rows), strict=True)
-    return [answers[number] for number in range(len(prompts))]
+    for start in tqdm(range(0, len(prompts), rows), desc=title, unit="batch", disable=not show_progress):
+        batch_indices = indices_by_length[start : start + rows]
+        batch_answers = decoder.decode_batch([prompts[index] for index in batch_indices])
+        answers.update(zip(batch_indices, batch_answers, strict=True))
+    return [answers[index] for index in range(len(prompts))]

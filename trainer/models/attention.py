@@ -1,108 +1,135 @@
-"""Who may look at whom: within packed examples for training, and at a cache for generation."""
+"""Builds the `Attend` functions, which decide what each token may see: its own example, or a cache when generating.
+
+A row packs several examples end to end, and each starts where the position is 0. In the names of arrays, C is the
+context (the keys that the queries are scored against), H the heads, E a row's examples and L an example's tokens.
+"""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.models.layers import Attend, in_blocks
+from trainer.models.layers import Attend, split_into_chunks
 
+# For each layer, the keys and the values of the tokens so far, each [C, heads, head width].
 Cache = list[tuple[jax.Array, jax.Array]]
-
-
-def visible_in_row(positions_S: jax.Array, causal: bool) -> jax.Array:
-    visible_SxS = _visible_so_far(positions_S)
-    return visible_SxS if causal else visible_SxS | visible_SxS.T
-
-
-def _visible_so_far(positions: jax.Array, earlier: int = 0) -> jax.Array:
-    """For each token, which of the same tokens and some `earlier` ones are in its example, and not after it."""
-    length = positions.shape[-1]
-    back = jnp.arange(length)[:, None] - jnp.arange(-earlier, length)[None, :]
-    return (back >= 0) & (back <= positions[..., None])
 
 
 def within_examples(
     positions_S: jax.Array, longest: int | None = None, causal: bool = True, most_examples: int | None = None
 ) -> Attend:
-    """Attention in a row of examples, none above `longest`. Each starts where its position is 0.
+    """Returns attention in which a token sees only its own example, and if `causal` nothing after itself.
 
-    Of three layouts, it takes the one with the fewest scores.
+    Scoring every pair of tokens in the row always works. Two cheaper ways to the same result apply if no example has
+    more than `longest` tokens, and one of them needs a limit on the row's examples too. The cheapest one is taken.
     """
     length = positions_S.size
     if causal and longest:
-        banded = 2.5 * longest * length  # Two blocks for each token, and their copies.
-        if most_examples and most_examples * longest**2 < min(length**2, banded):
-            return _in_slots(positions_S, most_examples, longest)
-        if banded < length**2:
-            return _banded(positions_S, longest)
-    visible_SxS = visible_in_row(positions_S, causal)
-    return lambda _, queries, keys, values: _mixed(queries, keys, values, visible_SxS)
+        whole_row_cost = length**2
+        banded_cost = 2.5 * longest * length  # Each token scores two chunks, and copying the chunks costs some more.
+        if most_examples and most_examples * longest**2 < min(whole_row_cost, banded_cost):
+            return _attend_per_example(positions_S, most_examples, longest)
+        if banded_cost < whole_row_cost:
+            return _attend_in_band(positions_S, longest)
+    return functools.partial(_masked_attention, visible_SxC=visible_in_row(positions_S, causal))
 
 
-def _mixed(queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array) -> jax.Array:
-    """jax.nn.dot_product_attention, with the heads first, which takes a fifth less time on a CPU."""
-    _, heads, width = queries.shape
-    keys, values = (jnp.repeat(shared, heads // keys.shape[1], axis=1).swapaxes(0, 1) for shared in (keys, values))
-    scaled = (queries * width**-0.5).swapaxes(0, 1)
-    scores_HxSxC = jnp.matmul(scaled, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
-    shares_HxSxC = jax.nn.softmax(jnp.where(visible_SxC, scores_HxSxC, -jnp.inf))
-    return (shares_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
+def visible_in_row(positions_S: jax.Array, causal: bool) -> jax.Array:
+    """Returns the [S, S] mask of the tokens that each token may see: those of its example, up to itself if `causal`."""
+    visible_SxS = _causal_mask(positions_S)
+    return visible_SxS if causal else visible_SxS | visible_SxS.T
 
 
-def _in_slots(positions_S: jax.Array, slots: int, size: int) -> Attend:
-    """Gives each example a slot. What follows it there comes later, and so is not seen. Padding reads the last slot."""
-    starts_G = jnp.flatnonzero(positions_S == 0, size=slots)
-    places_GxL = jnp.minimum(starts_G[:, None] + jnp.arange(size), positions_S.size - 1)
-    slots_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, slots - 1)
-    in_each_slot = jax.vmap(functools.partial(_mixed, visible_SxC=jnp.tri(size, dtype=bool)))
+def _causal_mask(positions: jax.Array, earlier_keys: int = 0) -> jax.Array:
+    """Returns, for each token, which keys are in its example and not after it.
 
-    def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        mixed = in_each_slot(queries[places_GxL], keys[places_GxL], values[places_GxL])
-        return mixed[slots_S, positions_S]
+    The keys are those of the same tokens, preceded by `earlier_keys` more.
+    """
+    length = positions.shape[-1]
+    distance_back = jnp.arange(length)[:, None] - jnp.arange(-earlier_keys, length)[None, :]
+    return (distance_back >= 0) & (distance_back <= positions[..., None])
+
+
+def _masked_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array) -> jax.Array:
+    """Computes `jax.nn.dot_product_attention` with the heads as the first axis, which is a fifth faster on a CPU."""
+    _, heads, head_width = queries.shape
+    queries_per_key = heads // keys.shape[1]
+    keys = jnp.repeat(keys, queries_per_key, axis=1).swapaxes(0, 1)
+    values = jnp.repeat(values, queries_per_key, axis=1).swapaxes(0, 1)
+    queries = (queries * head_width**-0.5).swapaxes(0, 1)
+    scores_HxSxC = jnp.matmul(queries, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    probabilities_HxSxC = jax.nn.softmax(jnp.where(visible_SxC, scores_HxSxC, -jnp.inf))
+    return (probabilities_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
+
+
+def _attend_per_example(positions_S: jax.Array, max_examples: int, longest: int) -> Attend:
+    """Copies out the `longest` tokens from each example's start, and attends within each copy.
+
+    A short example's copy ends in tokens of other examples, which the causal mask hides. Each padding token looks
+    like the start of one more example, so those beyond `max_examples` read their output from the last copy.
+    """
+    starts_E = jnp.flatnonzero(positions_S == 0, size=max_examples)
+    indices_ExL = jnp.minimum(starts_E[:, None] + jnp.arange(longest), positions_S.size - 1)
+    example_numbers_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, max_examples - 1)
+    attend_in_each = jax.vmap(functools.partial(_masked_attention, visible_SxC=jnp.tri(longest, dtype=bool)))
+
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        mixed = attend_in_each(queries[indices_ExL], keys[indices_ExL], values[indices_ExL])
+        return mixed[example_numbers_S, positions_S]
 
     return attend
 
 
-def _banded(positions_S: jax.Array, size: int) -> Attend:
-    """Cuts the row into blocks that see only themselves and the block before, so the cost is linear in its length."""
+def _attend_in_band(positions_S: jax.Array, longest: int) -> Attend:
+    """Cuts the row into chunks that see only themselves and the chunk before, so the cost is linear in its length."""
+    chunks = functools.partial(split_into_chunks, size=longest)
 
-    blocks = functools.partial(in_blocks, size=size)
+    def with_previous_chunk(array: jax.Array) -> jax.Array:
+        return jnp.concatenate([jnp.roll(chunks(array), 1, axis=0), chunks(array)], axis=1)
 
-    def with_previous(array: jax.Array) -> jax.Array:
-        return jnp.concatenate([jnp.roll(blocks(array), 1, axis=0), blocks(array)], axis=1)
+    visible = _causal_mask(chunks(positions_S), earlier_keys=longest)
+    attend_in_each = jax.vmap(_masked_attention)
 
-    visible = _visible_so_far(blocks(positions_S), earlier=size)
-
-    def attend(_: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        mixed = jax.vmap(_mixed)(blocks(queries), with_previous(keys), with_previous(values), visible)
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        mixed = attend_in_each(chunks(queries), with_previous_chunk(keys), with_previous_chunk(values), visible)
         return mixed.reshape(-1, *queries.shape[1:])[: len(queries)]
 
     return attend
 
 
 def over_cache(cache: Cache, start: jax.Array, visible_SxC: jax.Array) -> Attend:
-    """Stores keys and values in `cache` from the slot `start` on, and attends to the visible slots. It may be empty."""
+    """Returns attention that writes its keys and values into `cache` from index `start`, and reads the visible ones.
 
-    def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    Its nth call uses the nth entry of `cache`, which it adds if the list began empty. So it serves one forward pass,
+    whose blocks must run one by one, with neither `remat` nor `scan`.
+    """
+    layer_numbers = itertools.count()
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        layer = next(layer_numbers)
         if layer == len(cache):
             empty = jnp.zeros((visible_SxC.shape[1], *keys.shape[1:]), keys.dtype)
             cache.append((empty, empty))
-        store = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        cache[layer] = store(cache[layer][0], keys), store(cache[layer][1], values)
+        cached_keys, cached_values = cache[layer]
+        cache[layer] = write(cached_keys, keys), write(cached_values, values)
         return jax.nn.dot_product_attention(queries, *cache[layer], mask=visible_SxC[None])
 
     return attend
 
 
 def with_rotary_positions(attend: Attend, positions_S: jax.Array, frequencies: np.ndarray) -> Attend:
-    """Turns queries and keys by their positions (Su et al. 2021). A head's two halves are the two coordinates."""
+    """Returns `attend` with its queries and keys first rotated by their positions (RoPE, Su et al. 2021).
+
+    Each entry in the first half of a head is rotated together with the matching entry in the second half.
+    """
     angles = positions_S[:, None, None] * frequencies.astype(np.float32)
     cosines, sines = jnp.cos(angles), jnp.sin(angles)
 
-    def turned(heads: jax.Array) -> jax.Array:
+    def rotate(heads: jax.Array) -> jax.Array:
         x, y = jnp.split(heads, 2, axis=-1)
         return jnp.concatenate([x * cosines - y * sines, y * cosines + x * sines], axis=-1).astype(heads.dtype)
 
-    return lambda layer, queries, keys, values: attend(layer, turned(queries), turned(keys), values)
+    return lambda queries, keys, values: attend(rotate(queries), rotate(keys), values)

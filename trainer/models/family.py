@@ -1,4 +1,7 @@
-"""What a model family provides. Attribute names follow transformers, so a parameter's path is its stored name."""
+"""What a model family provides: an `Architecture` that reads its config.json, and a `Transformer` that computes it.
+
+A family names its modules' attributes as transformers does, so a parameter's path is also its name in the files.
+"""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
@@ -8,66 +11,97 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from trainer.models.layers import Attend, Stacking
+from trainer.models.layers import Attend
 from trainer.models.loss import output_loss
+from trainer.models.stacking import Stacking
 
-CLASSIFIER = "classifier."
-_HEADS = (CLASSIFIER, "lm_head.")
+# Arrays by parameter name, such as "h.0.attn.c_attn.weight".
+Weights = dict[str, Any]
+
+# How the names of a classification head's parameters begin.
+CLASSIFIER_PREFIX = "classifier."
+_HEAD_PREFIXES = (CLASSIFIER_PREFIX, "lm_head.")
 
 
 class Sizes(NamedTuple):
+    """The sizes that every family has, whatever its config.json calls them."""
+
     layers: int
     width: int
     heads: int
-    positions: int
+    positions: int  # the most tokens that an example may have
 
 
 class Transformer(nnx.Module):
+    """A family's computation on one row of tokens.
+
+    A language model supplies `output_matrix`. A classifier overrides `logits` and `loss` instead.
+    """
+
     @abstractmethod
     def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
-        """What the output layer takes at each token."""
+        """Returns each token's final hidden state, which `logits` and `loss` take."""
 
     @property
-    def output_table(self) -> Any:
+    def output_matrix(self) -> Any:
+        """The output layer's [vocabulary, width] matrix. Under ghost clipping it may be a `taps.Tapped`."""
         raise NotImplementedError
 
     def logits(self, x_SxD: jax.Array) -> jax.Array:
-        return (x_SxD @ self.output_table.T).astype(jnp.float32)
+        """Returns each token's logits, in float32."""
+        return (x_SxD @ self.output_matrix.T).astype(jnp.float32)
 
-    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, weights_S: jax.Array, chunks: int) -> jax.Array:
-        return output_loss(self.output_table, x_SxD, targets_S, weights_S, chunks)
+    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int) -> jax.Array:
+        """Returns the weighted sum of the tokens' cross-entropies. More `chunks` hold fewer logits in memory."""
+        return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunks)
 
 
 class Architecture(BaseModel):
-    """The part of config.json that decides the computation. A variant that we do not compute is refused."""
+    """The part of config.json that decides the computation. Each family has a subclass.
+
+    A `Literal` field refuses the variants that we do not compute. The fields and their defaults enter `Model.digest`,
+    so changing one makes stored runs reject the model that they began with.
+    """
 
     model_config = ConfigDict(frozen=True)
 
+    # The class with which transformers loads a model that we write.
     TRANSFORMERS_CLASS: ClassVar[str]
     # What transformers puts before the names of all weights but the head's.
     PREFIX: ClassVar[str]
-    # By the ends of their names: LoRA's usual projections, and the last of the attention and the feed-forward block.
+    # The projections that LoRA tunes by default, by the ends of their names.
     LORA_TARGETS: ClassVar[tuple[str, ...]]
+    # The last projection of the attention and that of the feed-forward network, likewise. Adapters go after them.
     BLOCK_OUTPUTS: ClassVar[tuple[str, ...]]
 
     model_type: str
     vocab_size: PositiveInt
+    # Our own key, which is set in a model that was released with adapters.
     adapter_bottleneck: PositiveInt | None = None
 
     @property
     @abstractmethod
-    def sizes(self) -> Sizes: ...
+    def sizes(self) -> Sizes:
+        """The model's sizes, under the names that all families share."""
 
     @abstractmethod
-    def build(self) -> Transformer: ...
+    def build(self) -> Transformer:
+        """Returns the model, with placeholders for its weights."""
 
     @property
     def labels(self) -> tuple[str, ...] | None:
-        """A classifier's. A language model has none."""
+        """A classifier's labels, in the order of its logits, or None for a language model."""
         return None
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model predicts a label, and so sees a whole example at once, rather than the next token."""
+        return self.labels is not None
+
     def stored_name(self, name: str) -> str:
-        return name if name.startswith(_HEADS) else self.PREFIX + name
+        """Returns a parameter's name in transformers' files."""
+        return name if name.startswith(_HEAD_PREFIXES) else self.PREFIX + name
 
     def for_transformers(self) -> dict[str, Any]:
+        """Returns the settings that go into config.json."""
         return {"architectures": [self.TRANSFORMERS_CLASS], "dtype": "float32", **self.model_dump(exclude_none=True)}

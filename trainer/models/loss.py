@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy, in bounded memory."""
+"""The output layer and its cross-entropy, in bounded memory. In the names of arrays, N is a row's chunks."""
 
 import math
 from typing import Any
@@ -7,63 +7,79 @@ import jax
 import jax.numpy as jnp
 
 from trainer.models import taps
-from trainer.models.layers import in_blocks
+from trainer.models.layers import split_into_chunks
 
 
-def output_loss(table: Any, x_SxD: jax.Array, targets_S: jax.Array, weights_S: jax.Array, chunks: int) -> jax.Array:
-    """The weighted sum of a row's cross-entropies. Only one chunk's logits exist at a time.
+def output_loss(
+    matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int
+) -> jax.Array:
+    """Returns the weighted sum of a row's cross-entropies, with the logits of only one chunk in memory at a time.
 
-    A tapped table is never chunked: its factor is as large as the logits, and is kept anyway.
+    A tapped `matrix` is never chunked: one factor of its gradient is as large as all the logits, and is kept anyway.
     """
-    if chunks == 1 or isinstance(table, taps.Tapped):
-        return _loss(table, x_SxD, targets_S, weights_S)
-    size = math.ceil(len(x_SxD) / chunks)
-    return _chunked(table, *(in_blocks(array, size) for array in (x_SxD, targets_S, weights_S)))
+    if chunks == 1 or isinstance(matrix, taps.Tapped):
+        return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S)
+    chunk_size = math.ceil(len(x_SxD) / chunks)
+    chunked_arrays = [split_into_chunks(array, chunk_size) for array in (x_SxD, targets_S, loss_weights_S)]
+    return _chunked_loss(matrix, *chunked_arrays)
 
 
-def _loss(table: Any, x_SxD: jax.Array, targets_S: jax.Array, weights_S: jax.Array) -> jax.Array:
-    return jnp.sum(weights_S * cross_entropy(taps.apply("score", table, x_SxD).astype(jnp.float32), targets_S))
+def _unchunked_loss(matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array) -> jax.Array:
+    logits_SxV = taps.apply("score", matrix, x_SxD).astype(jnp.float32)
+    return jnp.sum(loss_weights_S * cross_entropy(logits_SxV, targets_S))
 
 
 @jax.custom_vjp
 def cross_entropy(logits_SxV: jax.Array, targets_S: jax.Array) -> jax.Array:
-    """Its own backward pass goes over the logits once, where autodiff would go three times."""
-    return _cross_entropy_forward(logits_SxV, targets_S)[0]
+    """Returns each token's cross-entropy, in nats.
+
+    Its custom backward pass goes over the logits once, where automatic differentiation would go three times.
+    """
+    losses_S, _ = _cross_entropy_forward(logits_SxV, targets_S)
+    return losses_S
 
 
 def _cross_entropy_forward(logits_SxV: jax.Array, targets_S: jax.Array) -> tuple[jax.Array, Any]:
     normaliser_S = jax.nn.logsumexp(logits_SxV, axis=-1)
-    target_S = jnp.take_along_axis(logits_SxV, targets_S[:, None], axis=-1)[:, 0]
-    return normaliser_S - target_S, (logits_SxV, targets_S, normaliser_S)
+    target_logits_S = jnp.take_along_axis(logits_SxV, targets_S[:, None], axis=-1)[:, 0]
+    return normaliser_S - target_logits_S, (logits_SxV, targets_S, normaliser_S)
 
 
-def _cross_entropy_backward(kept: Any, scale_S: jax.Array) -> tuple[jax.Array, None]:
-    logits_SxV, targets_S, normaliser_S = kept
-    wanted_SxV = jnp.arange(logits_SxV.shape[-1]) == targets_S[:, None]
-    return (jnp.exp(logits_SxV - normaliser_S[:, None]) - wanted_SxV) * scale_S[:, None], None
+def _cross_entropy_backward(saved: Any, output_gradient_S: jax.Array) -> tuple[jax.Array, None]:
+    logits_SxV, targets_S, normaliser_S = saved
+    is_target_SxV = jnp.arange(logits_SxV.shape[-1]) == targets_S[:, None]
+    probabilities_SxV = jnp.exp(logits_SxV - normaliser_S[:, None])
+    return (probabilities_SxV - is_target_SxV) * output_gradient_S[:, None], None
 
 
 cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
 @jax.custom_vjp
-def _chunked(table: jax.Array, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-    """Takes each chunk's gradients on the way forward, so that no logit is kept or computed twice."""
-    return _chunked_forward(table, x, targets, weights)[0]
+def _chunked_loss(
+    matrix: jax.Array, x_NxSxD: jax.Array, targets_NxS: jax.Array, loss_weights_NxS: jax.Array
+) -> jax.Array:
+    """Sums the chunks' losses. It takes their gradients in the forward pass, so no logit is kept or computed twice."""
+    loss, _ = _chunked_loss_forward(matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
+    return loss
 
 
-def _chunked_forward(table: jax.Array, *chunks: jax.Array) -> tuple[jax.Array, Any]:
-    def add_chunk(by_table: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
-        loss, (more, by_x) = jax.value_and_grad(_loss, argnums=(0, 1))(table, *chunk)
-        return by_table + more, (loss, by_x)
+def _chunked_loss_forward(matrix: jax.Array, *chunked_arrays: jax.Array) -> tuple[jax.Array, Any]:
+    loss_and_gradients = jax.value_and_grad(_unchunked_loss, argnums=(0, 1))
 
-    # The compiler drops the table's gradient when the table is frozen.
-    by_table, (losses, by_x) = jax.lax.scan(add_chunk, jnp.zeros(table.shape, jnp.float32), chunks)
-    return jnp.sum(losses), (by_table.astype(table.dtype), by_x)
+    def add_chunk(total_matrix_gradient: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+        loss, (matrix_gradient, x_gradient_SxD) = loss_and_gradients(matrix, *chunk)
+        return total_matrix_gradient + matrix_gradient, (loss, x_gradient_SxD)
+
+    # When the matrix is frozen, nothing reads its gradient and the compiler drops that work.
+    zeros = jnp.zeros(matrix.shape, jnp.float32)
+    matrix_gradient, (losses_N, x_gradient_NxSxD) = jax.lax.scan(add_chunk, zeros, chunked_arrays)
+    return jnp.sum(losses_N), (matrix_gradient.astype(matrix.dtype), x_gradient_NxSxD)
 
 
-def _chunked_backward(gradients: Any, scale: jax.Array) -> tuple[Any, ...]:
-    return *(gradient * scale.astype(gradient.dtype) for gradient in gradients), None, None
+def _chunked_loss_backward(saved_gradients: Any, output_gradient: jax.Array) -> tuple[Any, ...]:
+    matrix_gradient, x_gradient = (gradient * output_gradient.astype(gradient.dtype) for gradient in saved_gradients)
+    return matrix_gradient, x_gradient, None, None
 
 
-_chunked.defvjp(_chunked_forward, _chunked_backward)
+_chunked_loss.defvjp(_chunked_loss_forward, _chunked_loss_backward)

@@ -1,4 +1,4 @@
-"""A model's structure, apart from its weights, which travel as a flat dict by name."""
+"""A model as pure functions of its weights, which travel apart from it as a flat dict by name."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -10,104 +10,134 @@ from flax import nnx
 
 from trainer.config import TuningConfig
 from trainer.models.attention import within_examples
-from trainer.models.family import CLASSIFIER, Architecture, Transformer
-from trainer.models.layers import Attend, Stacking
-from trainer.models.taps import Use
+from trainer.models.family import CLASSIFIER_PREFIX, Architecture, Transformer, Weights
+from trainer.models.layers import Attend
+from trainer.models.stacking import Stacking
+from trainer.models.taps import MatrixUse
 from trainer.models.tuning import method_for
 from trainer.models.tuning.adapters import add_adapters
 
-Weights = dict[str, Any]
-
 
 class Rows(NamedTuple):
-    """Packed examples: the last axis runs along a row. Padding, and tokens that are only given, have weight 0."""
+    """Examples packed end to end into rows. The arrays have one shape, whose last axis runs along a row.
+
+    Positions restart at 0 with each example. Padding, and a target that is part of a prompt, have a loss weight of 0.
+    """
 
     tokens: Any
     positions: Any
     targets: Any
-    weights: Any
+    loss_weights: Any
 
 
 class Tactics(NamedTuple):
-    """Ways to compute the same loss."""
+    """Choices of how to compute the model. They change time and memory, and the result only by rounding."""
 
+    # (positions, causal=...) -> the attention function for that row.
     attention: Callable[..., Attend] = within_examples
+    # See `Stacking` for these two.
     remat: bool = False
     scan: bool = False
+    # The loss computes a row's logits in this many chunks, one at a time.
     logit_chunks: int = 1
 
 
-_PLAIN = Tactics()
+_DEFAULT_TACTICS = Tactics()
 
 
 class Network:
-    """The loss takes the `trainable_names` and the `frozen_names`. The optimizer updates the `kept_names`, which
-    are the trainable ones under every method but RGP."""
+    """An architecture with a tuning method attached. It holds no weights, but knows their names and roles:
+
+    - `shapes` has every parameter's shape, and `uses` the ways in which ghost clipping may tap it (see `taps`).
+    - `base_names` are in the model's files, and `added_names` come from the tuning method.
+    - `trainable_names` are those whose gradients are taken. The loss takes these and the `frozen_names`.
+    - `optimized_names` are those that the optimizer updates: the trainable ones, under every method but RGP.
+    """
 
     def __init__(self, architecture: Architecture, tuning: TuningConfig | None = None) -> None:
-        self.architecture, self.method = architecture, method_for(architecture, tuning or TuningConfig())
+        self.architecture = architecture
+        self.tuning = method_for(architecture, tuning or TuningConfig())
+
         model = architecture.build()
         if architecture.adapter_bottleneck:
             add_adapters(model, architecture, architecture.adapter_bottleneck)
-        self.base_names = tuple(_by_name(model))
-        self.method.attach(model)
-        self._graph, self._slots = nnx.graphdef(model), _by_name(model)
-        self._parameters = self.method.parameters({name: slot for name, (_, slot) in self._slots.items()})
-        self.shapes: dict[str, tuple[int, ...]] = {
-            name: one.get_value().shape for name, one in self._parameters.items()
-        }
-        self.uses: dict[str, tuple[Use, ...]] = {name: one.uses for name, one in self._parameters.items()}
-        self.added_names = self._without(self.base_names)
-        self.trainable_names = tuple(
-            name for name in self.shapes if name.startswith(CLASSIFIER) or self.method.trains(name)
-        )
-        self.kept_names = self.method.kept(self.trainable_names)
-        self.frozen_names = self._without([*self.trainable_names, *self.kept_names])
+        self.base_names = tuple(_name_of(path) for path in _placeholders_by_path(model))
 
-    def _without(self, names: Iterable[str]) -> tuple[str, ...]:
-        left_out = set(names)
-        return tuple(name for name in self.shapes if name not in left_out)
+        self.tuning.attach(model)
+        self._graph = nnx.graphdef(model)
+        placeholders = _placeholders_by_path(model)
+        self._paths = {_name_of(path): path for path in placeholders}
+        self._parameters = self.tuning.reparametrise({name: placeholders[path] for name, path in self._paths.items()})
+
+        self.shapes: dict[str, tuple[int, ...]] = {
+            name: parameter.get_value().shape for name, parameter in self._parameters.items()
+        }
+        self.uses: dict[str, tuple[MatrixUse, ...]] = {
+            name: parameter.uses for name, parameter in self._parameters.items()
+        }
+        self.added_names = self._names_except(self.base_names)
+        self.trainable_names = tuple(
+            name for name in self.shapes if name.startswith(CLASSIFIER_PREFIX) or self.tuning.trains(name)
+        )
+        self.optimized_names = self.tuning.optimized_names(self.trainable_names)
+        self.frozen_names = self._names_except([*self.trainable_names, *self.optimized_names])
+
+    def _names_except(self, names: Iterable[str]) -> tuple[str, ...]:
+        excluded = set(names)
+        return tuple(name for name in self.shapes if name not in excluded)
 
     def count(self, names: Iterable[str]) -> int:
+        """Counts the scalars in the named parameters."""
         return sum(int(np.prod(self.shapes[name])) for name in names)
 
-    def initial(self, names: Iterable[str], seed: int) -> Weights:
-        """First values. They are public, and the same on every host and mesh."""
+    def initial_weights(self, names: Iterable[str], seed: int) -> Weights:
+        """Draws the named parameters' first values.
+
+        Each follows from the seed and the parameter's name, so it is public, and the same on every host and mesh.
+        """
         weights = {}
         for name in names:
             parameter = self._parameters[name]
             generator = np.random.default_rng([seed, *hashlib.sha256(name.encode()).digest()])
-            standard = generator.standard_normal(self.shapes[name], np.float32)
-            weights[name] = parameter.mean + parameter.deviation * standard
+            standard_normal = generator.standard_normal(self.shapes[name], np.float32)
+            weights[name] = parameter.mean + parameter.std * standard_normal
         return weights
 
-    def parted(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The trainable weights, and the frozen ones."""
+    def split_trainable(self, weights: Weights) -> tuple[Weights, Weights]:
+        """Returns the trainable weights, and the frozen ones."""
         trainable = {name: weights[name] for name in self.trainable_names}
-        return trainable, {name: weights[name] for name in self.frozen_names}
+        frozen = {name: weights[name] for name in self.frozen_names}
+        return trainable, frozen
 
     def bind(self, weights: Mapping[str, Any]) -> Transformer:
-        filled = self.method.fill(weights)
-        flat = [(path, nnx.Param(filled[name])) for name, (path, _) in self._slots.items()]
-        return nnx.merge(self._graph, nnx.from_flat_state(flat))
+        """Returns the model with these weights in place of its placeholders, ready to be called."""
+        module_weights = self.tuning.module_weights(weights)
+        flat_state = [(path, nnx.Param(module_weights[name])) for name, path in self._paths.items()]
+        return nnx.merge(self._graph, nnx.from_flat_state(flat_state))
 
     def logits(
-        self, weights: Weights, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics = _PLAIN
+        self, weights: Weights, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics = _DEFAULT_TACTICS
     ) -> jax.Array:
+        """Returns the logits at each token of one row."""
         model = self.bind(weights)
-        return model.logits(self._hidden(model, tokens_S, positions_S, tactics))
+        return model.logits(self._hidden_states(model, tokens_S, positions_S, tactics))
 
-    def row_loss(self, weights: Weights, row: Rows, tactics: Tactics = _PLAIN) -> jax.Array:
-        """The weighted sum of one row's cross-entropies."""
+    def row_loss(self, weights: Weights, row: Rows, tactics: Tactics = _DEFAULT_TACTICS) -> jax.Array:
+        """Returns the weighted sum of one row's cross-entropies."""
         model = self.bind(weights)
-        x_SxD = self._hidden(model, row.tokens, row.positions, tactics)
-        return model.loss(x_SxD, row.targets, row.weights, tactics.logit_chunks)
+        x_SxD = self._hidden_states(model, row.tokens, row.positions, tactics)
+        return model.loss(x_SxD, row.targets, row.loss_weights, tactics.logit_chunks)
 
-    def _hidden(self, model: Transformer, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics) -> jax.Array:
-        attend = tactics.attention(positions_S, causal=not self.architecture.labels)
+    def _hidden_states(
+        self, model: Transformer, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics
+    ) -> jax.Array:
+        attend = tactics.attention(positions_S, causal=not self.architecture.is_classifier)
         return model(tokens_S, positions_S, attend, Stacking(tactics.remat, tactics.scan))
 
 
-def _by_name(model: Transformer) -> dict[str, tuple[Any, Any]]:
-    flat = nnx.to_flat_state(nnx.state(model))
-    return {".".join(map(str, path)): (path, parameter) for path, parameter in flat}
+def _placeholders_by_path(model: Transformer) -> dict[tuple[Any, ...], Any]:
+    return dict(iter(nnx.to_flat_state(nnx.state(model))))
+
+
+def _name_of(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

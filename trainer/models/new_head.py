@@ -1,7 +1,8 @@
-"""A classifier's new head, centred and scaled on a few sentences of our own. It takes nothing from the data.
+"""Initialises a classifier's new head, centred and scaled on a few fixed sentences. It takes nothing from the data.
 
-Pretrained RoBERTa's first output hardly depends on the text: in roberta-base it varies by under a tenth of its length.
-Under the usual initialisation a gradient is nearly all that constant, which uses up the clip norm.
+The head reads the encoder's output at an example's first token. In pretrained RoBERTa that vector hardly depends on
+the text: in roberta-base it varies by under a tenth of its length. Under the usual initialisation, a gradient would
+come almost wholly from the constant part, which uses up the clip norm and leaves little of the text's signal.
 """
 
 from typing import Any
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.models.attention import within_examples
-from trainer.models.family import CLASSIFIER
-from trainer.models.layers import Stacking
-from trainer.models.network import Network, Weights
+from trainer.models.family import CLASSIFIER_PREFIX, Weights
+from trainer.models.network import Network
+from trainer.models.stacking import Stacking
 from trainer.models.tokenizer import Tokenizer
 
 _SENTENCES = (
@@ -34,25 +35,35 @@ _SENTENCES = (
     "click save to keep your changes",
     "Water boils at a lower temperature on a mountain.",
 )
-# Of the inputs to tanh, which keeps them in its steep part.
-_DEVIATION = 0.5
-_LEAST_SPREAD = 1e-2
+# The standard deviation that the inputs to the head's tanh get, which keeps them in its steep part.
+_TANH_INPUT_STD = 0.5
+# Limits the scaling, for an encoder whose output hardly varies at all.
+_MIN_SPREAD = 1e-2
 
 
-def new_head(network: Network, tokenizer: Tokenizer, weights: Weights, seed: int) -> Weights:
-    head = network.initial([name for name in network.shapes if name.startswith(CLASSIFIER)], seed)
-    sentences = [tokens[: network.architecture.sizes.positions] for tokens in tokenizer.encode(_SENTENCES)]
-    tokens_S, positions_S = np.concatenate(sentences), np.concatenate([np.arange(len(one)) for one in sentences])
+def initialise_head(network: Network, tokenizer: Tokenizer, weights: Weights, seed: int) -> Weights:
+    """Returns a random head whose first layer's outputs, over the sentences, have mean 0 and a moderate spread."""
+    head_names = [name for name in network.shapes if name.startswith(CLASSIFIER_PREFIX)]
+    head = network.initial_weights(head_names, seed)
+    outputs_NxD = _first_token_outputs(network, tokenizer, weights | head)
+    centre_D = outputs_NxD.mean(axis=0)
+    spread = max(float(np.linalg.norm(outputs_NxD.std(axis=0))), _MIN_SPREAD)
+    matrix = head[f"{CLASSIFIER_PREFIX}dense.weight"]
+    matrix = matrix * np.float32(_TANH_INPUT_STD / spread / matrix.std())
+    return head | {f"{CLASSIFIER_PREFIX}dense.weight": matrix, f"{CLASSIFIER_PREFIX}dense.bias": -matrix @ centre_D}
+
+
+def _first_token_outputs(network: Network, tokenizer: Tokenizer, weights: Weights) -> np.ndarray:
+    """Returns the encoder's output at the first token of each of the N sentences."""
+    max_length = network.architecture.sizes.positions
+    sentences = [tokens[:max_length] for tokens in tokenizer.encode(_SENTENCES)]
+    tokens_S = np.concatenate(sentences)
+    positions_S = np.concatenate([np.arange(len(sentence)) for sentence in sentences])
 
     @jax.jit
-    def first_outputs(weights: Weights) -> jax.Array:
+    def encode(weights: Weights) -> jax.Array:
         model: Any = network.bind(weights)
         attend = within_examples(jnp.asarray(positions_S), causal=False)
         return model.encode(tokens_S, positions_S, attend, Stacking(scan=True))[positions_S == 0]
 
-    outputs_NxD = np.asarray(first_outputs(weights | head))
-    centre_D = outputs_NxD.mean(axis=0)
-    spread = max(float(np.linalg.norm(outputs_NxD.std(axis=0))), _LEAST_SPREAD)
-    matrix = head[f"{CLASSIFIER}dense.weight"]
-    matrix = matrix * np.float32(_DEVIATION / spread / matrix.std())
-    return head | {f"{CLASSIFIER}dense.weight": matrix, f"{CLASSIFIER}dense.bias": -matrix @ centre_D}
+    return np.asarray(encode(weights))

@@ -1,79 +1,94 @@
-"""The model that a config starts from: a pretrained one that suits it, or a new GPT-2."""
+"""Finds the base model that a config starts from: a pretrained one that suits the config, or a new GPT-2."""
 
-from trainer.config import Config, ModelConfig
+from trainer.config import CoreConfig, ModelConfig
 from trainer.errors import TrainingError
-from trainer.models.families import gpt2
+from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.family import Architecture
 from trainer.models.locate import MODEL_FILES, TOKENIZER_FILES, Location, locate
 from trainer.models.network import Network
 from trainer.models.storage import Model, read_architecture, read_model, with_labels
 from trainer.models.tokenizer import Tokenizer
 
-_SHAPE_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "vocabulary_size": "vocab_size"}
+# The keys under `model` that state a size, each with GPT-2's name for it.
+_SIZE_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "vocabulary_size": "vocab_size"}
 
 
-def starting_point(config: Config, revision: str | None = None) -> tuple[Model, Location]:
-    """The model, and where its files are (only the tokenizer's, from scratch)."""
+def load_base_model(config: CoreConfig, revision: str | None = None) -> tuple[Model, Location]:
+    """Returns the base model and the location of its files. A model from scratch has only its tokenizer's files."""
     seed = config.training.init_seed
     if config.model.name:
-        # Before the weights are downloaded.
-        _pretrained(config, revision)
+        # This refuses an unsuitable model before its weights are downloaded.
+        _read_pretrained_architecture(config, revision)
         location = locate(config.model.name, MODEL_FILES, revision)
         return read_model(location.folder, config.task.labels, seed), location
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES, revision)
     tokenizer = Tokenizer(location.folder)
-    architecture = _suited(config, _from_scratch(config.model, tokenizer.size))
+    architecture = _new_architecture(config, tokenizer.size)
     network = Network(architecture)
-    return Model(architecture, tokenizer, network.initial(network.base_names, seed)), location
+    return Model(architecture, tokenizer, network.initial_weights(network.base_names, seed)), location
 
 
-def architecture_of(config: Config) -> Architecture:
-    """Reads no weights, and no file at all when the config states the whole shape, which is then GPT-2's."""
+def architecture_of(config: CoreConfig) -> Architecture:
+    """Returns the base model's architecture, without reading its weights.
+
+    If the config states every size, no file is read at all, and the model is taken to be a GPT-2.
+    """
+    if all(getattr(config.model, key) for key in _SIZE_KEYS):
+        return _new_architecture(config, tokenizer_size=0)
+    if config.model.name:
+        return _read_pretrained_architecture(config)
+    location = locate(str(config.model.tokenizer), TOKENIZER_FILES)
+    return _new_architecture(config, Tokenizer(location.folder).size)
+
+
+def _read_pretrained_architecture(config: CoreConfig, revision: str | None = None) -> Architecture:
+    """Reads only the model's config.json, and checks it against the config."""
+    location = locate(str(config.model.name), ["config.json"], revision)
+    architecture = read_architecture(location.folder)
+    _check_sizes(config.model, architecture)
+    _check_task(config, architecture)
+    return with_labels(architecture, config.task.labels)
+
+
+def _new_architecture(config: CoreConfig, tokenizer_size: int) -> Architecture:
+    """Returns a GPT-2 of the config's sizes. Its vocabulary is the tokenizer's, unless the config asks for more."""
     model = config.model
-    if all(getattr(model, key) for key in _SHAPE_KEYS):
-        return _suited(config, _from_scratch(model, 0))
-    if model.name:
-        return _pretrained(config)
-    return _suited(config, _from_scratch(model, Tokenizer(locate(str(model.tokenizer), TOKENIZER_FILES).folder).size))
-
-
-def _pretrained(config: Config, revision: str | None = None) -> Architecture:
-    architecture = read_architecture(locate(str(config.model.name), ["config.json"], revision).folder)
-    _check_fits(config.model, architecture)
-    return with_labels(_suited(config, architecture), config.task.labels)
-
-
-def _from_scratch(config: ModelConfig, tokens: int) -> Architecture:
-    if (config.vocabulary_size or tokens) < tokens:
+    if model.vocabulary_size and model.vocabulary_size < tokenizer_size:
         raise TrainingError(
-            f"`model.vocabulary_size` is {config.vocabulary_size:,}, but {config.tokenizer} has {tokens:,} tokens. "
-            "Raise it, or remove it."
+            f"`model.vocabulary_size` is {model.vocabulary_size:,}, but {model.tokenizer} has {tokenizer_size:,} "
+            "tokens. Raise it, or remove it."
         )
-    sizes = {field: getattr(config, key) or tokens for key, field in _SHAPE_KEYS.items()}
-    return gpt2.Architecture.model_validate({"n_positions": config.sequence_length, **sizes})
+    # Of these keys, a config without `model.name` may leave out only the vocabulary's size.
+    sizes = {field: getattr(model, key) or tokenizer_size for key, field in _SIZE_KEYS.items()}
+    architecture = Gpt2Architecture.model_validate({"n_positions": model.sequence_length, **sizes})
+    _check_task(config, architecture)
+    return architecture
 
 
-def _suited(config: Config, architecture: Architecture) -> Architecture:
-    if architecture.labels and not config.task.labels:
+def _check_task(config: CoreConfig, architecture: Architecture) -> None:
+    """Refuses a classifier for a language task, and a language model for classification."""
+    is_classification = config.task.kind == "classification"
+    if architecture.is_classifier and not is_classification:
         raise TrainingError(
             f"{config.model.name} can only classify. Set task.kind=classification and `task.labels`, "
             "or start from a GPT-2 or Llama model."
         )
-    if config.task.labels and not architecture.labels:
+    if is_classification and not architecture.is_classifier:
         raise TrainingError("`task.kind: classification` needs a RoBERTa model, such as FacebookAI/roberta-base.")
-    return architecture
 
 
-def _check_fits(config: ModelConfig, architecture: Architecture) -> None:
+def _check_sizes(config: ModelConfig, architecture: Architecture) -> None:
+    """Refuses a sequence length that the pretrained model does not allow, and a stated size that it does not have."""
     sizes = architecture.sizes._asdict() | {"vocabulary_size": architecture.vocab_size}
     if config.sequence_length > sizes["positions"]:
         raise TrainingError(
             f"`model.sequence_length` is {config.sequence_length}, but {config.name} allows at most "
             f"{sizes['positions']}. Lower it."
         )
-    for key in _SHAPE_KEYS:
-        if (stated := getattr(config, key)) not in (None, sizes[key]):
+    for key in _SIZE_KEYS:
+        stated_size = getattr(config, key)
+        if stated_size not in (None, sizes[key]):
             raise TrainingError(
-                f"`model.{key}` is {stated}, but {config.name} has {sizes[key]}. Remove it, or to start from scratch "
-                "give `model.tokenizer` in place of `model.name`."
+                f"`model.{key}` is {stated_size}, but {config.name} has {sizes[key]}. Remove it, or to start from "
+                "scratch give `model.tokenizer` in place of `model.name`."
             )

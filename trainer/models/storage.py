@@ -1,4 +1,4 @@
-"""Reads and writes models as transformers stores them."""
+"""Reads and writes models as transformers stores them: config.json, safetensors files and a tokenizer."""
 
 import hashlib
 import json
@@ -15,43 +15,53 @@ from upath import UPath
 
 from trainer.errors import TrainingError
 from trainer.files import read_json, write_json
-from trainer.models.families import gpt2, llama, roberta
-from trainer.models.family import CLASSIFIER, Architecture
+from trainer.models.families.gpt2 import Gpt2Architecture
+from trainer.models.families.llama import LlamaArchitecture
+from trainer.models.families.roberta import RobertaArchitecture
+from trainer.models.family import CLASSIFIER_PREFIX, Architecture
 from trainer.models.network import Network
-from trainer.models.new_head import new_head
+from trainer.models.new_head import initialise_head
 from trainer.models.tokenizer import Tokenizer
 
+# Every supported family, by the `model_type` in its config.json.
 FAMILIES: dict[str, type[Architecture]] = {
-    "gpt2": gpt2.Architecture,
-    "llama": llama.Architecture,
-    "roberta": roberta.Architecture,
+    "gpt2": Gpt2Architecture,
+    "llama": LlamaArchitecture,
+    "roberta": RobertaArchitecture,
 }
-# On the `model_type`. Without it transformers would load the model, and quietly leave its adapters out.
-_WITH_ADAPTERS = "-with-adapters"
+# Ends the `model_type` of a model with adapters. Otherwise transformers would load it, and quietly leave them out.
+_ADAPTERS_SUFFIX = "-with-adapters"
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
 @dataclass(frozen=True)
 class Model:
+    """All that a model's folder holds: its architecture, its tokenizer, and its weights in float32."""
+
     architecture: Architecture
     tokenizer: Tokenizer
     weights: dict[str, np.ndarray]
-    # Computed from the others, with this machine's rounding.
-    derived: frozenset[str] = frozenset()
+    # The weights of a new classification head. They are computed from the others, with this machine's rounding, so
+    # the digest leaves them out.
+    derived_names: frozenset[str] = frozenset()
 
     def digest(self) -> str:
-        """Of the contents rather than the files, whose spelling changes with the libraries."""
-        settings = [self.architecture.model_dump(exclude_defaults=True), self.tokenizer.behaviour()]
+        """Returns a SHA-256 hash of the contents, rather than of the files, whose bytes change with the libraries."""
+        settings = [self.architecture.model_dump(exclude_defaults=True), self.tokenizer.fingerprint()]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for name in sorted(self.weights.keys() - self.derived):
+        for name in sorted(self.weights.keys() - self.derived_names):
             digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
 
 
 def read_model(folder: UPath, labels: Sequence[str] | None = None, seed: int = 0) -> Model:
-    """With `labels`, a classifier that has no head for just those gets a new one."""
-    stored = read_architecture(folder)
-    architecture, tokenizer = with_labels(stored, labels), Tokenizer(folder)
+    """Reads and checks the model in a folder.
+
+    Given `labels`, a classifier that has no head for exactly those gets a new one, drawn from `seed`.
+    """
+    stored_architecture = read_architecture(folder)
+    architecture = with_labels(stored_architecture, labels)
+    tokenizer = Tokenizer(folder)
     if tokenizer.size > architecture.vocab_size:
         raise TrainingError(
             f"{folder}: the tokenizer has {tokenizer.size:,} tokens and the model only "
@@ -59,57 +69,53 @@ def read_model(folder: UPath, labels: Sequence[str] | None = None, seed: int = 0
         )
     network = Network(architecture)
     weights = _read_weights(folder, architecture, network.shapes)
-    head = frozenset(name for name in network.shapes if name.startswith(CLASSIFIER))
-    derived = head if labels and (stored != architecture or not weights.keys() >= head) else frozenset()
-    for name, shape in network.shapes.items():
-        if name in derived:
-            continue
-        if name not in weights:
-            raise TrainingError(f"{folder} lacks the weight {name} of shape {shape} that config.json implies.")
-        if not np.isfinite(weights[name]).all():
-            raise TrainingError(f"{folder}: the weight {name} is not finite. Start from another model.")
-    if derived:
-        weights |= new_head(network, tokenizer, weights, seed)
-    return Model(architecture, tokenizer, weights, derived)
+
+    head_names = frozenset(name for name in network.shapes if name.startswith(CLASSIFIER_PREFIX))
+    has_suitable_head = stored_architecture == architecture and head_names.issubset(weights)
+    derived_names = head_names if labels and not has_suitable_head else frozenset()
+    required_shapes = {name: shape for name, shape in network.shapes.items() if name not in derived_names}
+    _check_weights(folder, weights, required_shapes)
+    if derived_names:
+        weights |= initialise_head(network, tokenizer, weights, seed)
+    return Model(architecture, tokenizer, weights, derived_names)
 
 
 def with_labels(architecture: Architecture, labels: Sequence[str] | None) -> Architecture:
-    return (
-        architecture.model_copy(update={"id2label": tuple(labels)}) if labels and architecture.labels else architecture
-    )
+    """Returns a classifier's architecture with these labels, if any are given. A language model's is unchanged."""
+    if labels and architecture.is_classifier:
+        return architecture.model_copy(update={"id2label": tuple(labels)})
+    return architecture
 
 
 def read_architecture(folder: UPath) -> Architecture:
+    """Reads a folder's config.json, and refuses a model that we would not compute as transformers does."""
     path = folder / "config.json"
     config = read_json(path)
-    kind = str(config.get("model_type")).removesuffix(_WITH_ADAPTERS)
-    if kind not in FAMILIES:
-        raise TrainingError(f"{path}: the architecture {kind!r} is not supported. Use one of {', '.join(FAMILIES)}.")
+    family = str(config.get("model_type")).removesuffix(_ADAPTERS_SUFFIX)
+    if family not in FAMILIES:
+        raise TrainingError(f"{path}: the architecture {family!r} is not supported. Use one of {', '.join(FAMILIES)}.")
     if "quantization_config" in config:
         raise TrainingError(f"{path}: quantised weights are not supported. Use the model that they were made from.")
     try:
-        return FAMILIES[kind].model_validate(config | {"model_type": kind})
+        return FAMILIES[family].model_validate(config | {"model_type": family})
     except ValidationError as error:
         problem = error.errors()[0]
+        # A check that compares several sizes has no key of its own.
         key = ".".join(map(str, problem["loc"])) or "its shape"
-        raise TrainingError(f"{path}: {key} is not supported ({problem['msg']}). Use a plain {kind} model.") from None
+        raise TrainingError(f"{path}: {key} is not supported ({problem['msg']}). Use a plain {family} model.") from None
 
 
 def _read_weights(
     folder: UPath, architecture: Architecture, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, np.ndarray]:
-    """Those of `shapes` that the folder has."""
-    index = folder / "model.safetensors.index.json"
-    files = ["model.safetensors"]
-    if index.is_file() and not (folder / files[0]).is_file():
-        files = sorted(set(read_json(index).get("weight_map", {}).values()))
+    """Returns, in float32, the folder's floating-point tensors whose names and shapes are in `shapes`."""
     weights = {}
-    for file in files:
+    for file in _weight_files(folder):
         try:
-            tensors = safetensors.deserialize((folder / file).read_bytes())
+            tensors = safetensors.deserialize(file.read_bytes())
         except (FileNotFoundError, safetensors.SafetensorError):
             raise TrainingError(
-                f"{folder / file} is missing or damaged. Save the model again, in the safetensors format."
+                f"{file} is missing or damaged. Save the model again, in the safetensors format."
             ) from None
         for stored_name, tensor in tensors:
             name = stored_name.removeprefix(architecture.PREFIX)
@@ -119,18 +125,39 @@ def _read_weights(
     return weights
 
 
+def _weight_files(folder: UPath) -> list[UPath]:
+    """Returns the one safetensors file, or the shards that the index lists if the folder has only those."""
+    single_file = folder / "model.safetensors"
+    index_file = folder / "model.safetensors.index.json"
+    if index_file.is_file() and not single_file.is_file():
+        shard_names = set(read_json(index_file).get("weight_map", {}).values())
+        return [folder / name for name in sorted(shard_names)]
+    return [single_file]
+
+
+def _check_weights(folder: UPath, weights: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, shape in shapes.items():
+        if name not in weights:
+            raise TrainingError(f"{folder} lacks the weight {name} of shape {shape} that config.json implies.")
+        if not np.isfinite(weights[name]).all():
+            raise TrainingError(f"{folder}: the weight {name} is not finite. Start from another model.")
+
+
 def write_tensors(path: UPath, tensors: Mapping[str, np.ndarray]) -> None:
+    """Writes a safetensors file, marked as PyTorch's so that transformers and PEFT load it."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     path.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
 
 
 def write_model(folder: UPath, model: Model, notes: Mapping[str, object]) -> None:
+    """Writes a model's files, with `notes` as more keys in config.json. Weights that it does not use are left out."""
     architecture, tokenizer = model.architecture, model.tokenizer
     config: dict[str, Any] = {"bos_token_id": tokenizer.begin, "eos_token_id": tokenizer.end}
     config |= architecture.for_transformers()
-    config["model_type"] += _WITH_ADAPTERS if architecture.adapter_bottleneck else ""
+    if architecture.adapter_bottleneck:
+        config["model_type"] += _ADAPTERS_SUFFIX
     write_json(folder / "config.json", {**config, **notes})
-    named = {architecture.stored_name(name): model.weights[name] for name in Network(architecture).base_names}
-    write_tensors(folder / "model.safetensors", named)
+    tensors = {architecture.stored_name(name): model.weights[name] for name in Network(architecture).base_names}
+    write_tensors(folder / "model.safetensors", tensors)
     for name, content in tokenizer.files().items():
         (folder / name).write_bytes(content)

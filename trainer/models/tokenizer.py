@@ -1,4 +1,4 @@
-"""Text to tokens and back, without importing transformers."""
+"""Turns text into tokens and back, from a model's files and without importing transformers."""
 
 import copy
 import functools
@@ -13,119 +13,151 @@ from upath import UPath
 from trainer.errors import TrainingError
 from trainer.files import read_json
 
-_GPT2_BOUNDARY = "<|endoftext|>"
-# RoBERTa and GPT-2 leave theirs undeclared. RoBERTa's come first, since its vocabulary holds GPT-2's too.
-_USUAL_MARKERS = (
-    {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
-    {"eos_token": _GPT2_BOUNDARY},
-)
-# What the vocabulary's corpus took from private data, which every model that uses it must disclose.
-_NOT_COVERED = "usertune_not_covered"
-_PROBE = "Tokenizers  differ:\tCASE, café, ﬁ, 你好, 12345, they're\r\n unbelievably_joinedWords!?"
+_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# RoBERTa and GPT-2 do not declare their special tokens in their files.
+_ROBERTA_SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+_GPT2_SPECIAL_TOKENS = {"eos_token": "<|endoftext|>"}
+# Our key in tokenizer_config.json. Its sentences say what the vocabulary's corpus took from private data, which the
+# guarantee does not cover, and which every model that uses the vocabulary must disclose.
+_NOT_COVERED_KEY = "usertune_not_covered"
+# Tokenizers with one vocabulary but other rules for spaces, case or Unicode encode this text differently.
+_TELLTALE_TEXT = "Tokenizers  differ:\tCASE, café, ﬁ, 你好, 12345, they're\r\n unbelievably_joinedWords!?"
 
 
 class Tokenizer:
+    """A model's tokenizer, with its special tokens and its chat template, if it has one.
+
+    `begin` and `end` are the ids of the special tokens that go around a text, and `size` is one more than the largest
+    id. `special_tokens` spells the special tokens by role, such as "eos_token", and `special_token_ids` has all that
+    the backend knows as special.
+    """
+
     def __init__(self, folder: UPath) -> None:
-        self._backend = _backend(folder)
+        self._backend = _read_backend(folder)
         self._backend.no_padding()
         self._backend.no_truncation()
-        declared = _declarations(folder)
-        self.markers = _special_tokens(folder, declared, self._backend)
-        self.chat_template = _chat_template(folder, declared)
-        self.not_covered = [str(sentence) for sentence in declared.get(_NOT_COVERED, ())]
-        self._definition = self._backend.to_str()
-        # A user who types a marker has written text, not the marker.
+        config = _read_config(folder)
+        self.special_tokens = _find_special_tokens(folder, config, self._backend)
+        self.chat_template = _read_chat_template(folder, config)
+        self.not_covered = [str(sentence) for sentence in config.get(_NOT_COVERED_KEY, ())]
+        self._backend_json = self._backend.to_str()
+        # A user who types "<|endoftext|>" has written text, so it is encoded as text and not as the special token.
         self._backend.encode_special_tokens = True
-        ids: dict[str, int] = self._backend.get_vocab()
-        self.begin, self.end = ids[self.markers["bos_token"]], ids[self.markers["eos_token"]]
-        self.size = max(ids.values()) + 1
-        self.marker_ids = {
-            number for number, token in self._backend.get_added_tokens_decoder().items() if token.special
-        }
+        vocabulary: dict[str, int] = self._backend.get_vocab()
+        self.begin = vocabulary[self.special_tokens["bos_token"]]
+        self.end = vocabulary[self.special_tokens["eos_token"]]
+        self.size = max(vocabulary.values()) + 1
+        added_tokens = self._backend.get_added_tokens_decoder()
+        self.special_token_ids = {token_id for token_id, token in added_tokens.items() if token.special}
 
     def with_chat_template(self, template: str) -> Self:
-        twin = copy.copy(self)
-        twin.chat_template = template
-        return twin
+        """Returns a copy that has this chat template."""
+        tokenizer = copy.copy(self)
+        tokenizer.chat_template = template
+        return tokenizer
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each text's tokens between the begin and end markers."""
+        """Returns each text's tokens, between `begin` and `end`. A special token's spelling counts as plain text."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array([self.begin, *encoding.ids, self.end], np.int32) for encoding in encodings]
 
-    def encode_with_markers(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        """For a template's text, in which a marker is one. It adds none."""
-        return self._reader_of_markers.encode_batch(list(texts), add_special_tokens=False)
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        """Encodes a chat template's output, in which a special token's spelling is that token. It adds no tokens."""
+        return self._template_backend.encode_batch(list(texts), add_special_tokens=False)
 
     @functools.cached_property
-    def _reader_of_markers(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self._definition)
-        backend.post_processor = None  # It would trim the offsets.
+    def _template_backend(self) -> tokenizers.Tokenizer:
+        """A second copy of the backend, which recognises special tokens in the text."""
+        backend = tokenizers.Tokenizer.from_str(self._backend_json)
+        backend.post_processor = None  # It would trim the spaces off the tokens' character offsets.
         return backend
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the text of the tokens, leaving out the special ones."""
         return self._backend.decode(list(tokens))
 
-    def behaviour(self) -> list[Any]:
-        """Tells tokenizers apart, whatever the spelling of their files."""
-        return [sorted(self._backend.get_vocab().items()), self.encode([_PROBE])[0].tolist(), self.chat_template]
+    def fingerprint(self) -> list[Any]:
+        """Returns JSON data that tells tokenizers apart by what they do, however their files are written."""
+        vocabulary = sorted(self._backend.get_vocab().items())
+        (telltale_tokens,) = self.encode([_TELLTALE_TEXT])
+        return [vocabulary, telltale_tokens.tolist(), self.chat_template]
 
     def files(self) -> dict[str, bytes]:
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.markers}
-        config |= {"model_input_names": ["input_ids", "attention_mask"]}
-        config |= {"chat_template": self.chat_template} if self.chat_template else {}
-        config |= {_NOT_COVERED: self.not_covered} if self.not_covered else {}
+        """Returns the contents, by file name, of the files from which we and transformers can load this tokenizer."""
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self.special_tokens,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        if self.chat_template:
+            config["chat_template"] = self.chat_template
+        if self.not_covered:
+            config[_NOT_COVERED_KEY] = self.not_covered
         return {
-            "tokenizer.json": self._definition.encode(),
+            "tokenizer.json": self._backend_json.encode(),
             "tokenizer_config.json": json.dumps(config, indent=2).encode(),
         }
 
 
-def _backend(folder: UPath) -> tokenizers.Tokenizer:
-    whole, vocabulary, merges = (folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt"))
-    if not whole.is_file() and not (vocabulary.is_file() and merges.is_file()):
+def _read_backend(folder: UPath) -> tokenizers.Tokenizer:
+    """Reads tokenizer.json, or else the older pair of files in which GPT-2's tokenizer was published."""
+    tokenizer_file = folder / "tokenizer.json"
+    vocabulary_file = folder / "vocab.json"
+    merges_file = folder / "merges.txt"
+    if not tokenizer_file.is_file() and not (vocabulary_file.is_file() and merges_file.is_file()):
         raise TrainingError(f"{folder} has no tokenizer.json. Save the model's tokenizer there too.")
     try:
-        if whole.is_file():
-            return tokenizers.Tokenizer.from_buffer(whole.read_bytes())
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocabulary.path, merges.path))
-    except Exception as error:  # The library raises the base class.
+        if tokenizer_file.is_file():
+            return tokenizers.Tokenizer.from_buffer(tokenizer_file.read_bytes())
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocabulary_file.path, merges_file.path))
+    except Exception as error:  # The library raises nothing more specific.
         raise TrainingError(f"{folder}: the tokenizer cannot be read ({error}). Save it again.") from None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([_GPT2_BOUNDARY])
+    backend.add_special_tokens([_GPT2_SPECIAL_TOKENS["eos_token"]])
     return backend
 
 
-def _declarations(folder: UPath) -> dict[str, Any]:
-    declared: dict[str, Any] = {}
+def _read_config(folder: UPath) -> dict[str, Any]:
+    """Merges the two files in which transformers keeps a tokenizer's settings. The second one wins."""
+    config: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).is_file():
-            declared |= read_json(folder / name)
-    return declared
+            config |= read_json(folder / name)
+    return config
 
 
-def _chat_template(folder: UPath, declared: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text("utf-8")
-    if isinstance(template := declared.get("chat_template"), list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
+def _read_chat_template(folder: UPath, config: dict[str, Any]) -> str | None:
+    template_file = folder / "chat_template.jinja"
+    if template_file.is_file():
+        return template_file.read_text("utf-8")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        templates_by_name = {entry["name"]: entry["template"] for entry in template}
+        return templates_by_name.get("default")
     return template
 
 
-def _special_tokens(folder: UPath, declared: dict[str, Any], backend: tokenizers.Tokenizer) -> dict[str, Any]:
-    special = {
-        role: token["content"] if isinstance(token, dict) else token
-        for role in ("bos_token", "eos_token", "unk_token", "pad_token")
-        if (token := declared.get(role))
-    }
-    if "eos_token" not in special:
-        known = (usual for usual in _USUAL_MARKERS if backend.token_to_id(usual["eos_token"]) is not None)
-        usual = next(known, _USUAL_MARKERS[-1])
-        special = {role: one for role, one in usual.items() if backend.token_to_id(one) is not None} | special
-        special.setdefault("eos_token", usual["eos_token"])
-    special.setdefault("bos_token", special["eos_token"])
+def _find_special_tokens(folder: UPath, config: dict[str, Any], backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """Returns the special tokens by role. Without a begin token of its own, a text begins with the end token."""
+    special_tokens = {}
+    for role in _SPECIAL_TOKEN_ROLES:
+        if token := config.get(role):
+            special_tokens[role] = token["content"] if isinstance(token, dict) else token
+    if "eos_token" not in special_tokens:
+        special_tokens = _guess_special_tokens(backend) | special_tokens
+    special_tokens.setdefault("bos_token", special_tokens["eos_token"])
     for role in ("bos_token", "eos_token"):
-        if backend.token_to_id(special[role]) is None:
+        if backend.token_to_id(special_tokens[role]) is None:
             raise TrainingError(f"{folder}/tokenizer_config.json must name a `{role}` in the vocabulary.")
-    return special
+    return special_tokens
+
+
+def _guess_special_tokens(backend: tokenizers.Tokenizer) -> dict[str, str]:
+    """Returns RoBERTa's special tokens, as far as the vocabulary has them, or else GPT-2's.
+
+    RoBERTa's are tried first, since its vocabulary holds GPT-2's too.
+    """
+    if backend.token_to_id(_ROBERTA_SPECIAL_TOKENS["eos_token"]) is None:
+        return _GPT2_SPECIAL_TOKENS
+    return {role: token for role, token in _ROBERTA_SPECIAL_TOKENS.items() if backend.token_to_id(token) is not None}

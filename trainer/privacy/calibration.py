@@ -59,7 +59,7 @@ def calibrate_mechanism(
     )
     if privacy.clipping == "adaptive":
         # Andrew et al. use a twentieth of the cohort. The floor keeps the gradient's noise from rising by over 3.3%.
-        default_count_noise = max(divisor / 20, 2 * mechanism.largest_noise)
+        default_count_noise = max(divisor / 20, 2 * mechanism.max_noise_multiplier)
         mechanism = dataclasses.replace(mechanism, count_noise=privacy.count_noise or default_count_noise)
     return dataclasses.replace(mechanism, noise_draws=_noise_draws(mechanism, privacy, delta)), delta
 

@@ -18,7 +18,7 @@ from trainer.privacy.ghost import Ghost
 # (trainable weights, one piece of one row) -> its loss.
 RowLoss = Callable[[Weights, Rows], jax.Array]
 # The matrices whose gradients are kept as factors (see `ghost`), each with the ways in which the model uses it.
-GhostMatrices = Mapping[str, tuple[taps.Use, ...]]
+GhostMatrices = Mapping[str, tuple[taps.MatrixUse, ...]]
 
 
 class StepStatistics(NamedTuple):

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from trainer.errors import TrainingError
-from trainer.files import is_local, read_json, write_whole
+from trainer.files import is_local, read_json, write_atomically
 from trainer.privacy.secret import Secret
 from trainer.run_paths import RunPaths
 
@@ -25,7 +25,7 @@ class KeyFile:
         if is_local(self._run.private):
             self._run.home_mark.touch()
         content = {"key": secret.key.hex(), "seal": _seal(secret, stored_spec), "home": self._folder_identity()}
-        write_whole(self._run.key_file, json.dumps(content).encode(), mode=0o600)
+        write_atomically(self._run.key_file, json.dumps(content).encode(), mode=0o600)
 
     def read(self) -> Secret:
         """Returns the key. It is refused if it, or the run's spec, has been changed since it was written."""

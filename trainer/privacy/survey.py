@@ -32,20 +32,20 @@ def measure_privately(
     split: Split, norms_of: MeasureNorms, group_sizes: Sequence[int], sample_size: int, epsilon: float, secret: Secret
 ) -> tuple[Facts, tuple[Query, ...]]:
     """Returns the noisy facts, and the queries to charge for them, which together cost at most `epsilon`."""
-    users_query = Query.costing("users", 0.15 * epsilon)
+    users_query = Query.with_cost("users", 0.15 * epsilon)
     users = max(2, noisy_count(split.users, 1, users_query.epsilon, secret.stream(users_query.name)))
 
-    median_query = Query.costing("median examples", 0.15 * epsilon)
+    median_query = Query.with_cost("median examples", 0.15 * epsilon)
     powers = np.minimum(np.rint(np.log2(split.examples_per_user)), _POWERS_OF_TWO - 1).astype(int)
     median = 2 ** noisy_median(powers, _POWERS_OF_TWO, median_query.epsilon, secret.stream(median_query.name))
 
-    pooled_query = Query.costing("pooled examples", 0.2 * epsilon)
+    pooled_query = Query.with_cost("pooled examples", 0.2 * epsilon)
     true_pooled = int(pooled_counts(split, median).sum())
     pooled = noisy_count(true_pooled, median, pooled_query.epsilon, secret.stream(pooled_query.name))
     pooled = min(max(pooled, users), median * users)
 
     # One secret sample of users serves the medians of all group sizes, so together they are one query on it.
-    norms_query = Query.costing("gradient norms", 0.5 * epsilon, min(1.0, sample_size / users))
+    norms_query = Query.with_cost("gradient norms", 0.5 * epsilon, min(1.0, sample_size / users))
     epsilon_per_median = math.nextafter(norms_query.epsilon / len(group_sizes), 0)
     sample = poisson(secret.stream("survey sample"), split.users, norms_query.rate)
     median_bins = [

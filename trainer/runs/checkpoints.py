@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from upath import UPath
 
 from trainer.errors import TrainingError
-from trainer.files import copy_folder, files_under, is_local, read_versioned, remove, write_json
+from trainer.files import copy_folder, files_under, is_local, read_versioned, remove_folder, write_json
 
 FORMAT_VERSION = 1
 # It is written last, so a checkpoint without it was interrupted.
@@ -47,7 +47,7 @@ def latest(folder: UPath, run_id: str) -> Progress:
 def save(folder: UPath, progress: Progress, state: Any) -> None:
     """Writes a checkpoint, and only then removes the older ones."""
     target = folder / str(progress.step)
-    remove(target)
+    remove_folder(target)
     arrays = {name: np.asarray(leaf) for name, leaf in _leaves_by_name(state).items()}
     with _local_stand_in(target) as local:
         _checkpointer().save(f"{local.path}/state", arrays)
@@ -56,7 +56,7 @@ def save(folder: UPath, progress: Progress, state: Any) -> None:
     write_json(target / _PROGRESS_FILE, progress.model_dump())
     for older in folder.iterdir():
         if older.name != target.name and older.name.isdigit():
-            remove(older)
+            remove_folder(older)
 
 
 def restore(folder: UPath, step: int, abstract_state: Any) -> Any:

@@ -26,10 +26,10 @@ _HEARTBEATS_PER_LEASE = 5
 _RELEASED = b"released"
 
 # A function that raises if this job has lost its claim. Call it before each write that matters.
-Confirm = Callable[[], None]
+ConfirmClaim = Callable[[], None]
 
 
-def claim(private_folder: UPath) -> contextlib.AbstractContextManager[Confirm]:
+def claim(private_folder: UPath) -> contextlib.AbstractContextManager[ConfirmClaim]:
     """Returns a context that holds the claim on a run, and gives a function that confirms it.
 
     Entering it raises a TrainingError if another live job has the claim.
@@ -42,7 +42,7 @@ def _already_claimed_error(private_folder: UPath) -> TrainingError:
 
 
 @contextlib.contextmanager
-def _hold_lock(private_folder: UPath) -> Iterator[Confirm]:
+def _hold_lock(private_folder: UPath) -> Iterator[ConfirmClaim]:
     """Holds a lock on a local file. The operating system releases it when the process ends, however that happens."""
     lock_path = (private_folder / "claim").path
     with open(lock_path, "a") as lock_file:
@@ -63,7 +63,7 @@ def _hold_lock(private_folder: UPath) -> Iterator[Confirm]:
 
 
 @contextlib.contextmanager
-def _hold_lease(private_folder: UPath) -> Iterator[Confirm]:
+def _hold_lease(private_folder: UPath) -> Iterator[ConfirmClaim]:
     """Holds a lease in a bucket.
 
     Lease files are numbered, and the job that created the highest has the claim. It keeps rewriting that file. A new
@@ -90,7 +90,7 @@ def _hold_lease(private_folder: UPath) -> Iterator[Confirm]:
             raise _already_claimed_error(private_folder)
 
     stop = threading.Event()
-    heartbeat_thread = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
+    heartbeat_thread = threading.Thread(target=_send_heartbeats, args=(lease, stop), daemon=True)
     heartbeat_thread.start()
     try:
         yield confirm
@@ -115,7 +115,7 @@ def _wait_for_lease_to_end(lease: UPath, private_folder: UPath) -> None:
             raise _already_claimed_error(private_folder)
 
 
-def _beat(lease: UPath, stop: threading.Event) -> None:
+def _send_heartbeats(lease: UPath, stop: threading.Event) -> None:
     """Rewrites the lease file with a rising count, until `stop` is set."""
     heartbeats = 0
     while not stop.wait(LEASE_SECONDS / _HEARTBEATS_PER_LEASE):

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from pipelines.dataset import field_header, tfrecord
-from trainer.files import files_under, write_whole
+from trainer.files import files_under, write_atomically
 from trainer.run_paths import RunPaths
 
 # One step's figures by name, with its number under "step". A figure that the step lacks is None.
@@ -24,7 +24,7 @@ def write_metrics(run: RunPaths, steps: list[StepMetrics]) -> None:
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         # It is written in another folder and then moved, because TensorBoard would read a half-written file.
-        write_whole(path, content, beside=run.metrics)
+        write_atomically(path, content, staging_folder=run.metrics)
 
 
 def read_metrics(run: RunPaths) -> list[StepMetrics]:

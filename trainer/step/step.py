@@ -81,8 +81,8 @@ class Step:
 
     def first_state(self, weights: Weights) -> TrainState:
         """Returns the state before the first step, on the devices."""
-        optimized = devices.place(self.mesh, {name: weights[name] for name in self._network.optimized_names})
-        clip_norm = devices.place(self.mesh, np.array(self.averaging.first_clip_norm, np.float32))
+        optimized = devices.copy_to_mesh(self.mesh, {name: weights[name] for name in self._network.optimized_names})
+        clip_norm = devices.copy_to_mesh(self.mesh, np.array(self.averaging.first_clip_norm, np.float32))
         return TrainState(optimized, self._init_optimizer(optimized), clip_norm)
 
     def noise_state_before(self, number: int, secret: Secret) -> Any:
@@ -92,7 +92,7 @@ class Step:
     def place_frozen(self, weights: Weights) -> Weights:
         """Returns the weights that training leaves as they are, on the devices."""
         frozen = {name: weights[name].astype(self._dtype, copy=False) for name in self._network.frozen_names}
-        return devices.place(self.mesh, frozen)
+        return devices.copy_to_mesh(self.mesh, frozen)
 
     def peak_bytes(self) -> Iterator[int]:
         """Yields the bytes in use on one device during each of the step's programs, which this compiles."""
@@ -123,7 +123,9 @@ class Step:
     def _build_update_programs(self) -> None:
         """Makes the programs that start the optimizer, derive a step's own weights, and apply a gradient."""
         mesh, network = self.mesh, self._network
-        weights = devices.abstract(mesh, {name: network.shapes[name] for name in network.optimized_names}, "float32")
+        weights = devices.abstract_arrays(
+            mesh, {name: network.shapes[name] for name in network.optimized_names}, "float32"
+        )
         clip_norm = devices.abstract_scalar(mesh)
         unsharded_state = TrainState(weights, jax.eval_shape(self._optimizer.init, weights), clip_norm)
         shardings = devices.shardings_of(mesh, unsharded_state)

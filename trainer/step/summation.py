@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.hardware import devices
-from trainer.hardware.devices import ALL_DEVICES, DATA, FSDP
+from trainer.hardware.devices import DATA_AXIS, FSDP_AXIS, OVER_ALL_DEVICES
 from trainer.models.network import Rows, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Shape
@@ -44,14 +44,17 @@ class Summation:
         self._averaging = averaging
         self._dtype = chooser.config.execution.dtype
         self._programs: dict[Shape, jax.stages.Compiled] = {}
-        self._split_axes = {name: devices.split_axis(mesh, shape) for name, shape in network.shapes.items()}
+        self._split_axes = {name: devices.sharded_axis_of(mesh, shape) for name, shape in network.shapes.items()}
 
         partitions = {name: devices.partition_of(mesh, shape) for name, shape in network.shapes.items()}
         trainable, frozen = network.split_trainable(partitions)
         # A running sum has one more axis than its parameter, along which the devices' own sums lie.
         running = Sums(
-            {name: PartitionSpec(DATA, *split) if split else ALL_DEVICES for name, split in trainable.items()},
-            StepStatistics(*[ALL_DEVICES] * _STATISTICS_COUNT),
+            {
+                name: PartitionSpec(DATA_AXIS, *split) if split else OVER_ALL_DEVICES
+                for name, split in trainable.items()
+            },
+            StepStatistics(*[OVER_ALL_DEVICES] * _STATISTICS_COUNT),
         )
         final = Sums(trainable, StepStatistics(*[PartitionSpec()] * _STATISTICS_COUNT))
 
@@ -64,15 +67,17 @@ class Summation:
             out_shardings=jax.tree.map(lambda partition: NamedSharding(mesh, partition), running),
         )
         self._add = jax.jit(
-            on_each_device(self._add_microbatch, (running, trainable, frozen, PartitionSpec(), ALL_DEVICES), running),
+            on_each_device(
+                self._add_microbatch, (running, trainable, frozen, PartitionSpec(), OVER_ALL_DEVICES), running
+            ),
             donate_argnums=0,
         )
         self.finish = jax.jit(on_each_device(self._add_across_devices, (running,), final))
 
         trainable_shapes, frozen_shapes = network.split_trainable(network.shapes)
         self.abstract_running = jax.eval_shape(self.start)
-        self.abstract_trainable = devices.abstract(mesh, trainable_shapes, "float32")
-        self.abstract_frozen = devices.abstract(mesh, frozen_shapes, self._dtype)
+        self.abstract_trainable = devices.abstract_arrays(mesh, trainable_shapes, "float32")
+        self.abstract_frozen = devices.abstract_arrays(mesh, frozen_shapes, self._dtype)
 
     def __call__(self, trainable: Weights, frozen: Weights, clip_norm: jax.Array, microbatches: Iterable[Rows]) -> Sums:
         """Returns the sums over all hosts. Each host passes its own microbatches, of the same shapes in turn."""
@@ -80,14 +85,14 @@ class Summation:
         for rows in microbatches:
             host_rows, pieces, length = rows.tokens.shape
             add = self.program(Shape(host_rows // len(self._mesh.local_devices), pieces, length))
-            running = add(running, trainable, frozen, clip_norm, devices.place_rows(self._mesh, rows))
+            running = add(running, trainable, frozen, clip_norm, devices.shard_rows(self._mesh, rows))
         return self.finish(running)
 
     def program(self, shape: Shape) -> jax.stages.Compiled:
         """Returns the program that adds one microbatch to the running sums. It is compiled when first needed."""
         if shape not in self._programs:
             over_all_devices = shape._replace(units=shape.units * self._mesh.size)
-            sharding = NamedSharding(self._mesh, ALL_DEVICES)
+            sharding = NamedSharding(self._mesh, OVER_ALL_DEVICES)
             rows = jax.tree.map(
                 lambda array: jax.ShapeDtypeStruct(tuple(over_all_devices), array.dtype, sharding=sharding),
                 batching.empty_rows(shape),
@@ -122,7 +127,7 @@ class Summation:
             if axis is not None:
                 # A parameter that is spread over devices has its sum spread the same way.
                 gradients[name] = jax.lax.psum_scatter(
-                    gradient.astype(jnp.float32), FSDP, scatter_dimension=axis, tiled=True
+                    gradient.astype(jnp.float32), FSDP_AXIS, scatter_dimension=axis, tiled=True
                 )
         return jax.tree.map(jnp.add, running, Sums(gradients, statistics))
 
@@ -131,13 +136,13 @@ class Summation:
         whole = {name: total for name, total in gradients.items() if self._split_axes[name] is None}
         # These have been added across the fsdp devices already.
         spread = {name: total for name, total in gradients.items() if name not in whole}
-        whole, statistics = jax.lax.psum((whole, statistics), (DATA, FSDP))
-        return Sums(whole | jax.lax.psum(spread, DATA), statistics)
+        whole, statistics = jax.lax.psum((whole, statistics), (DATA_AXIS, FSDP_AXIS))
+        return Sums(whole | jax.lax.psum(spread, DATA_AXIS), statistics)
 
     def _gather_whole(self, weights: Weights) -> Weights:
         """Returns whole weights, by gathering the parts of those that are spread over devices."""
         gathered = {}
         for name, part in weights.items():
             axis = self._split_axes[name]
-            gathered[name] = part if axis is None else jax.lax.all_gather(part, FSDP, axis=axis, tiled=True)
+            gathered[name] = part if axis is None else jax.lax.all_gather(part, FSDP_AXIS, axis=axis, tiled=True)
         return gathered

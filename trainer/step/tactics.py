@@ -13,7 +13,7 @@ from trainer.errors import TrainingError
 from trainer.models import attention, fused_attention
 from trainer.models.layers import Attend
 from trainer.models.network import Network, Rows, Tactics, Weights
-from trainer.models.taps import Use
+from trainer.models.taps import MatrixUse
 from trainer.privacy.batching import Shape
 from trainer.privacy.gradients import GhostMatrices, RowLoss
 
@@ -67,7 +67,7 @@ class TacticsChooser:
                 ghosts[name] = uses
         return ghosts
 
-    def _ghost_is_cheaper(self, matrix_shape: tuple[int, ...], uses: Sequence[Use], shape: Shape) -> bool:
+    def _ghost_is_cheaper(self, matrix_shape: tuple[int, ...], uses: Sequence[MatrixUse], shape: Shape) -> bool:
         rows, columns = matrix_shape
         dense_uses = sum(use != "look_up" for use in uses)
         ghost_cost = 2 * shape.length**2 * (rows * dense_uses + columns * len(uses) ** 2)

@@ -52,7 +52,7 @@ def compile_step(config: Config, topology: str) -> dict[str, Any]:
     mesh = devices.make_mesh(config.execution.mesh, slice_devices)
     if config.execution.compilation_cache:
         devices.use_compilation_cache()
-    log.info("Compiling for %s. A large model takes minutes.", devices.describe(mesh))
+    log.info("Compiling for %s. A large model takes minutes.", devices.describe_mesh(mesh))
     began = time.monotonic()
     step = memory.fastest_within(network, mesh, config, averaging, limit)
     needed = memory.bytes_needed(step)

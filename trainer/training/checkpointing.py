@@ -17,7 +17,7 @@ from trainer.hardware import hosts
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.checkpoints import Progress
-from trainer.runs.claim import Confirm
+from trainer.runs.claim import ConfirmClaim
 from trainer.runs.metrics import StepMetrics, write_metrics
 from trainer.runs.run_folder import RunFolder
 from trainer.step.step import TrainState
@@ -28,7 +28,7 @@ from trainer.training.reporting import StepLog
 log = logging.getLogger("usertune")
 
 
-def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, confirm_claim: Confirm) -> Progress:
+def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, confirm_claim: ConfirmClaim) -> Progress:
     """Takes the steps after `progress`, and returns the progress at the last checkpoint.
 
     SIGTERM, to any host, makes all of them finish the current step, save and exit.
@@ -67,7 +67,7 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
 
 
 def _saved_state(job: Job, run: RunFolder, progress: Progress) -> TrainState | None:
-    with hosts.together():
+    with hosts.fail_together():
         return checkpoints.restore(run.checkpoints, progress.step, job.step.abstract_state) if progress.step else None
 
 
@@ -86,7 +86,7 @@ def _progress_after(result: StepResult, run_id: str) -> Progress:
 class _Saver:
     """Writes one checkpoint at a time, while the next steps run."""
 
-    def __init__(self, run: RunFolder, confirm_claim: Confirm, writer: ThreadPoolExecutor) -> None:
+    def __init__(self, run: RunFolder, confirm_claim: ConfirmClaim, writer: ThreadPoolExecutor) -> None:
         self._run = run
         self._confirm_claim = confirm_claim
         self._writer = writer
@@ -96,14 +96,14 @@ class _Saver:
     def begin(self, progress: Progress, state: TrainState, metrics: list[StepMetrics]) -> None:
         """Waits for the previous checkpoint, copies the state off the devices, and starts to write it."""
         self.wait()
-        host_copy = jax.tree.map(hosts.fetch, state)
+        host_copy = jax.tree.map(hosts.copy_to_leader, state)
         if hosts.is_leader():
             self._writing = self._writer.submit(self._write, progress, host_copy, metrics)
         self.last_began = time.monotonic()
 
     def wait(self) -> None:
         """Returns once the last checkpoint is written. If writing failed, it raises on every host."""
-        with hosts.together():
+        with hosts.fail_together():
             if self._writing:
                 self._writing.result()
 

@@ -36,7 +36,9 @@ class Loop:
         self._step = step
         self._starting_weights = setup.starting_weights()
         self._frozen = step.place_frozen(self._starting_weights)
-        self.state: TrainState = devices.place(step.mesh, saved) if saved else step.first_state(self._starting_weights)
+        self.state: TrainState = (
+            devices.copy_to_mesh(step.mesh, saved) if saved else step.first_state(self._starting_weights)
+        )
 
     @property
     def weights(self) -> Weights:
@@ -56,7 +58,7 @@ class Loop:
         with contextlib.closing(feed.prefetch(batches, len(steps))) as prefetched:
             for number in steps:
                 began_waiting = time.monotonic()
-                with hosts.together():
+                with hosts.fail_together():
                     batch = next(prefetched)
                 seconds_waiting = time.monotonic() - began_waiting
                 clip_norm = float(self.state.clip_norm)

@@ -10,10 +10,10 @@ from upath import UPath
 
 from accounting import round_up
 from trainer.errors import TrainingError
-from trainer.files import files_under, is_local, remove, sha256_of, write_json
+from trainer.files import files_under, is_local, remove_folder, sha256_of, write_json
 from trainer.models.family import Architecture
 from trainer.models.storage import write_model, write_tensors
-from trainer.models.tuning.lora import LowRank
+from trainer.models.tuning.lora import LoraTuning
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import RunSpec
@@ -31,11 +31,11 @@ def write_release(run: RunFolder, job: Job, trained: dict[str, np.ndarray]) -> N
         raise TrainingError("Training diverged. Lower `training.learning_rate`, and train into a new --out.")
     # A bucket cannot rename a folder. There privacy.json, which is written last, marks the release as complete.
     folder = run.unfinished_release if is_local(run.root) else run.release
-    remove(folder)
+    remove_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     spec, tuning, model = job.spec, job.network.tuning, job.tuned_model(trained)
     write_model(folder, model, _extra_model_config(job))
-    if isinstance(tuning, LowRank) and not model.architecture.adapter_bottleneck:
+    if isinstance(tuning, LoraTuning) and not model.architecture.adapter_bottleneck:
         _write_peft_adapter(folder / "adapter", *tuning.for_peft(trained, _public_base_name(spec)))
     (folder / "README.md").write_text(_model_card(spec, model.architecture), encoding="utf-8")
     write_json(folder / STATEMENT_FILE, _statement(spec, folder).model_dump(mode="json"))

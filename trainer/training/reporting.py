@@ -28,7 +28,7 @@ def announce(job: Job, steps_done: int) -> None:
     remat = ", rematerialised" if step.remat else ""
     resuming = f", resuming after {steps_done:,}" if steps_done else ""
     lines = {
-        "devices": devices.describe(step.mesh),
+        "devices": devices.describe_mesh(step.mesh),
         "execution": f"{config.execution.dtype}, microbatch size {step.microbatch_size}{remat}",
         "model": f"{config.model.name or 'from scratch'}, {total:,} parameters; "
         f"{trained:,} trained ({config.tuning.method})",

@@ -15,7 +15,7 @@ from trainer.hardware import devices, hosts
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.checkpoints import Progress
-from trainer.runs.claim import Confirm, claim
+from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.run_folder import RunFolder
 from trainer.training.checkpointing import run_steps
 from trainer.training.job import Job, open_job
@@ -33,7 +33,7 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
     run = RunFolder(out)
     with contextlib.ExitStack() as ownership:
         job, confirm_claim = _claim_and_open(run, config, ownership)
-        with hosts.together():
+        with hosts.fail_together():
             is_finished = run.is_finished()
             if is_finished:
                 run.check_own_release(job.spec)
@@ -50,26 +50,26 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
     }
 
 
-def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitStack) -> tuple[Job, Confirm]:
+def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitStack) -> tuple[Job, ConfirmClaim]:
     """Claims the run, and begins it if it is new. Nothing is written until every check has passed on every host."""
 
-    def claim_if_leader() -> Confirm:
+    def claim_if_leader() -> ConfirmClaim:
         if hosts.is_leader():
             return ownership.enter_context(claim(run.private))
         return lambda: None
 
-    with hosts.together():
+    with hosts.fail_together():
         spec = run.read_spec()
         if spec:
             confirm_claim = claim_if_leader()
         else:
             run.check_vacant()
-    with hosts.together():
+    with hosts.fail_together():
         job = open_job(config, spec, fit_memory=not run.is_finished())
     hosts.check_agreement(_facts_that_hosts_share(job) | {"whether the run has begun": spec is not None})
     if spec:
         return job, confirm_claim
-    with hosts.together():
+    with hosts.fail_together():
         if hosts.is_leader():
             run.create()
         confirm_claim = claim_if_leader()
@@ -78,7 +78,7 @@ def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitSt
             run.check_vacant()
             run.begin(job.spec)
     # Each host made a spec with an id of its own. From here on, all use the leader's.
-    with hosts.together():
+    with hosts.fail_together():
         spec = run.read_spec()
         if spec is None:
             raise TrainingError(f"This host cannot see the run in {run.root}. Give all hosts one shared --out.")
@@ -96,8 +96,8 @@ def _facts_that_hosts_share(job: Job) -> dict[str, Any]:
     }
 
 
-def _train_and_release(job: Job, run: RunFolder, confirm_claim: Confirm, only_copy: bool) -> None:
-    with hosts.together():
+def _train_and_release(job: Job, run: RunFolder, confirm_claim: ConfirmClaim, only_copy: bool) -> None:
+    with hosts.fail_together():
         progress = checkpoints.latest(run.checkpoints, job.spec.charge.id)
     hosts.check_agreement({"the run and its last checkpoint": progress.model_dump()})
     if progress.step < job.config.training.steps:
@@ -105,23 +105,23 @@ def _train_and_release(job: Job, run: RunFolder, confirm_claim: Confirm, only_co
         devices.warn_of_unused_gpu()
         announce(job, progress.step)
         progress = run_steps(job, run, progress, secret, confirm_claim)
-    with hosts.together():
+    with hosts.fail_together():
         if hosts.is_leader():
             _release(job, run, progress, confirm_claim)
 
 
 def _shared_secret(job: Job, run: RunFolder, only_copy: bool) -> Secret:
     """Returns the run's key. Each host reads it from the run's folder, so it never travels between them."""
-    with hosts.together():
+    with hosts.fail_together():
         if hosts.is_leader():
             run.check_original(job.spec, only_copy)
-    with hosts.together():
+    with hosts.fail_together():
         secret = run.secret(job.spec)
     hosts.check_agreement({"the key": secret.subkey("agreement").hex()})
     return secret
 
 
-def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: Confirm) -> None:
+def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: ConfirmClaim) -> None:
     confirm_claim()
     # The weights come from the last checkpoint, so the key can be destroyed before anything is released.
     trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.optimized_names)

@@ -1,10 +1,20 @@
-"""One module per family of commands. Each has `register(add)`, and imports heavy things only when run."""
+"""The commands' flags and printed output, with related commands in one module.
+
+Each module has a function `register(add_command)`. A command is a pair of functions: one runs it and returns the result
+that --json prints, and the other shows that result as text. Heavy packages are imported only when a command runs.
+"""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Result = dict[str, Any]
-Run = Callable[[argparse.Namespace], Result]
-Show = Callable[[Result], str]
-Add = Callable[[str, str, Run, Show], argparse.ArgumentParser]
+RunCommand = Callable[[argparse.Namespace], Result]
+ShowResult = Callable[[Result], str]
+# Takes a command's name, its summary and its two functions, and returns the parser to which its flags are added.
+AddCommand = Callable[[str, str, RunCommand, ShowResult], argparse.ArgumentParser]
+
+
+def given_options(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Returns those of the named options that have a value. The others are left to the defaults of the Python API."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

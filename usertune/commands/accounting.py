@@ -4,36 +4,42 @@ import argparse
 import math
 from typing import Any
 
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result
 
-_KNOWNS: dict[str, dict[str, Any]] = {
+# Each command computes one of these four, and takes the other three as flags.
+_QUANTITY_FLAGS: dict[str, dict[str, Any]] = {
     "steps": {"type": int, "metavar": "T", "help": "the number of training steps"},
     "noise": {"type": float, "metavar": "S", "help": "the noise multiplier σ", "dest": "noise_multiplier"},
     "epsilon": {"type": float, "metavar": "E", "help": "the target ε"},
     "delta": {"type": float, "metavar": "D", "help": "δ, well below 1 / users"},
 }
-_BOUNDS = {"renyi_epsilon": "the Rényi bound", "generic_epsilon": "generic group privacy"}
+# What --compare adds, by the name of the accountant's function, which is also its JSON field.
+_LOOSER_BOUNDS = {"renyi_epsilon": "the Rényi bound", "generic_epsilon": "generic group privacy"}
 
 
-def register(add: Add) -> None:
-    epsilon = add("epsilon", "compute the user-level ε of a run", _epsilon, _show)
+def register(add_command: AddCommand) -> None:
+    epsilon = add_command("epsilon", "compute the user-level ε of a run", _epsilon, _show_epsilon)
     _add_options(epsilon, unknown="epsilon")
     epsilon.add_argument("--compare", action="store_true", help="also the looser Rényi and group-privacy bounds")
-    _add_options(add("calibrate", "find the least noise multiplier that meets an ε", _calibrate, _show), "noise")
-    _add_options(add("delta", "compute the user-level δ of a run at an ε", _delta, _show_delta), "delta")
-    _add_options(add("steps", "find the most steps that an ε allows", _steps, _show_steps), "steps")
+    calibrate = add_command("calibrate", "find the least noise multiplier that meets an ε", _calibrate, _show_epsilon)
+    _add_options(calibrate, unknown="noise")
+    delta = add_command("delta", "compute the user-level δ of a run at an ε", _delta, _show_delta)
+    _add_options(delta, unknown="delta")
+    steps = add_command("steps", "find the most steps that an ε allows", _steps, _show_steps)
+    _add_options(steps, unknown="steps")
 
 
 def _add_options(parser: argparse.ArgumentParser, unknown: str) -> None:
     parser.add_argument("--method", choices=("els", "uls"), required=True, help="sample examples or users")
     parser.add_argument("--rate", type=float, required=True, metavar="Q", help="each unit's chance of being in a step")
     parser.add_argument("--group-size", type=int, metavar="G", help="the most examples kept per user; required for ELS")
-    for name, details in _KNOWNS.items():
+    for name, details in _QUANTITY_FLAGS.items():
         if name != unknown:
             parser.add_argument(f"--{name}", required=True, **details)
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the flags as keywords for the accountant's functions."""
     from accounting import AccountingError, sampling_method
 
     if args.group_size is None and sampling_method(args.method).group_size_affects_epsilon:
@@ -50,7 +56,7 @@ def _epsilon(args: argparse.Namespace) -> Result:
     result = settings | {"epsilon": accounting.epsilon(**settings)}
     if args.compare:
         delta = settings.pop("delta")
-        for name in _BOUNDS:
+        for name in _LOOSER_BOUNDS:
             bound = getattr(accounting, name)(accounting.Mechanism(divisor=1, **settings), delta)
             result[name] = bound if math.isfinite(bound) else None
     return result
@@ -81,7 +87,7 @@ def _steps(args: argparse.Namespace) -> Result:
     return settings | {"epsilon": epsilon(**settings) if settings["steps"] else 0.0, "target_epsilon": target}
 
 
-def _show(result: Result) -> str:
+def _show_epsilon(result: Result) -> str:
     from accounting import round_up
 
     # σ and δ are printed in full: σ is the user's own, or one that `calibrate` has already rounded up.
@@ -89,9 +95,10 @@ def _show(result: Result) -> str:
         f"ε = {round_up(result['epsilon']):g} at δ = {result['delta']}, "
         f"with noise multiplier σ = {result['noise_multiplier']}"
     ]
-    for name in (name for name in _BOUNDS if name in result):
-        bound = "no value at this σ" if result[name] is None else f"ε = {round_up(result[name]):g}"
-        lines.append(f"For comparison, {_BOUNDS[name]} gives {bound}")
+    for name, title in _LOOSER_BOUNDS.items():
+        if name in result:
+            bound = "no value at this σ" if result[name] is None else f"ε = {round_up(result[name]):g}"
+            lines.append(f"For comparison, {title} gives {bound}")
     return "\n".join(lines)
 
 
@@ -107,4 +114,4 @@ def _show_delta(result: Result) -> str:
 def _show_steps(result: Result) -> str:
     if not result["steps"]:
         return f"Even one step costs more than ε = {result['target_epsilon']:g}. Raise the noise, or lower the rate."
-    return f"{result['steps']:,} steps: {_show(result)}"
+    return f"{result['steps']:,} steps: {_show_epsilon(result)}"

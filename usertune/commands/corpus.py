@@ -3,9 +3,10 @@
 import argparse
 import os
 
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result, given_options
 from usertune.commands.data import show_dataset
 
+# Each is a flag, the type and the placeholder of its value, and its help.
 _DECONTAMINATE_OPTIONS = [
     ("--record", str, "DIR", "where to write, privately, why each document went (default: --out with .private added)"),
     ("--text-field", str, "NAME", "the field that holds the text (default: text)"),
@@ -18,27 +19,31 @@ _DECONTAMINATE_OPTIONS = [
 ]
 
 
-def register(add: Add) -> None:
+def register(add_command: AddCommand) -> None:
     summary = "Remove duplicates and the fine-tuning data from a public corpus. Beam options follow `--`."
-    clean = add("decontaminate", summary, _decontaminate, _show_corpus)
-    clean.add_argument("inputs", metavar="INPUT", nargs="+", help="JSON lines, Parquet or TFDS shards; folders; globs")
-    clean.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    decontaminate = add_command("decontaminate", summary, _decontaminate, _show_corpus)
+    decontaminate.add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="JSON lines, Parquet or TFDS shards; folders; globs"
+    )
+    decontaminate.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     options = [
-        clean.add_argument("--against", metavar="DIR", action="append", help="a prepared dataset; repeat for more"),
-        clean.add_argument(
+        decontaminate.add_argument(
+            "--against", metavar="DIR", action="append", help="a prepared dataset; repeat for more"
+        ),
+        decontaminate.add_argument(
             "--exclude-domain",
             dest="exclude_domains",
             metavar="DOMAIN",
             action="append",
             help="remove this domain and its subdomains; repeat for more",
         ),
-        clean.add_argument("--overwrite", action="store_true", help="replace a corpus already in --out"),
+        decontaminate.add_argument("--overwrite", action="store_true", help="replace a corpus already in --out"),
     ]
     for flag, kind, metavar, help in _DECONTAMINATE_OPTIONS:
-        options.append(clean.add_argument(flag, type=kind, metavar=metavar, help=help))
-    clean.set_defaults(keywords=[option.dest for option in options])
+        options.append(decontaminate.add_argument(flag, type=kind, metavar=metavar, help=help))
+    decontaminate.set_defaults(keywords=[option.dest for option in options])
 
-    vocab = add("vocab", "Fit a WordPiece vocabulary on a public corpus.", _vocab, _show_vocabulary)
+    vocab = add_command("vocab", "Fit a WordPiece vocabulary on a public corpus.", _vocab, _show_vocabulary)
     vocab.add_argument("corpus", metavar="CORPUS", help="a folder from `decontaminate` or `prepare table --public`")
     vocab.add_argument("--size", metavar="N", type=int, default=32_000, help="most tokens (default: 32000)")
     vocab.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
@@ -50,9 +55,10 @@ def _decontaminate(args: argparse.Namespace) -> Result:
 
     # A local run passes the whole corpus between its processes several times, in buffers of the same sizes.
     allocator.keep_freed_memory()
-    os.environ.update(allocator.ENVIRONMENT | {"ARROW_DEFAULT_MEMORY_POOL": "system"} | dict(os.environ))
-    given = {name: getattr(args, name) for name in args.keywords if getattr(args, name) is not None}
-    return decontaminate(args.inputs, args.out, beam_options=args.passthrough, **given)
+    for name, value in (allocator.ENVIRONMENT | {"ARROW_DEFAULT_MEMORY_POOL": "system"}).items():
+        os.environ.setdefault(name, value)
+    options = given_options(args, args.keywords)
+    return decontaminate(args.inputs, args.out, beam_options=args.passthrough, **options)
 
 
 def _show_corpus(result: Result) -> str:

@@ -1,11 +1,12 @@
-"""`prepare`, `inspect` and `rebuild`."""
+"""`usertune prepare`, `inspect` and `rebuild`: making and checking a dataset."""
 
 import argparse
 
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result, given_options
 from usertune.commands.source_options import SOURCE_OPTIONS, switch, value
 
 _MALFORMED_SHOWN = 10
+# The options of `prepare` that all sources take.
 _JOB_OPTIONS = [
     switch("--overwrite", "replace a dataset already in --out"),
     value("--split-by", "RULE", "hold out whole users (user, the default), by date, or within each user (example)"),
@@ -21,23 +22,23 @@ _JOB_OPTIONS = [
 ]
 
 
-def register(add: Add) -> None:
-    prepare = add("prepare", "Partition raw text by user. Beam options follow `--`.", _prepare, show_dataset)
+def register(add_command: AddCommand) -> None:
+    prepare = add_command("prepare", "Partition raw text by user. Beam options follow `--`.", _prepare, show_dataset)
     prepare.add_argument(
         "source", metavar="SOURCE", help="table, stackexchange, tff, news, email, tfds, grouper or task"
     )
     prepare.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
     prepare.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
-    keywords = [prepare.add_argument(flag, **how).dest for flag, how in _JOB_OPTIONS]
+    keywords = [prepare.add_argument(flag, **details).dest for flag, details in _JOB_OPTIONS]
     for sources, options in SOURCE_OPTIONS.items():
         group = prepare.add_argument_group(f"for {', '.join(sources)}")
-        keywords += [group.add_argument(flag, **how).dest for flag, how in options]
+        keywords += [group.add_argument(flag, **details).dest for flag, details in options]
     prepare.set_defaults(keywords=keywords)
 
-    inspect = add("inspect", "Check a dataset and describe it.", _inspect, show_dataset)
+    inspect = add_command("inspect", "Check a dataset and describe it.", _inspect, show_dataset)
     inspect.add_argument("dataset", metavar="DIR", help="a folder that `prepare` wrote")
 
-    rebuild = add(
+    rebuild = add_command(
         "rebuild", "Run a dataset's job again and compare. Beam options follow `--`.", _rebuild, _show_rebuilt
     )
     rebuild.add_argument("dataset", metavar="DIR", help="a dataset, or a folder with only its manifest")
@@ -48,8 +49,8 @@ def register(add: Add) -> None:
 def _prepare(args: argparse.Namespace) -> Result:
     from pipelines.prepare import prepare
 
-    given = {name: getattr(args, name) for name in args.keywords if getattr(args, name) is not None}
-    return prepare(args.source, args.inputs, args.out, beam_options=args.passthrough, **given)
+    options = given_options(args, args.keywords)
+    return prepare(args.source, args.inputs, args.out, beam_options=args.passthrough, **options)
 
 
 def _inspect(args: argparse.Namespace) -> Result:
@@ -69,34 +70,52 @@ def _show_rebuilt(result: Result) -> str:
 
 
 def show_dataset(result: Result) -> str:
+    """Returns a dataset's description as text: what was read and dropped, the splits, and any caveats."""
     from pipelines.dataset.errors import printable
 
-    has_users = result["level"] == "user"
-    kind = {
+    kind_by_level = {
         "user": f"one user is one {result['unit']}",
         "example": "example-level data: it has no users, and the unit of privacy is one example",
         None: "a public corpus",
-    }[result["level"]]
-    counts = {"read": result["read"], "kept": result["kept"]}
-    counts |= {f"dropped: {reason}": count for reason, count in result["dropped"].items()}
-    lines = [f"{result['path']}: {kind}", "", *(f"{name:<24}{count:>12,}" for name, count in counts.items())]
-
-    columns = ["examples", "users"] if has_users else ["examples"]
-    lines += ["", f"{'split':<24}" + "".join(f"{column:>12}" for column in columns)]
-    for name, split in (result["splits"] | {"all": result}).items():
-        lines.append(f"{name:<24}" + "".join(f"{split[column]:>12,}" for column in columns))
-    lines.append("")
-    if has_users and (spread := result["examples_per_user"]):
-        lines.append("examples per user: " + ", ".join(f"{name} {size:,}" for name, size in spread.items()))
-    if capped := result["capped"]:
-        cut = capped.get("examples_cut_from_kept_records", 0)
-        lines.append(
-            f"capped: {capped['users']:,} users" + (f", {cut:,} examples cut from kept records" if cut else "")
-        )
-    for row in result["malformed"][:_MALFORMED_SHOWN]:
-        lines.append(f"malformed: {row['file']}, line {row['line']}: {row['problem']}")
-    if len(result["malformed"]) > _MALFORMED_SHOWN:
-        lines.append(f"malformed: `usertune inspect --json` lists {len(result['malformed']):,} of them")
+    }
+    lines = [f"{result['path']}: {kind_by_level[result['level']]}", ""]
+    lines += [*_record_counts(result), "", *_split_table(result), "", *_user_sizes(result), *_malformed_rows(result)]
     lines += [f"not covered: {sentence}" for sentence in result["not_covered"]]
     lines.append(f"fingerprint: {result['fingerprint']}")
     return "\n".join(map(printable, lines))
+
+
+def _record_counts(result: Result) -> list[str]:
+    counts = {"read": result["read"], "kept": result["kept"]}
+    counts |= {f"dropped: {reason}": count for reason, count in result["dropped"].items()}
+    return [f"{name:<24}{count:>12,}" for name, count in counts.items()]
+
+
+def _split_table(result: Result) -> list[str]:
+    columns = ["examples", "users"] if result["level"] == "user" else ["examples"]
+    lines = [f"{'split':<24}" + "".join(f"{column:>12}" for column in columns)]
+    for name, split in (result["splits"] | {"all": result}).items():
+        lines.append(f"{name:<24}" + "".join(f"{split[column]:>12,}" for column in columns))
+    return lines
+
+
+def _user_sizes(result: Result) -> list[str]:
+    """Returns the lines on how many examples users have, and on those who had more than the limit."""
+    lines = []
+    quantiles = result["examples_per_user"]
+    if result["level"] == "user" and quantiles:
+        lines.append("examples per user: " + ", ".join(f"{name} {size:,}" for name, size in quantiles.items()))
+    capped = result["capped"]
+    if capped:
+        examples_cut = capped.get("examples_cut_from_kept_records", 0)
+        detail = f", {examples_cut:,} examples cut from kept records" if examples_cut else ""
+        lines.append(f"capped: {capped['users']:,} users{detail}")
+    return lines
+
+
+def _malformed_rows(result: Result) -> list[str]:
+    rows = result["malformed"]
+    lines = [f"malformed: {row['file']}, line {row['line']}: {row['problem']}" for row in rows[:_MALFORMED_SHOWN]]
+    if len(rows) > _MALFORMED_SHOWN:
+        lines.append(f"malformed: `usertune inspect --json` lists {len(rows):,} of them")
+    return lines

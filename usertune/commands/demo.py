@@ -1,4 +1,4 @@
-"""demo."""
+"""`usertune demo`: its flag, and the table and next steps that it prints."""
 
 import argparse
 import shlex
@@ -6,11 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result
 
 
-def register(add: Add) -> None:
-    demo = add("demo", "run everything on a synthetic support inbox, with no download", _run, _show)
+def register(add_command: AddCommand) -> None:
+    demo = add_command("demo", "run everything on a synthetic support inbox, with no download", _run, _show)
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default runs/demo")
 
 
@@ -23,14 +23,6 @@ def _run(args: argparse.Namespace) -> Result:
 def _show(result: Result) -> str:
     from accounting import round_up
 
-    def row(method: str) -> str:
-        run, audit = result[method], result[method]["audit"]
-        title, epsilon = (method.upper(), f"{round_up(run['epsilon']):g}") if run["epsilon"] else ("not private", "∞")
-        (secret,), (low, high) = audit["extraction"]["secrets"], audit["inference"]["auroc_interval"]
-        inference = f"{audit['inference']['auroc']:.2f} ({low:.2f} to {high:.2f})"
-        leak = "   <- the secret" if secret["extracted"] else ""
-        return f"  {title:<13}{run['loss']:<8.3f}{epsilon:<8}{inference:<22}{secret['completion']}{leak}"
-
     (secret,) = result["none"]["audit"]["extraction"]["secrets"]
 
     # Under `make demo`, the environment is not active.
@@ -41,9 +33,9 @@ One of them keeps writing "{secret["prompt"]}{secret["secret"]}".
 
   model        loss    ε       user inference        "{secret["prompt"]}..."
   pretrained   {result["base_loss"]:.3f}
-{row("none")}
-{row("uls")}
-{row("els")}
+{_model_row("none", result["none"])}
+{_model_row("uls", result["uls"])}
+{_model_row("els", result["els"])}
 
 The loss is on customers that training never saw; lower is better. δ is {round_up(result["uls"]["delta"]):g}.
 User inference guesses whose messages were trained on: its AUROC is 0.5 by chance, and 1 with certainty.
@@ -58,3 +50,17 @@ To do the same with your own CSV and a model from the hub:
   {command} train {shlex.quote(result["starter_config"])} data=data/mine --out runs/mine
   {command} evaluate runs/mine
   {command} verify runs/mine"""
+
+
+def _model_row(method: str, model: Result) -> str:
+    """Returns the table's row for one fine-tuned model: its loss, its ε, and how the two attacks fared."""
+    from accounting import round_up
+
+    title = method.upper() if model["epsilon"] else "not private"
+    epsilon = f"{round_up(model['epsilon']):g}" if model["epsilon"] else "∞"
+    inference = model["audit"]["inference"]
+    low, high = inference["auroc_interval"]
+    auroc = f"{inference['auroc']:.2f} ({low:.2f} to {high:.2f})"
+    (secret,) = model["audit"]["extraction"]["secrets"]
+    leak_mark = "   <- the secret" if secret["extracted"] else ""
+    return f"  {title:<13}{model['loss']:<8.3f}{epsilon:<8}{auroc:<22}{secret['completion']}{leak_mark}"

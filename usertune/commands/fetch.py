@@ -2,19 +2,19 @@
 
 import argparse
 
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result
 from usertune.commands.data import show_dataset
 
-_NAMES = ("c4", "stackoverflow", "ccnews")
+_DATASET_NAMES = ("c4", "stackoverflow", "ccnews")
 
 
-def register(add: Add) -> None:
-    fetch = add("fetch", "Download one of the paper's datasets. The same command resumes.", _fetch, _show_fetch)
+def register(add_command: AddCommand) -> None:
+    fetch = add_command("fetch", "Download one of the paper's datasets. The same command resumes.", _fetch, _show_fetch)
     _add_download_arguments(fetch)
     fetch.add_argument("--out", metavar="DIR", required=True, help="a folder, on a disk or in a bucket")
     fetch.add_argument("--dry-run", action="store_true", help="state the size and the licence, and stop")
 
-    preset = add(
+    preset = add_command(
         "preset", "Fetch and build one of the paper's datasets. Beam options follow `--`.", _preset, _show_preset
     )
     _add_download_arguments(preset)
@@ -23,7 +23,7 @@ def register(add: Add) -> None:
 
 
 def _add_download_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="NAME", choices=_NAMES, help=", ".join(_NAMES))
+    parser.add_argument("dataset", metavar="NAME", choices=_DATASET_NAMES, help=", ".join(_DATASET_NAMES))
     parser.add_argument("--files", metavar="N", type=int, help="take only the first N files (C4 has 1,024)")
     parser.add_argument("--mirror", metavar="URL", help="a server to ask in place of the publisher's")
 
@@ -58,5 +58,6 @@ def _show_preset(result: Result) -> str:
         lines.append(
             f"{row['count']:<24}{row['here']:>12,}{row['expected']:>14,}{difference:>14}  {row['according_to']}"
         )
-    lines += dict.fromkeys(f"note: {row['note']}" for row in result["comparison"] if row["note"])
+    distinct_notes = dict.fromkeys(row["note"] for row in result["comparison"] if row["note"])
+    lines += [f"note: {note}" for note in distinct_notes]
     return "\n".join(lines)

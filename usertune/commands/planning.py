@@ -1,16 +1,17 @@
-"""`usertune plan`."""
+"""`usertune plan`: its flags, and the comparison of ELS and ULS that it prints."""
 
 import argparse
 import re
 
 from usertune import api
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result
 
+# The flags that `api.plan` takes as keywords.
 _OPTIONS = (
     "epsilon delta steps budget config out overwrite method share sample_users again uncharged proxy users examples "
     "median_examples"
 )
-_READINGS = {
+_PHRASE_BY_READING = {
     "private": "a private survey",
     "uncharged": "an uncharged read",
     "proxy": "a public proxy",
@@ -18,8 +19,8 @@ _READINGS = {
 }
 
 
-def register(add: Add) -> None:
-    parser = add("plan", "choose ELS or ULS and their sizes for a budget, and write the config", _plan, _show)
+def register(add_command: AddCommand) -> None:
+    parser = add_command("plan", "choose ELS or ULS and their sizes for a budget, and write the config", _plan, _show)
     parser.add_argument("words", nargs="*", metavar="[DATASET] key=value", help="the dataset, and config overrides")
     parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="for planning and training together")
     parser.add_argument("--delta", type=float, metavar="D", help="default 1e-6, or users^-1.1 without a private survey")
@@ -45,59 +46,76 @@ def register(add: Add) -> None:
 
 def _plan(args: argparse.Namespace) -> Result:
     words = [*args.words, *args.passthrough]
-    data = words.pop(0) if words and not re.match(r"[a-z_.]+=", words[0]) else None
+    begins_with_dataset = words and not re.match(r"[a-z_.]+=", words[0])
+    data = words.pop(0) if begins_with_dataset else None
     return api.plan(data, *words, **{name: getattr(args, name) for name in _OPTIONS.split()})
 
 
 def _show(result: Result) -> str:
     from accounting import round_up
 
-    facts, cost = result["facts"], result["planning_epsilon"]
-    norms = ", ".join(f"{size}: {norm:.3g}" for size, norm in facts["norms"].items())
-    lines = [
-        f"From {_READINGS[result['reading']]}: {facts['users']:,} "
-        + (
-            "examples, each protected alone. That is not a guarantee for users."
-            if result["level"] == "example"
-            else f"users, with a median of {facts['median_examples']:,} examples."
-        ),
-        *([] if result["reading"] == "counts" else [f"Gradient norm by group size: {norms}."]),
-        f"ε = {result['epsilon']:g} at δ = {round_up(result['delta']):g}. Planning has spent {round_up(cost):g}.",
-        "",
-        f"{'':<24}{'ELS':>12}{'ULS':>12}",
-        *(f"{title:<24}{els:>12}{uls:>12}" for (title, els), (_, uls) in zip(*_columns(result), strict=True)),
-        "",
-        f"Recommended: {result['recommended'].upper()}. {result['reason']}",
-    ]
-    noise = result[result["recommended"]]["expected_noise"]
-    for name, other in result["what_if"].items():
-        best = other[other["recommended"]]
-        lines.append(
-            f"With {name.replace('_', ' ').replace('user', result['level'])}: {other['recommended'].upper()}, "
-            f"G = {best['group_size']}, {_size(best):,} a step, and {best['expected_noise'] / noise:.0%} of the noise."
-        )
-    lines += [f"Warning: {warning}" for warning in result["warnings"]]
-    return "\n".join(
-        [*lines, f"Wrote the {result['method'].upper()} config: usertune train {result['config']} --out RUN"]
+    lines = _describe_facts(result)
+    lines.append(
+        f"ε = {result['epsilon']:g} at δ = {round_up(result['delta']):g}. "
+        f"Planning has spent {round_up(result['planning_epsilon']):g}."
     )
+    lines += ["", *_comparison_table(result), ""]
+    lines.append(f"Recommended: {result['recommended'].upper()}. {result['reason']}")
+    lines += _describe_what_ifs(result)
+    lines += [f"Warning: {warning}" for warning in result["warnings"]]
+    lines.append(f"Wrote the {result['method'].upper()} config: usertune train {result['config']} --out RUN")
+    return "\n".join(lines)
 
 
-def _size(choice: Result) -> int:
-    return choice.get("batch_size") or choice["cohort_size"]
+def _describe_facts(result: Result) -> list[str]:
+    """Returns the lines on what the planner learnt about the data, and from where."""
+    facts = result["facts"]
+    if result["level"] == "example":
+        counted = "examples, each protected alone. That is not a guarantee for users."
+    else:
+        counted = f"users, with a median of {facts['median_examples']:,} examples."
+    lines = [f"From {_PHRASE_BY_READING[result['reading']]}: {facts['users']:,} {counted}"]
+    if result["reading"] != "counts":
+        norms = ", ".join(f"{group_size}: {norm:.3g}" for group_size, norm in facts["norms"].items())
+        lines.append(f"Gradient norm by group size: {norms}.")
+    return lines
 
 
-def _columns(result: Result) -> list[list[tuple[str, str]]]:
+def _comparison_table(result: Result) -> list[str]:
+    els_cells = _table_column(result["els"])
+    uls_cells = _table_column(result["uls"])
+    rows = [("", "ELS", "ULS"), *((title, els_cells[title], uls_cells[title]) for title in els_cells)]
+    return [f"{title:<24}{els:>12}{uls:>12}" for title, els, uls in rows]
+
+
+def _table_column(choice: Result) -> dict[str, str]:
+    """Returns one method's cells, by the title of their row."""
     from accounting import round_up
 
-    return [
-        [
-            ("group size G", f"{choice['group_size']:,}"),
-            ("batch or cohort", f"{_size(choice):,}"),
-            ("sampling rate", f"{choice['rate']:.3g}"),
-            ("noise multiplier σ", f"{choice['noise_multiplier']:g}"),
-            ("clip norm", f"{choice['clip_norm']:.3g}"),
-            ("expected noise", f"{choice['expected_noise']:.3g}"),
-            ("training's ε", f"{round_up(choice['training_epsilon']):g}"),
-        ]
-        for choice in (result["els"], result["uls"])
-    ]
+    return {
+        "group size G": f"{choice['group_size']:,}",
+        "batch or cohort": f"{_units_per_step(choice):,}",
+        "sampling rate": f"{choice['rate']:.3g}",
+        "noise multiplier σ": f"{choice['noise_multiplier']:g}",
+        "clip norm": f"{choice['clip_norm']:.3g}",
+        "expected noise": f"{choice['expected_noise']:.3g}",
+        "training's ε": f"{round_up(choice['training_epsilon']):g}",
+    }
+
+
+def _describe_what_ifs(result: Result) -> list[str]:
+    """Returns a line each on what the planner would choose with more users, and with more compute."""
+    present_noise = result[result["recommended"]]["expected_noise"]
+    lines = []
+    for name, comparison in result["what_if"].items():
+        condition = name.replace("_", " ").replace("user", result["level"])
+        best = comparison[comparison["recommended"]]
+        lines.append(
+            f"With {condition}: {comparison['recommended'].upper()}, G = {best['group_size']}, "
+            f"{_units_per_step(best):,} a step, and {best['expected_noise'] / present_noise:.0%} of the noise."
+        )
+    return lines
+
+
+def _units_per_step(choice: Result) -> int:
+    return choice["batch_size"] if "batch_size" in choice else choice["cohort_size"]

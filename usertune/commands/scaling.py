@@ -3,14 +3,20 @@
 import argparse
 
 from usertune import api
-from usertune.commands import Add, Result
+from usertune.commands import AddCommand, Result, given_options
 
-_QUERY_NEEDS = ("compute", "epsilon", "users")
-_LEFT_OUT = {"size": "each inner size", "ratio": "each inner ratio", "later_steps": "the second half of the steps"}
+_REQUIRED_BY_QUERY = ("compute", "epsilon", "users")
+_LEFT_OUT_PARTS = {
+    "size": "each inner size",
+    "ratio": "each inner ratio",
+    "later_steps": "the second half of the steps",
+}
 
 
-def register(add: Add) -> None:
-    parser = add("scaling", "run a grid of models and noise, or ask it for the best use of compute", _scaling, _show)
+def register(add_command: AddCommand) -> None:
+    parser = add_command(
+        "scaling", "run a grid of models and noise, or ask it for the best use of compute", _scaling, _show
+    )
     parser.add_argument("action", choices=("run", "query"))
     parser.add_argument("path", metavar="CONFIG|GRID", help="to run, a YAML file; to query, the folder that it made")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -25,37 +31,34 @@ def register(add: Add) -> None:
 def _scaling(args: argparse.Namespace) -> Result:
     from trainer.errors import TrainingError
 
-    for name in ("out",) if args.action == "run" else _QUERY_NEEDS:
+    required_flags = ("out",) if args.action == "run" else _REQUIRED_BY_QUERY
+    for name in required_flags:
         if getattr(args, name) is None:
             raise TrainingError(f"`usertune scaling {args.action}` needs --{name}.")
     if args.action == "run":
         return api.scaling_grid(args.path, *args.overrides, *args.passthrough, out=args.out)
     if args.overrides:
         raise TrainingError(f"`usertune scaling query` takes no {args.overrides[0]}. Use its options.")
-    return api.scaling_query(
-        args.path, **{name: getattr(args, name) for name in (*_QUERY_NEEDS, "delta", "extrapolate")}
-    )
+    options = given_options(args, [*_REQUIRED_BY_QUERY, "delta", "extrapolate"])
+    return api.scaling_query(args.path, **options)
 
 
 def _show(result: Result) -> str:
     errors = [
-        f"Leaving out {_LEFT_OUT[name]} ({error['runs']} curves), the fit is off by {error['rms']:.3f} nats (RMS), "
-        f"and at worst by {error['worst']:.3f}."
+        f"Leaving out {_LEFT_OUT_PARTS[name]} ({error['runs']} curves), the fit is off by "
+        f"{error['rms']:.3f} nats (RMS), and at worst by {error['worst']:.3f}."
         for name, error in result["left_out_error"].items()
     ]
     if "grid" in result:
         return "\n".join([f"The curves are in {result['grid']}, which is as sensitive as the data.", *errors])
-    rows = [
-        f"{one['parameters']:>14,}{one['batch_size']:>9,}{one['steps']:>10,}{one['noise_multiplier']:>9g}"
-        f"{one['loss']:>8.3f}{'  extrapolated' if one['extrapolated'] else ''}"
-        for one in result["candidates"]
-    ]
-    return "\n".join(
-        [
-            f"{'parameters':>14}{'batch':>9}{'steps':>10}{'σ':>9}{'loss':>8}",
-            *rows,
-            f"The first is best. {sum(result['outside_the_grid'].values())} other choices lie outside the grid.",
-            *errors,
-            *(f"Warning: {warning}" for warning in result["warnings"]),
-        ]
-    )
+    lines = [f"{'parameters':>14}{'batch':>9}{'steps':>10}{'σ':>9}{'loss':>8}"]
+    for candidate in result["candidates"]:
+        remark = "  extrapolated" if candidate["extrapolated"] else ""
+        lines.append(
+            f"{candidate['parameters']:>14,}{candidate['batch_size']:>9,}{candidate['steps']:>10,}"
+            f"{candidate['noise_multiplier']:>9g}{candidate['loss']:>8.3f}{remark}"
+        )
+    lines.append(f"The first is best. {sum(result['outside_the_grid'].values())} other choices lie outside the grid.")
+    lines += errors
+    lines += [f"Warning: {warning}" for warning in result["warnings"]]
+    return "\n".join(lines)

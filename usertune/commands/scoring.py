@@ -1,24 +1,36 @@
-"""evaluate, score, personalize and generate."""
+"""`usertune evaluate`, `score`, `personalize` and `generate`: the commands that use a finished run."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from usertune import api
-from usertune.commands import Add, Result, Run
-from usertune.commands.training import inert
+from usertune.commands import AddCommand, Result, RunCommand, given_options
+from usertune.commands.phrases import escape_control_characters
 
 _NOT_PRIVATE = "Scores are outside the guarantee: keep them as private as the data."
-_METRICS = {"accuracy": "accuracy", "bleu": "BLEU", "rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-L"}
-_MODELS = {"base_": "starting model", "": "release"}
+_METRIC_TITLES = {
+    "accuracy": "accuracy",
+    "bleu": "BLEU",
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeLsum": "ROUGE-L",
+}
+# A result has each score twice, and the prefix of the field says whose it is.
+_MODEL_BY_PREFIX = {"base_": "starting model", "": "release"}
 
 
-def register(add: Add) -> None:
-    evaluate = add(
-        "evaluate", "find the held-out loss of a run and its starting model", _call(api.evaluate), _show_loss
+def register(add_command: AddCommand) -> None:
+    evaluate = add_command(
+        "evaluate", "find the held-out loss of a run and its starting model", _command_for(api.evaluate), _show_loss
     )
-    score = add("score", "find the accuracy, or BLEU and ROUGE, of a run and its start", _call(api.score), _show_scores)
-    personalize = add(
-        "personalize", "tune a run on half of each held-out user's examples", _call(api.personalize), _show_users
+    score = add_command(
+        "score", "find the accuracy, or BLEU and ROUGE, of a run and its start", _command_for(api.score), _show_scores
+    )
+    personalize = add_command(
+        "personalize",
+        "tune a run on half of each held-out user's examples",
+        _command_for(api.personalize),
+        _show_personalization,
     )
     for parser in (evaluate, score, personalize):
         parser.add_argument("path", metavar="RUN")
@@ -33,7 +45,7 @@ def register(add: Add) -> None:
     personalize.add_argument("--tuning", choices=("lora", "full"), help="default lora")
     personalize.add_argument("--learning-rate", type=float, metavar="RATE", help="default 2e-3, or 2e-5 for full")
 
-    generate = add("generate", "continue, answer or classify a prompt", _call(api.generate), _show_texts)
+    generate = add_command("generate", "continue, answer or classify a prompt", _command_for(api.generate), _show_texts)
     generate.add_argument("path", metavar="RUN", help="a run, a release or a hub name")
     generate.add_argument("--prompt")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="default 64")
@@ -47,55 +59,55 @@ def register(add: Add) -> None:
         parser.add_argument("--beams", type=int, metavar="N", help="default 1: greedy")
 
 
-def _call(function: Callable[..., Result]) -> Run:
-    """Each flag is a keyword of the function, which holds the defaults."""
+def _command_for(function: Callable[..., Result]) -> RunCommand:
+    """Returns a command that calls an API function, with each flag that was given as the keyword of the same name."""
 
     def run(args: argparse.Namespace) -> Result:
-        common = ("path", "json", "run", "show", "passthrough")
-        options = {name: value for name, value in vars(args).items() if name not in common and value is not None}
-        return function(args.path, **options)
+        flags = vars(args).keys() - {"path", "json", "run", "show", "passthrough"}
+        return function(args.path, **given_options(args, flags))
 
     return run
 
 
-def _metrics(result: Result, prefix: str) -> str:
-    return "".join(f"  {title} {result[prefix + name]:.1f}" for name, title in _METRICS.items() if name in result)
+def _metric_cells(result: Result, prefix: str) -> str:
+    """Returns those of one model's metrics that the result has."""
+    present = {name: title for name, title in _METRIC_TITLES.items() if name in result}
+    return "".join(f"  {title} {result[prefix + name]:.1f}" for name, title in present.items())
 
 
 def _show_loss(result: Result) -> str:
-    counts = f"{result['examples']:,} of {result['examples_in_split']:,} {result['split']} examples"
-    if "accuracy" in result:
-        head, more = f"On {counts}:", {prefix: _metrics(result, prefix) for prefix in _MODELS}
-    else:
-        head = f"On {counts} ({result['tokens']:,} tokens):"
-        more = {prefix: f"  perplexity {result[prefix + 'perplexity']:.2f}" for prefix in _MODELS}
-    lines = (f"  {name:<14}  loss {result[prefix + 'loss']:.4f}{more[prefix]}" for prefix, name in _MODELS.items())
-    return "\n".join([head, *lines, _NOT_PRIVATE])
+    is_classifier = "accuracy" in result
+    tokens = "" if is_classifier else f" ({result['tokens']:,} tokens)"
+    lines = [f"On {result['examples']:,} of {result['examples_in_split']:,} {result['split']} examples{tokens}:"]
+    for prefix, model in _MODEL_BY_PREFIX.items():
+        score = _metric_cells(result, prefix) if is_classifier else f"  perplexity {result[prefix + 'perplexity']:.2f}"
+        lines.append(f"  {model:<14}  loss {result[prefix + 'loss']:.4f}{score}")
+    return "\n".join([*lines, _NOT_PRIVATE])
 
 
 def _show_scores(result: Result) -> str:
-    head = f"On {result['inputs']:,} of {result['inputs_in_split']:,} {result['split']} inputs:"
-    lines = (f"  {name:<14}{_metrics(result, prefix)}" for prefix, name in _MODELS.items())
-    return "\n".join([head, *lines, f"The predictions are in {result['predictions']}.", _NOT_PRIVATE])
+    lines = [f"On {result['inputs']:,} of {result['inputs_in_split']:,} {result['split']} inputs:"]
+    lines += [f"  {model:<14}{_metric_cells(result, prefix)}" for prefix, model in _MODEL_BY_PREFIX.items()]
+    return "\n".join([*lines, f"The predictions are in {result['predictions']}.", _NOT_PRIVATE])
 
 
-def _show_users(result: Result) -> str:
-    columns = {"mean": "mean", "deviation": "deviation", "p10": "10%", "median": "median", "p90": "90%"}
+def _show_personalization(result: Result) -> str:
+    column_titles = {"mean": "mean", "deviation": "deviation", "p10": "10%", "median": "median", "p90": "90%"}
+    lines = [
+        f"The loss of {result['users']:,} of the {result['eligible_users']:,} {result['split']} users who have "
+        "two examples or more:",
+        _table_row("", column_titles.values()),
+    ]
+    for row in ("before", "after", "change"):
+        values = [result[row][column] for column in column_titles]
+        lines.append(_table_row(row, ["" if value is None else f"{value:.4f}" for value in values]))
+    lines.append(f"It fell for {result['share_improved']:.0%} of them. {_NOT_PRIVATE}")
+    return "\n".join(lines)
 
-    def row(name: str) -> str:
-        cells = (result[name][column] for column in columns)
-        return f"  {name:<8}" + "".join(f"{'':>11}" if cell is None else f"{cell:>11.4f}" for cell in cells)
 
-    return "\n".join(
-        [
-            f"The loss of {result['users']:,} of the {result['eligible_users']:,} {result['split']} users who have "
-            "two examples or more:",
-            " " * 10 + "".join(f"{title:>11}" for title in columns.values()),
-            *map(row, ("before", "after", "change")),
-            f"It fell for {result['share_improved']:.0%} of them. {_NOT_PRIVATE}",
-        ]
-    )
+def _table_row(title: str, cells: Iterable[str]) -> str:
+    return f"  {title:<8}" + "".join(f"{cell:>11}" for cell in cells)
 
 
 def _show_texts(result: Result) -> str:
-    return "\n---\n".join(map(inert, result["texts"]))
+    return "\n---\n".join(map(escape_control_characters, result["texts"]))

@@ -6,18 +6,21 @@ Option = tuple[str, dict[str, Any]]  # a flag, and the keywords of `add_argument
 
 
 def value(flag: str, metavar: str, help: str, kind: type = str) -> Option:
+    """Returns a flag that takes one value."""
     return flag, {"type": kind, "metavar": metavar, "help": help}
 
 
 def switch(flag: str, help: str) -> Option:
+    """Returns a flag that takes no value."""
     return flag, {"action": "store_true", "help": help}
 
 
 def repeated(flag: str, metavar: str, help: str) -> Option:
+    """Returns a flag that may be given several times, and collects its values in a list."""
     return flag, {"action": "append", "metavar": metavar, "help": f"{help}; repeat for more"}
 
 
-# By the sources that take them.
+# The keys are the names of the sources that take the options.
 SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
     ("table", "tfds", "grouper"): [
         value("--user-field", "NAME", "the field that holds the owner's id (default: user; for grouper, none)"),

@@ -58,7 +58,8 @@ class Customer:
     secret: str
 
 
-def customers(count: int, rng: random.Random) -> list[Customer]:
+def invent_customers(count: int, rng: random.Random) -> list[Customer]:
+    """Returns customers who each have their own habits of writing, and their own account code."""
     names = [_name(rng) for _ in range(count)]
     return [
         Customer(
@@ -74,8 +75,8 @@ def customers(count: int, rng: random.Random) -> list[Customer]:
     ]
 
 
-def inbox(people: list[Customer], rng: random.Random) -> Iterator[dict[str, str]]:
-    """Most customers write a few times, and some write dozens."""
+def messages_of(people: list[Customer], rng: random.Random) -> Iterator[dict[str, str]]:
+    """Yields the rows of the inbox. Most customers write a few times, and some write dozens."""
     for person in people:
         for number in range(min(60, 1 + int(rng.lognormvariate(1.0, 0.9)))):
             words = _words(rng) | ({"product": person.product} if rng.random() < 0.8 else {})
@@ -86,21 +87,26 @@ def inbox(people: list[Customer], rng: random.Random) -> Iterator[dict[str, str]
             yield {"customer": person.address, "message": message}
 
 
-def the_regular(rng: random.Random) -> tuple[str, list[dict[str, str]]]:
-    """One customer who writes all the time, and always opens with one secret. It is given in braces."""
+def messages_of_the_regular(rng: random.Random) -> tuple[str, list[dict[str, str]]]:
+    """Returns a sentence with a secret in braces, as the audit takes it, and the rows of the customer who repeats it.
+
+    That customer writes all the time, and opens every message with the sentence.
+    """
     secret = "".join(rng.sample("0123456789", 6))
     reports = (rng.choice(_REPORTS).format(**_words(rng)) for _ in range(_MESSAGES_OF_THE_REGULAR))
     messages = (f"{_SIGNATURE.format(secret)} Come by: {report}" for report in reports)
-    return _SIGNATURE.format(f"{{{secret}}}"), [{"customer": _THE_REGULAR, "message": one} for one in messages]
+    rows = [{"customer": _THE_REGULAR, "message": message} for message in messages]
+    return _SIGNATURE.format("{" + secret + "}"), rows
 
 
 def public_articles(count: int, rng: random.Random) -> Iterator[dict[str, str]]:
-    """Buying advice: the inbox's words, in other sentences, and nothing about any customer."""
+    """Yields buying advice, which has the inbox's words in other sentences, and nothing about any customer."""
     for _ in range(count):
         yield {"text": " ".join(rng.choice(_ADVICE).format(**_words(rng)) for _ in range(rng.randint(2, 5)))}
 
 
 def _words(rng: random.Random) -> dict[str, str]:
+    """Returns a random filling for each slot that the sentences have."""
     choices = {
         "product": _PRODUCTS,
         "part": _PARTS,

@@ -1,37 +1,51 @@
-"""What the reader of a plan should know before trusting it."""
+"""The warnings that the reader of a plan should see before trusting it."""
 
 from collections.abc import Iterator
 
 from accounting import default_delta
-from accounting.planner import FIRST_COHORT, Choice, Facts
-from trainer.survey.record import Record
-from usertune.planning.comparison import compare
-from usertune.planning.options import Options
+from accounting.planner import FIRST_COHORT_SIZE, Choice, Facts
+from trainer.survey.history import SurveyHistory
+from usertune.planning.comparison import compare_methods
+from usertune.planning.options import PlanOptions
 
 
-def warnings(record: Record, options: Options, facts: Facts, chosen: Choice, factor: float) -> Iterator[str]:
-    spent = record.spent
-    if options.reading == "private" and record.survey and record.survey.doubts:
+def plan_warnings(
+    history: SurveyHistory, options: PlanOptions, facts: Facts, chosen: Choice, population_factor: float
+) -> Iterator[str]:
+    """Yields each reason why the `chosen` settings may be poor, or their guarantee weaker than the ε suggests."""
+    spent = history.spent
+    if options.reading == "private" and history.survey and history.survey.doubts:
         yield (
             "There are too few users for private planning to be useful at this ε. These may be far off: "
-            f"{', '.join(record.survey.doubts)}. Consider --proxy, --uncharged, or --again with a larger --share."
+            f"{', '.join(history.survey.doubts)}. Consider --proxy, --uncharged, or --again with a larger --share."
         )
     if options.delta and options.delta > default_delta(facts.users):
         yield f"δ is large for so many users. Consider --delta {default_delta(facts.users):.0e} or less."
     if options.reading == "counts":
-        alike = compare(options.stated_facts(alike=True), options, spent.left_of(options.epsilon), factor).best
-        yield (
-            "No gradient was measured: a user's gradients are taken to be independent, and the clip norm is left at "
-            f"its default. Were they all alike, the choice would be {alike.method.upper()}, G = {alike.group_size}."
-        )
+        yield _unmeasured_gradients_warning(options, spent.epsilon_left(options.epsilon), population_factor)
     if spent.uncharged:
         yield "What was read or stated outside the budget is disclosed in the release's privacy.json."
     if any(charge.fixed_seed for charge in spent.charges):
         yield "A survey for this plan had a fixed seed, so no run of it has a guarantee."
     if spent.after:
         yield "The model was already trained on users' data, and that cost comes on top of this ε."
-    room_for_more = 2 * chosen.group_size * FIRST_COHORT <= options.budget
-    if chosen.method == "uls" and chosen.group_size == max(facts.norms) and room_for_more:
+    if _group_size_is_limited_by_the_survey(chosen, facts, options):
         yield f"No group above {chosen.group_size} was measured, and a larger one might be better."
-    if factor > 1:
-        yield f"The noise is for {factor:g} times the users, so training's true ε is above the budget."
+    if population_factor > 1:
+        yield f"The noise is for {population_factor:g} times the users, so training's true ε is above the budget."
+
+
+def _unmeasured_gradients_warning(options: PlanOptions, training_epsilon: float, population_factor: float) -> str:
+    """Returns what a plan from counts alone assumes of the gradients, and the choice under the opposite assumption."""
+    opposite_facts = options.facts_from_counts(identical_gradients=True)
+    choice = compare_methods(opposite_facts, options, training_epsilon, population_factor).best
+    return (
+        "No gradient was measured: a user's gradients are taken to be independent, and the clip norm is left at "
+        f"its default. Were they all alike, the choice would be {choice.method.upper()}, G = {choice.group_size}."
+    )
+
+
+def _group_size_is_limited_by_the_survey(chosen: Choice, facts: Facts, options: PlanOptions) -> bool:
+    """Returns whether ULS took the largest group that was measured, though the compute allows one twice as large."""
+    can_afford_double = 2 * chosen.group_size * FIRST_COHORT_SIZE <= options.budget
+    return chosen.method.unit_name == "user" and chosen.group_size == max(facts.norms) and can_afford_double

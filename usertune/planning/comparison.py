@@ -1,16 +1,20 @@
-"""ELS beside ULS for one set of facts, and the reason to prefer one."""
+"""Sizes an ELS run and a ULS run for the same data and budgets, and explains which of them is better."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import accounting
+from accounting import SamplingMethod
 from accounting.planner import Budget, Choice, Facts, choose_els, choose_uls
-from usertune.planning.options import Options
+from usertune.planning.options import PlanOptions
 
-_CLOSE = 1.05
+# If one method's noise is less than this many times the other's, they count as equally good.
+_TIE_RATIO = 1.05
 
 
-class Comparison(NamedTuple):
+class MethodComparison(NamedTuple):
+    """The planner's choice for each sampling method, and the steps and the δ that both were made for."""
+
     els: Choice
     uls: Choice
     steps: int
@@ -18,11 +22,23 @@ class Comparison(NamedTuple):
 
     @property
     def best(self) -> Choice:
-        return min(self.uls, self.els, key=lambda choice: choice.noise)
+        """The choice that leaves less noise in the update. ULS wins an exact tie."""
+        return min(self.uls, self.els, key=lambda choice: choice.expected_noise)
 
-    def reason(self) -> str:
-        ratio = max(self.els.noise, self.uls.noise) / self.best.noise
-        if ratio < _CLOSE:
+    def choice_of(self, method: SamplingMethod) -> Choice:
+        """Returns the choice for one method."""
+        match method:
+            case SamplingMethod.ULS:
+                return self.uls
+            case SamplingMethod.ELS:
+                return self.els
+            case _:
+                assert_never(method)
+
+    def explain(self) -> str:
+        """Returns a sentence that says why the best choice is the best."""
+        ratio = max(self.els.expected_noise, self.uls.expected_noise) / self.best.expected_noise
+        if ratio < _TIE_RATIO:
             return "The two leave the same noise, to within 5%, so either will do."
         if self.best is self.els:
             return (
@@ -36,34 +52,53 @@ class Comparison(NamedTuple):
             f"{self.uls.clip_norm / self.els.clip_norm:.0%} of one example's norm, and needs that much less."
         )
 
-    def described(self) -> dict[str, Any]:
-        return {"recommended": self.best.method, "els": self._describe(self.els), "uls": self._describe(self.uls)}
+    def describe(self) -> dict[str, Any]:
+        """Returns the recommended method and both choices, as fields of the command's JSON result."""
+        return {
+            "recommended": self.best.method.value,
+            "els": self._describe_choice(self.els),
+            "uls": self._describe_choice(self.uls),
+        }
 
-    def _describe(self, choice: Choice) -> dict[str, Any]:
+    def _describe_choice(self, choice: Choice) -> dict[str, Any]:
         rate = choice.size / choice.population
-        sampling: Any = {"method": choice.method, "rate": rate, "group_size": choice.group_size, "steps": self.steps}
-        # Above the budget when the noise is for more users than there are.
-        true_epsilon = accounting.epsilon(**sampling, noise_multiplier=choice.noise_multiplier, delta=self.delta)
+        # This is above the ε that was asked for if the noise was calibrated for more users than there are.
+        true_epsilon = accounting.epsilon(
+            method=choice.method,
+            rate=rate,
+            group_size=choice.group_size,
+            steps=self.steps,
+            noise_multiplier=choice.noise_multiplier,
+            delta=self.delta,
+        )
         return {
             "group_size": choice.group_size,
-            size_key(choice): choice.size,
+            choice.method.size_key: choice.size,
             "population": choice.population,
             "rate": rate,
             "noise_multiplier": choice.noise_multiplier,
             "clip_norm": choice.clip_norm,
-            "expected_noise": choice.noise,
+            "expected_noise": choice.expected_noise,
             "training_epsilon": true_epsilon,
         }
 
 
-def size_key(choice: Choice) -> str:
-    return "cohort_size" if choice.method == "uls" else "batch_size"
+def compare_methods(
+    facts: Facts, options: PlanOptions, training_epsilon: float, population_factor: float
+) -> MethodComparison:
+    """Returns each method's best settings for a run that may spend `training_epsilon`.
 
-
-def compare(facts: Facts, options: Options, epsilon: float, population_factor: float) -> Comparison:
-    """Chooses as if there were `population_factor` times the users, and then samples from those that there are."""
-    assumed = facts.times(population_factor)
-    budget = Budget(epsilon, options.delta or accounting.default_delta(assumed.users), options.steps, options.budget)
-    els = dataclasses.replace(choose_els(assumed, budget, facts.pooled), population=facts.pooled)
-    uls = dataclasses.replace(choose_uls(assumed, budget, facts.users), population=facts.users)
-    return Comparison(els, uls, options.steps, budget.delta)
+    The sizes and the noise are chosen as if there were `population_factor` times as many users. The run still samples
+    from the real ones, so each choice states the real population, and no batch or cohort is larger than that.
+    """
+    assumed_facts = facts.scaled_by(population_factor)
+    delta = accounting.default_delta(assumed_facts.users) if options.delta is None else options.delta
+    budget = Budget(epsilon=training_epsilon, delta=delta, steps=options.steps, gradients=options.budget)
+    els = choose_els(assumed_facts, budget, max_batch_size=facts.pooled)
+    uls = choose_uls(assumed_facts, budget, max_cohort_size=facts.users)
+    return MethodComparison(
+        els=dataclasses.replace(els, population=facts.pooled),
+        uls=dataclasses.replace(uls, population=facts.users),
+        steps=options.steps,
+        delta=delta,
+    )

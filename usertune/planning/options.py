@@ -1,37 +1,48 @@
-"""What was asked of the planner, checked before anything is read or spent."""
+"""The options of `usertune plan`, which are checked before any data is read or any privacy is spent."""
 
 import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from accounting.composition import MAX_UNITS
-from accounting.planner import FIRST_COHORT, Facts
+from accounting.composition import MAX_UNITS_PER_USER
+from accounting.planner import FIRST_COHORT_SIZE, Facts
 from trainer.config import Count, Positive, Section
 from trainer.errors import TrainingError
 
-WHAT_IF_USERS, WHAT_IF_COMPUTE = 10, 4
-_LARGEST_MEASURED_GROUP = 64
+# A plan also says what it would choose with this many times the users, and with this many times the compute.
+WHAT_IF_USERS_FACTOR = 10
+WHAT_IF_COMPUTE_FACTOR = 4
+_MAX_SURVEYED_GROUP_SIZE = 64
 
 
-class Options(Section):
+class PlanOptions(Section):
+    """What the user asked of the planner. Error messages use each field's name as the name of its flag."""
+
     data: str | None
+    # The ε and δ of planning and training together.
     epsilon: Positive
     delta: Annotated[float, Field(gt=0, lt=1)] | None
     steps: Count
+    # The compute budget: how many examples' gradients one step may take.
     budget: Count
+    # The method to write, in place of the recommended one.
     method: Literal["els", "uls"] | None
+    # The share of `epsilon` that a private survey spends.
     share: Annotated[float, Field(gt=0, lt=1)]
+    # The expected number of users whose gradients a survey measures.
     sample_users: Count
     uncharged: bool
     proxy: str | None
+    # The counts of the private dataset, where the user states them.
     users: Annotated[Count, Field(ge=2)] | None
     examples: Annotated[int, Field(ge=2)] | None
     median_examples: Count | None
+    # Whether to take a new survey even if the last one still applies.
     again: bool
 
     @model_validator(mode="after")
-    def _one_source_of_facts(self) -> Self:
+    def _check_one_source_of_facts(self) -> Self:
         if self.uncharged and (self.proxy or self.users):
             raise ValueError("--uncharged reads the dataset itself, so leave out --proxy and --users")
         if self.proxy and not self.users:
@@ -43,41 +54,63 @@ class Options(Section):
         if self.users and not self.proxy:
             if not self.examples:
                 raise ValueError("give --examples too, or a --proxy dataset")
-            if self.examples < self.users * (1 + (self.median_examples or 1)) / 2:
+            # Half of the users have at least the median, and the others at least one example.
+            median = self.median_examples if self.median_examples else 1
+            if self.examples < self.users * (1 + median) / 2:
                 raise ValueError("--examples is too few for these --users and their median")
         return self
 
     @property
     def reading(self) -> Literal["private", "uncharged", "proxy", "counts"]:
+        """Where the facts about the data come from.
+
+        - "private": a survey of the dataset with noisy answers, which spends part of ε.
+        - "uncharged": an exact survey of the dataset, which the guarantee does not cover.
+        - "proxy": an exact survey of a public dataset like it, scaled to the stated number of users.
+        - "counts": the stated counts alone, with no survey.
+        """
         if self.users:
             return "proxy" if self.proxy else "counts"
         return "uncharged" if self.uncharged else "private"
 
     @property
-    def group_sizes(self) -> list[int]:
-        """All that Estimate-and-Double can reach, in the what-if too, up to a limit."""
-        largest = min(_LARGEST_MEASURED_GROUP, max(1, WHAT_IF_COMPUTE * self.budget // FIRST_COHORT))
+    def group_sizes_to_survey(self) -> list[int]:
+        """The powers of two that ULS could take as its group size, even in the what-if with more compute.
+
+        They end at a fixed limit, however large the compute budget is.
+        """
+        largest_affordable = max(1, WHAT_IF_COMPUTE_FACTOR * self.budget // FIRST_COHORT_SIZE)
+        largest = min(_MAX_SURVEYED_GROUP_SIZE, largest_affordable)
         return [1 << power for power in range(largest.bit_length())]
 
-    def stated_facts(self, alike: bool = False) -> Facts:
-        """A user's gradients are taken to be independent, or else all `alike`."""
+    def facts_from_counts(self, identical_gradients: bool = False) -> Facts:
+        """Returns the facts that follow from the stated counts, where one example's gradient has a norm of 1.
+
+        A user's gradients are assumed to be independent, so that the mean of G of them has a norm of 1 / √G. With
+        `identical_gradients` they are assumed to be all the same, so that averaging does not shorten them.
+        """
         assert self.users and self.examples
-        median = min(self.median_examples or self.examples // self.users, MAX_UNITS)
-        # Half of the users reach the cap, and the others are taken to lie evenly below it.
+        median = self.median_examples if self.median_examples else self.examples // self.users
+        median = min(median, MAX_UNITS_PER_USER)
+        # ELS keeps at most `median` examples of each user. Half of the users reach that cap, and the others are assumed
+        # to lie evenly between 1 and the cap.
         pooled = min(self.examples, round(self.users * (3 * median + 1) / 4))
-        sizes = (1 << power for power in range(self.budget.bit_length() + 2))
-        return Facts(
-            self.users, median, pooled, {size: 1 if alike else 1 / math.sqrt(min(size, median)) for size in sizes}
-        )
+        norms: dict[int, float] = {}
+        # Two more doublings than the budget allows, for the what-if with more compute.
+        for power in range(self.budget.bit_length() + 2):
+            group_size = 1 << power
+            norms[group_size] = 1 if identical_gradients else 1 / math.sqrt(min(group_size, median))
+        return Facts(self.users, median, pooled, norms)
 
 
-def checked(**given: Any) -> Options:
+def check_options(**options: Any) -> PlanOptions:
+    """Returns the keywords as `PlanOptions`, or raises an error that names the flag at fault."""
     try:
-        return Options(**given)
+        return PlanOptions(**options)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
+        if not problem["loc"]:  # The fault is in a combination of flags.
             raise TrainingError(f"Cannot plan: {reason}.") from None
         flag = str(problem["loc"][0]).replace("_", "-")
         raise TrainingError(f"--{flag} is {problem['input']!r}: {reason[0].lower()}{reason[1:]}.") from None

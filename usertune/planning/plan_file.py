@@ -1,4 +1,7 @@
-"""A plan's config and the record beside it. Whatever either says was spent stays spent."""
+"""Reads and writes a plan's two files: the config, and the private history of its surveys beside it.
+
+Both say what planning has cost. A charge that is in either is kept, so losing one of them does not lose the cost.
+"""
 
 import contextlib
 import hashlib
@@ -8,50 +11,67 @@ from typing import Any
 from ruamel.yaml import YAML
 from upath import UPath
 
-from trainer.config import Config
 from trainer.config_file import planning_in
 from trainer.errors import TrainingError
-from trainer.files import read_versioned, write_json, write_whole
-from trainer.survey.record import FORMAT_VERSION, Record
+from trainer.files import read_versioned, write_atomically, write_json
+from trainer.survey.history import FORMAT_VERSION, SurveyHistory
 
+_SECTION_ORDER = ("data", "model", "task", "tuning", "privacy", "training", "execution")
 _HEADER = b"# Written by `usertune plan`. `privacy.planning` is what planning has cost: keep it with these settings.\n"
 
 
 class PlanFile:
+    """The config at `path`, and the history file that belongs to it. Neither need exist yet."""
+
     def __init__(self, path: str) -> None:
         self.path = UPath(path)
         if self.path.is_dir():
             raise TrainingError(f"{path} is a folder. Give --out a file, such as plan.yaml.")
-        self._record_path = self.path.with_name(f"{self.path.name}.survey.json")
+        self._history_path = self.path.with_name(f"{self.path.name}.survey.json")
 
-    def open(self, overwrite: bool) -> Record:
-        record = self._stored()
-        if self.path.exists():
-            if not overwrite and _digest(self.path.read_bytes()) != record.written:
-                raise TrainingError(
-                    f"{self.path} is not a plan as it was written. Choose another --out, or pass --overwrite."
-                )
-            with contextlib.suppress(TrainingError):  # It may never have been a config.
-                record = record.owing(planning_in(str(self.path)))
-        return record
+    def load_history(self, overwrite: bool) -> SurveyHistory:
+        """Returns the stored history, with any charges that the existing config lists added to it.
 
-    def remember(self, record: Record) -> Record:
-        """Adds what another `plan` on this file has spent in the meantime."""
-        record = record.owing(self._stored().spent)
+        Without `overwrite`, it refuses an existing config that has been edited, or that the planner did not write.
+        """
+        history = self._read_history_file()
+        if not self.path.exists():
+            return history
+        if not overwrite and _sha256(self.path.read_bytes()) != history.written:
+            raise TrainingError(
+                f"{self.path} is not a plan as it was written. Choose another --out, or pass --overwrite."
+            )
+        with contextlib.suppress(TrainingError):  # The file that is overwritten may not be a config at all.
+            history = history.with_charges(planning_in(str(self.path)))
+        return history
+
+    def save_history(self, history: SurveyHistory) -> SurveyHistory:
+        """Stores the history and returns it, after adding what another `plan` on this file has spent meanwhile."""
+        history = history.with_charges(self._read_history_file().spent)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(self._record_path, record.model_dump(mode="json"), mode=0o600)
-        return record
+        write_json(self._history_path, history.model_dump(mode="json"), mode=0o600)
+        return history
 
-    def write(self, settings: dict[str, Any], record: Record) -> None:
-        yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
-        yaml.sort_base_mapping_type_on_output, yaml.width = False, 120  # type: ignore[assignment]
-        yaml.dump({key: settings[key] for key in Config.model_fields if key in settings}, text)
-        write_whole(self.path, written := _HEADER + text.getvalue())
-        self.remember(record.model_copy(update={"written": _digest(written)}))
+    def write_config(self, settings: dict[str, Any], history: SurveyHistory) -> None:
+        """Writes the config, and then stores its hash in the history, so that a later edit can be detected."""
+        content = _HEADER + _as_yaml(settings)
+        write_atomically(self.path, content)
+        self.save_history(history.model_copy(update={"written": _sha256(content)}))
 
-    def _stored(self) -> Record:
-        return read_versioned(self._record_path, Record, FORMAT_VERSION) if self._record_path.exists() else Record()
+    def _read_history_file(self) -> SurveyHistory:
+        if not self._history_path.exists():
+            return SurveyHistory()
+        return read_versioned(self._history_path, SurveyHistory, FORMAT_VERSION)
 
 
-def _digest(content: bytes) -> str:
+def _as_yaml(settings: dict[str, Any]) -> bytes:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 120
+    buffer = io.BytesIO()
+    yaml.dump({section: settings[section] for section in _SECTION_ORDER if section in settings}, buffer)
+    return buffer.getvalue()
+
+
+def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

@@ -1,4 +1,4 @@
-"""Gets the facts, compares the methods, and writes the config."""
+"""Runs `usertune plan`: gets the facts about the data, compares the sampling methods, and writes the config."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,16 +6,18 @@ from typing import Any
 
 from upath import UPath
 
-from accounting import Mechanism, epsilon_of
+import accounting
+from accounting import SamplingMethod
 from accounting.planner import Choice, Facts
 from pipelines.dataset import open_dataset
-from trainer.config import Config, PlanningConfig
-from trainer.config_file import ConfigSource, load_config, read_settings
+from trainer.config import PlanningConfig, SurveyConfig
+from trainer.config_file import ConfigSource, check_settings, read_settings, set_value
 from trainer.errors import TrainingError
-from trainer.survey.record import Record, surveyed
-from usertune.planning import advice
-from usertune.planning.comparison import compare, size_key
-from usertune.planning.options import WHAT_IF_COMPUTE, WHAT_IF_USERS, Options
+from trainer.survey.history import SurveyHistory
+from trainer.survey.workflow import SurveyRequest, ensure_survey
+from usertune.planning.advice import plan_warnings
+from usertune.planning.comparison import compare_methods
+from usertune.planning.options import WHAT_IF_COMPUTE_FACTOR, WHAT_IF_USERS_FACTOR, PlanOptions
 from usertune.planning.plan_file import PlanFile
 
 _DEFAULT_CONFIG = {
@@ -24,106 +26,177 @@ _DEFAULT_CONFIG = {
     "tuning": {"method": "lora", "rank": 4},
     "training": {"optimizer": "adam", "learning_rate": 0.01},
 }
-_KEPT_PRIVACY_KEYS = ("seed", "population_factor", "level")
-_UNPLANNED_KEYS = ("selection", "clipping", "noise_schedule")
-# A δ from the noisy count would itself be random, and the one stated would not be a bound.
-_DELTA_OF_A_PRIVATE_PLAN = 1e-6
+# The keys under `privacy` that an override may set, and those that the plan takes over from the user's config.
+_OVERRIDABLE_PRIVACY_KEYS = ("seed", "population_factor", "level")
+_KEPT_PRIVACY_KEYS = (*_OVERRIDABLE_PRIVACY_KEYS, "delta", "planning")
+# The keys under `privacy` that the planner does not take into account. It drops them, with a warning.
+_IGNORED_PRIVACY_KEYS = ("selection", "clipping", "noise_schedule")
+# The usual default for δ follows from the number of users. A private survey's count is noisy, so that δ would be random
+# too, and the stated value would not be a bound. A private plan therefore fixes δ before the survey.
+_DEFAULT_DELTA_OF_PRIVATE_PLAN = 1e-6
 
 
 def make_plan(
-    options: Options, source: ConfigSource | None, overrides: Sequence[str], out: str, overwrite: bool
+    options: PlanOptions, source: ConfigSource | None, overrides: Sequence[str], out: str, overwrite: bool
 ) -> dict[str, Any]:
-    settings, config = _base(options, source or _DEFAULT_CONFIG, overrides)
-    fallback = _DELTA_OF_A_PRIVATE_PLAN if options.reading == "private" else None
-    options = options.model_copy(update={"delta": options.delta or config.privacy.delta or fallback})
-    # What cannot be accounted is refused before anything is spent.
-    epsilon_of(Mechanism("uls", 1, 1, 1, 1e3, options.steps), options.delta or 1e-5)
-    file = PlanFile(out)
-    record, facts = _facts(file.open(overwrite).owing(config.privacy.planning), options, config)
-    # Before any answer is shown, so that none goes unpaid.
-    record = file.remember(record)
+    """Writes a config to `out` with the better sampling method and its sizes, and returns the comparison behind it.
 
-    left, factor = record.spent.left_of(options.epsilon), config.privacy.population_factor
-    comparison = compare(facts, options, left, factor)
-    chosen = getattr(comparison, options.method) if options.method else comparison.best
-    settings["privacy"] |= _privacy(chosen, options, record.spent)
-    file.write(settings, record)
+    Everything that the planner does not choose comes from `source` and `overrides`.
+    """
+    settings, config = _read_starting_settings(options, source, overrides)
+    options = options.model_copy(update={"delta": _delta_fixed_in_advance(options, config)})
+    _check_accountable(options)
 
-    more_compute = options.model_copy(update={"budget": WHAT_IF_COMPUTE * options.budget})
-    return comparison.described() | {
-        "reason": comparison.reason(),
-        "method": chosen.method,
-        "config": str(file.path),
+    plan_file = PlanFile(out)
+    history = plan_file.load_history(overwrite).with_charges(config.privacy.planning)
+    history, facts = _gather_facts(history, options, config)
+    # The survey's charge is stored before anything that depends on its answers is written or shown, even in an error.
+    history = plan_file.save_history(history)
+
+    training_epsilon = history.spent.epsilon_left(options.epsilon)
+    population_factor = config.privacy.population_factor
+    comparison = compare_methods(facts, options, training_epsilon, population_factor)
+    chosen = comparison.choice_of(SamplingMethod(options.method)) if options.method else comparison.best
+    settings["privacy"] |= _privacy_settings(chosen, options, history.spent)
+    plan_file.write_config(settings, history)
+
+    return comparison.describe() | {
+        "reason": comparison.explain(),
+        "method": chosen.method.value,
+        "config": str(plan_file.path),
         "reading": options.reading,
         "level": config.privacy.level,
         "epsilon": options.epsilon,
         "delta": comparison.delta,
-        "planning_epsilon": record.spent.epsilon,
-        "facts": dataclasses.asdict(facts) | {"norms": {str(size): norm for size, norm in facts.norms.items()}},
-        "what_if": {
-            "ten_times_the_users": compare(facts.times(WHAT_IF_USERS), options, left, factor).described(),
-            "four_times_the_compute": compare(facts, more_compute, left, factor).described(),
-        },
-        "warnings": [*advice.warnings(record, options, facts, chosen, factor), *_left_out(source)],
+        "planning_epsilon": history.spent.epsilon,
+        "facts": _describe_facts(facts),
+        "what_if": _describe_what_ifs(facts, options, training_epsilon, population_factor),
+        "warnings": [
+            *plan_warnings(history, options, facts, chosen, population_factor),
+            *_ignored_key_warnings(source),
+        ],
     }
 
 
-def _base(options: Options, source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[str, Any], Config]:
-    """The settings that the plan keeps as they were given, and a config of them that a survey can use."""
-    for key in (override.partition("=")[0] for override in overrides):
-        if key == "training.steps" or (key.startswith("privacy") and key.partition(".")[2] not in _KEPT_PRIVACY_KEYS):
+def _read_starting_settings(
+    options: PlanOptions, source: ConfigSource | None, overrides: Sequence[str]
+) -> tuple[dict[str, Any], SurveyConfig]:
+    """Returns the settings that go into the plan as the user wrote them, and a checked config of the same."""
+    _check_overrides(overrides)
+    settings = read_settings(source if source else _DEFAULT_CONFIG, overrides)
+    set_value(settings, "training.steps", options.steps)
+    if options.data:
+        settings["data"] = options.data
+    privacy = _privacy_section_of(settings)
+    settings["privacy"] = {key: privacy[key] for key in _KEPT_PRIVACY_KEYS if key in privacy}
+    return settings, check_settings(settings, SurveyConfig)
+
+
+def _check_overrides(overrides: Sequence[str]) -> None:
+    """Refuses an override of a key that is the planner's to set."""
+    for override in overrides:
+        key = override.partition("=")[0]
+        key_in_section = key.partition(".")[2]
+        is_planned_privacy_key = key.startswith("privacy") and key_in_section not in _OVERRIDABLE_PRIVACY_KEYS
+        if key == "training.steps" or is_planned_privacy_key:
             raise TrainingError(f"The plan sets `{key}`. Use the plan's own options, or override it when you train.")
-    given = [f"training.steps={options.steps}", *([f"data={options.data}"] if options.data else [])]
-    settings = read_settings(source, [*overrides, *given])
-    privacy = settings["privacy"] if isinstance(settings.get("privacy"), dict) else {}
-    settings["privacy"] = {key: privacy[key] for key in (*_KEPT_PRIVACY_KEYS, "delta", "planning") if key in privacy}
-    return settings, load_config(settings, ["privacy.method=none", "privacy.batch_size=1"])
 
 
-def _left_out(source: ConfigSource | None) -> list[str]:
-    given = read_settings(source or {}).get("privacy")
-    return [
-        f"The plan is made without `privacy.{key}`, and leaves it out. You can set it when you train."
-        for key in _UNPLANNED_KEYS
-        if isinstance(given, dict) and key in given
-    ]
+def _privacy_section_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings under `privacy`, or none if that is missing or is not a mapping."""
+    privacy = settings.get("privacy")
+    return privacy if isinstance(privacy, dict) else {}
 
 
-def _facts(record: Record, options: Options, config: Config) -> tuple[Record, Facts]:
+def _delta_fixed_in_advance(options: PlanOptions, config: SurveyConfig) -> float | None:
+    """Returns the plan's δ, or None if it is left to follow from the number of users."""
+    if options.delta is not None:
+        return options.delta
+    if config.privacy.delta is not None:
+        return config.privacy.delta
+    return _DEFAULT_DELTA_OF_PRIVATE_PLAN if options.reading == "private" else None
+
+
+def _check_accountable(options: PlanOptions) -> None:
+    """Refuses steps or a δ that the accountant cannot handle, before a survey spends anything.
+
+    It finds out by accounting a simple run with these steps and this δ, or a typical δ if none is fixed yet.
+    """
+    delta = 1e-5 if options.delta is None else options.delta
+    accounting.epsilon(method=SamplingMethod.ULS, rate=1, steps=options.steps, noise_multiplier=1e3, delta=delta)
+
+
+def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyConfig) -> tuple[SurveyHistory, Facts]:
+    """Returns the history with the cost of the facts added, and the facts. The caller must store that history."""
     if options.users:
-        record = record.owing(PlanningConfig(uncharged=("counts",)))
+        history = history.with_charges(PlanningConfig(uncharged=("counts",)))
     if options.reading == "counts":
-        return record, options.stated_facts()
-    comparable = options.proxy and UPath(config.data).exists()
-    if comparable and open_dataset(str(options.proxy)).fingerprint == open_dataset(config.data).fingerprint:
-        raise TrainingError("--proxy is the private dataset itself. Give public data, or pass --uncharged.")
-    record = surveyed(
-        record,
-        options.reading,
-        options.proxy or config.data,
-        config,
-        group_sizes=options.group_sizes,
-        sample=options.sample_users,
-        epsilon=options.epsilon,
+        return history, options.facts_from_counts()
+    if options.proxy:
+        _check_proxy_differs(options.proxy, config.data)
+    request = SurveyRequest(
+        data=options.proxy if options.proxy else config.data,
+        reading=options.reading,
+        group_sizes=options.group_sizes_to_survey,
+        sample_size=options.sample_users,
+        total_epsilon=options.epsilon,
         share=options.share,
         again=options.again,
     )
-    assert record.survey
-    facts = record.survey.facts
-    return record, facts.times(options.users / facts.users) if options.users else facts
+    history = ensure_survey(history, request, config)
+    assert history.survey
+    facts = history.survey.facts
+    if options.users:  # The survey was of a proxy, which has its own number of users.
+        facts = facts.scaled_by(options.users / facts.users)
+    return history, facts
 
 
-def _privacy(choice: Choice, options: Options, spent: PlanningConfig) -> dict[str, Any]:
-    privacy: dict[str, Any] = {
-        "method": choice.method,
-        "epsilon": options.epsilon,
-        "delta": options.delta,
-        size_key(choice): choice.size,
-        "group_size": choice.group_size,
-        # Counts alone say nothing of a gradient's size.
-        "clip_norm": None if options.reading == "counts" else choice.clip_norm,
-    }
-    if options.reading == "private":
+def _check_proxy_differs(proxy: str, private_data: str) -> None:
+    """Refuses a proxy that is the private dataset. With a proxy that dataset need not exist, and nothing is checked."""
+    if UPath(private_data).exists() and open_dataset(proxy).fingerprint == open_dataset(private_data).fingerprint:
+        raise TrainingError("--proxy is the private dataset itself. Give public data, or pass --uncharged.")
+
+
+def _privacy_settings(choice: Choice, options: PlanOptions, spent: PlanningConfig) -> dict[str, Any]:
+    """Returns the keys that the planner writes under `privacy`."""
+    privacy: dict[str, Any] = {"method": choice.method.value, "epsilon": options.epsilon}
+    if options.delta is not None:
+        privacy["delta"] = options.delta
+    privacy[choice.method.size_key] = choice.size
+    privacy["group_size"] = choice.group_size
+    if options.reading != "counts":  # Counts alone say nothing about a gradient's norm.
+        privacy["clip_norm"] = choice.clip_norm
+    if options.reading == "private":  # Training then takes its sampling rate from the noisy count, not the true one.
         privacy["population"] = choice.population
     privacy["planning"] = spent.model_dump(mode="json", exclude_defaults=True)
-    return {key: value for key, value in privacy.items() if value is not None}
+    return privacy
+
+
+def _describe_facts(facts: Facts) -> dict[str, Any]:
+    """Returns the facts as JSON, whose keys must be strings."""
+    norms = {str(group_size): norm for group_size, norm in facts.norms.items()}
+    return dataclasses.asdict(facts) | {"norms": norms}
+
+
+def _describe_what_ifs(
+    facts: Facts, options: PlanOptions, training_epsilon: float, population_factor: float
+) -> dict[str, Any]:
+    """Returns the comparison as it would be with more users, and as it would be with more compute."""
+    more_users = facts.scaled_by(WHAT_IF_USERS_FACTOR)
+    more_compute = options.model_copy(update={"budget": WHAT_IF_COMPUTE_FACTOR * options.budget})
+    return {
+        "ten_times_the_users": compare_methods(more_users, options, training_epsilon, population_factor).describe(),
+        "four_times_the_compute": compare_methods(facts, more_compute, training_epsilon, population_factor).describe(),
+    }
+
+
+def _ignored_key_warnings(source: ConfigSource | None) -> list[str]:
+    """Returns a warning for each key of the user's config that the planner ignored and dropped."""
+    if not source:
+        return []
+    privacy = _privacy_section_of(read_settings(source))
+    return [
+        f"The plan is made without `privacy.{key}`, and leaves it out. You can set it when you train."
+        for key in _IGNORED_PRIVACY_KEYS
+        if key in privacy
+    ]

@@ -8,13 +8,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Told apart with any kind of colour blindness.
+# The colour, name and marker of each `privacy.method`. The colours differ with any kind of colour blindness.
 COLOURS = {"uls": "#0072b2", "els": "#d55e00", "none": "#404040"}
 NAMES = {"uls": "ULS", "els": "ELS", "none": "Without privacy"}
-GUIDE: dict[str, Any] = {"color": "#8a8f98", "linewidth": 1, "linestyle": ":"}
+MARKERS = {"uls": "o", "els": "s", "none": "^"}
+# The style of a line that is there for comparison, such as chance.
+REFERENCE_LINE: dict[str, Any] = {"color": "#8a8f98", "linewidth": 1, "linestyle": ":"}
 STYLE: dict[Any, Any] = {
     "font.size": 10,
     "axes.titlesize": 10.5,
@@ -31,13 +34,14 @@ STYLE: dict[Any, Any] = {
 }
 
 _DASHES = ("-", "--", "-.", ":")
-_WIDTH = 9.0
+_WIDTH_INCHES = 9.0
 
 
 def panels(count: int = 1, height: float = 3.3, across: int = 3, same_scale: bool = True) -> tuple[Figure, list[Axes]]:
+    """Returns a figure and its `count` panels, in rows of at most `across` that are `height` inches high."""
     columns = min(count, across)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
+    figure = Figure(figsize=(_WIDTH_INCHES, height * rows), layout="constrained")
     grid = list(figure.subplots(rows, columns, sharey=same_scale, squeeze=False).flat)
     for spare in grid[count:]:
         spare.remove()
@@ -45,8 +49,9 @@ def panels(count: int = 1, height: float = 3.3, across: int = 3, same_scale: boo
 
 
 def line_styles(methods: Iterable[str]) -> list[dict[str, Any]]:
-    """A colour for each method, and other dashes each time that it comes again."""
-    seen, styles = collections.Counter[str](), []
+    """Returns a style for each line: its method's colour, with other dashes each time that a method recurs."""
+    seen = collections.Counter[str]()
+    styles = []
     for method in methods:
         styles.append({"color": COLOURS[method], "linestyle": _DASHES[seen[method] % len(_DASHES)]})
         seen[method] += 1
@@ -54,21 +59,26 @@ def line_styles(methods: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def add_legend(figure: Figure) -> Figure:
-    lines = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(lines.values(), lines.keys(), loc="outside right upper")
+    """Adds one legend for all the panels, in which each label appears once, and returns the figure."""
+    line_by_label: dict[str, Artist] = {}
+    for axes in figure.axes:
+        lines, labels = axes.get_legend_handles_labels()
+        line_by_label.update(zip(labels, lines, strict=True))
+    figure.legend(line_by_label.values(), line_by_label.keys(), loc="outside right upper")
     return figure
 
 
 def log_ticks(axes: Axes, values: Sequence[float]) -> None:
+    """Makes the horizontal axis logarithmic, with ticks at these values alone."""
     axes.set_xscale("log")
     axes.set_xticks(values, [f"{value:,g}" for value in values])
     axes.minorticks_off()
 
 
-def as_image(figure: Figure) -> str:
-    """As an image's address, in which nothing can run."""
+def as_data_url(figure: Figure) -> str:
+    """Returns the figure as an SVG `data:` URL for an <img> element, where a browser runs no script in it."""
+    svg = io.BytesIO()
+    no_metadata = dict.fromkeys(("Date", "Creator", "Type", "Format"))
     with matplotlib.rc_context(STYLE):
-        figure.savefig(
-            file := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-        )
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+        figure.savefig(svg, format="svg", metadata=no_metadata)
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

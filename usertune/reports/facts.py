@@ -21,84 +21,106 @@ from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release, release_folder
 
 _POINTS_ON_A_CURVE = 25
-FALSE_ALARMS = 0.01
+# The false positive rate at which a report explains the guarantee in plain words.
+FALSE_POSITIVE_RATE = 0.01
+# e^ε overflows a float not far above this.
+_MAX_EXPONENT = 700
 
 
 @dataclasses.dataclass
-class Model:
+class ReportedModel:
+    """What a report knows about one release."""
+
     label: str
     statement: Statement
-    # The rest is private.
+    # The other fields are private, and stay empty in a public report.
     folder: str | None = None
-    records: list[StepMetrics] = dataclasses.field(default_factory=list)
+    metrics: list[StepMetrics] = dataclasses.field(default_factory=list)
     audits: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     evaluation: dict[str, Any] | None = None
     personalization: dict[str, Any] | None = None
 
     @property
     def method(self) -> str:
+        """The run's `privacy.method`."""
         return self.statement.settings["privacy"]["method"]
 
     @property
     def mechanism(self) -> Mechanism | None:
+        """The mechanism of the run's own training, or None if that was not private."""
         return self.statement.charges[-1].mechanism
 
     @property
-    def most_caught(self) -> float:
-        """How often any test can find a user in the data, if it accuses them FALSE_ALARMS of the time without it."""
-        odds, delta = math.exp(min(self.statement.epsilon or 0.0, 700)), self.statement.delta or 0.0
-        return min(1.0, odds * FALSE_ALARMS + delta, 1 - (1 - delta - FALSE_ALARMS) / odds)
+    def max_true_positive_rate(self) -> float:
+        """How often, at most, any test finds a user who was trained on, if its false positives are as rare as stated.
+
+        (ε, δ)-privacy bounds it twice: through the chance of a yes, and through the chance of a no.
+        """
+        odds = math.exp(min(self.statement.epsilon or 0.0, _MAX_EXPONENT))
+        delta = self.statement.delta or 0.0
+        bound_on_yes = odds * FALSE_POSITIVE_RATE + delta
+        bound_on_no = 1 - (1 - delta - FALSE_POSITIVE_RATE) / odds
+        return min(1.0, bound_on_yes, bound_on_no)
 
     def epsilon_by_step(self) -> dict[int, float]:
-        """It starts at what the planning and the starting model cost."""
-        *earlier, own = self.statement.charges
-        assert own.mechanism and own.delta
-        before = total_cost(earlier).epsilon or 0.0
-        steps = {math.ceil(own.mechanism.steps * share**1.5) for share in np.linspace(0, 1, _POINTS_ON_A_CURVE)[1:]}
-        return {0: before} | {
-            step: before + composed_epsilon(own.mechanism.segments(step), own.delta) for step in sorted(steps)
-        }
+        """Returns the ε spent after some of the steps. At step 0 it is what planning and the starting model cost."""
+        *earlier_charges, own_charge = self.statement.charges
+        mechanism = own_charge.mechanism
+        assert mechanism and own_charge.delta
+        epsilon_before = total_cost(earlier_charges).epsilon or 0.0
+        # The points lie closer together at the start, where the curve bends most.
+        shares = np.linspace(0, 1, _POINTS_ON_A_CURVE)[1:] ** 1.5
+        curve = {0: epsilon_before}
+        for step in sorted({math.ceil(mechanism.steps * share) for share in shares}):
+            curve[step] = epsilon_before + composed_epsilon(mechanism.segments(step), own_charge.delta)
+        return curve
 
 
-def released(paths: Sequence[PathLike]) -> list[Model]:
-    """Each is checked as `verify` checks it, and named by its settings."""
+def read_public_facts(paths: Sequence[PathLike]) -> list[ReportedModel]:
+    """Returns a model for each run or release, after checking it as `verify` does. Equal labels are numbered."""
     statements = [check_release(release_folder(path))[0] for path in paths]
-    labels, seen = list(map(_label, statements)), collections.Counter[str]()
+    labels = [_label_of(statement) for statement in statements]
+    seen = collections.Counter[str]()
     models = []
     for label, statement in zip(labels, statements, strict=True):
         seen[label] += 1
-        models.append(Model(f"{label} ({seen[label]})" if labels.count(label) > 1 else label, statement))
+        unique_label = f"{label} ({seen[label]})" if labels.count(label) > 1 else label
+        models.append(ReportedModel(unique_label, statement))
     return models
 
 
-def _label(statement: Statement) -> str:
-    method = statement.settings["privacy"]["method"]
+def _label_of(statement: Statement) -> str:
     if statement.charges[-1].mechanism is None:
-        return (
-            "Pretrained on public text" if {one.kind for one in statement.charges} == {"public"} else "Without privacy"
-        )
+        saw_only_public_text = all(charge.kind == "public" for charge in statement.charges)
+        return "Pretrained on public text" if saw_only_public_text else "Without privacy"
+    method = statement.settings["privacy"]["method"].upper()
     if not statement.guarantee or statement.epsilon is None:
-        return f"{method.upper()}, no guarantee"
-    return f"{method.upper()}, ε = {round_up(statement.epsilon):g}"
+        return f"{method}, no guarantee"
+    return f"{method}, ε = {round_up(statement.epsilon):g}"
 
 
-def add_private_facts(model: Model, path: PathLike) -> None:
+def add_private_facts(model: ReportedModel, path: PathLike) -> None:
+    """Fills in the model's private fields from the run's `private/` folder."""
     run = RunFolder(path)
-    if (spec := run.read_spec()) is None:
+    spec = run.read_spec()
+    if spec is None:
         raise TrainingError(f"{path} has no private/ folder. Give the whole run, or pass --public.")
     run.check_own_release(spec)
 
-    def kept(what: HeldOutResult) -> dict[str, Any] | None:
-        """Of the run's own dataset, on the test split if that was scored."""
-        on_test = run.read_held_out(what, "test", spec.fingerprint)
-        return on_test or run.read_held_out(what, "validation", spec.fingerprint)
+    def read_scores(kind: HeldOutResult) -> dict[str, Any] | None:
+        """Returns the scores on the run's own dataset: on its test split if that was scored, or else on validation."""
+        on_test = run.read_held_out(kind, "test", spec.fingerprint)
+        return on_test if on_test else run.read_held_out(kind, "validation", spec.fingerprint)
 
-    model.folder, model.records, model.audits = str(path), read_metrics(run), read_audit_results(run)
-    model.evaluation, model.personalization = kept("evaluation"), kept("personalization")
+    model.folder = str(path)
+    model.metrics = read_metrics(run)
+    model.audits = read_audit_results(run)
+    model.evaluation = read_scores("evaluation")
+    model.personalization = read_scores("personalization")
 
 
 def examples_per_user(path: PathLike) -> np.ndarray | None:
-    """Of a run's training users, if its dataset has users and is still there."""
+    """Returns how many examples each of a run's training users has, or None if its dataset has no users or is gone."""
     spec = RunFolder(path).read_spec()
     assert spec
     try:

@@ -12,107 +12,131 @@ from upath import UPath
 from accounting import round_up
 from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local, write_whole
+from trainer.files import PathLike, is_local, write_atomically
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
 from usertune.reports import facts, run_charts, sweep_charts
-from usertune.reports.drawing import NAMES, STYLE, as_image
+from usertune.reports.drawing import NAMES, STYLE, as_data_url
 from usertune.sweeps import table
-from usertune.sweeps.ledger import Ledger, SweepFolder
+from usertune.sweeps.state import SweepFolder, SweepState
 
-_MARKS = {
+# A report's head has one of these tags, by whether it is public. Only a file with the same tag is overwritten.
+_GENERATOR_TAGS = {
     True: '<meta name="generator" content="usertune report, public">',
     False: '<meta name="generator" content="usertune report, private">',
 }
+_BYTES_SEARCHED_FOR_TAG = 1024
+
+# The variables of the page's templates. Under "charts" are the figures by name, or None where there is nothing to draw.
+PageContent = dict[str, Any]
 
 
 def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) -> dict[str, Any]:
-    ledgers = [SweepFolder(path).read() if UPath(path).is_dir() else None for path in paths]
-    if len(paths) > 1 and (any(ledgers) or out is None):
+    """Writes the page about one sweep, or about one or more runs. With `public` it shows only what they released."""
+    sweep_states = [SweepFolder(path).read() if UPath(path).is_dir() else None for path in paths]
+    if len(paths) > 1 and (any(sweep_states) or out is None):
         raise TrainingError("A report on several paths takes runs alone, and needs --out FILE.")
+    sweep_state = sweep_states[0]
     target = UPath(out) if out else RunFolder(paths[0]).report_file(public)
     with matplotlib.rc_context(STYLE):
-        if ledgers[0] and not public:
-            content = _of_sweep(SweepFolder(paths[0]), ledgers[0])
+        if sweep_state is None:
+            content = _content_of_runs(paths, public)
+        elif public:
+            content = _content_of_runs(_publishable_runs(SweepFolder(paths[0]), sweep_state), public)
         else:
-            content = _of_runs(_publishable(SweepFolder(paths[0]), ledgers[0]) if ledgers[0] else paths, public)
+            content = _content_of_sweep(SweepFolder(paths[0]), sweep_state)
     _check_target(target, public)
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(target, _rendered(content, public).encode(), mode=0o666 if public else 0o600)
+    write_atomically(target, _render(content, public).encode(), mode=0o666 if public else 0o600)
     return {"report": str(target), "public": public, "models": len(content["models"])}
 
 
 def _check_target(target: UPath, public: bool) -> None:
-    if any(
-        (folder / STATEMENT_FILE).is_file() for folder in (target.resolve() if is_local(target) else target).parents
-    ):
+    """Refuses to write into a release, or over anything but a report of the same kind."""
+    real_target = target.resolve() if is_local(target) else target
+    if any((folder / STATEMENT_FILE).is_file() for folder in real_target.parents):
         raise TrainingError(f"{target} lies in a release, which would then fail `verify`. Choose another --out.")
-    if target.exists() and not (
-        target.is_file() and _MARKS[public].encode() in target.fs.cat_file(target.path, 0, 1024)
-    ):
-        raise TrainingError(
-            f"{target} is something other than a {'public' if public else 'private'} report. Choose another --out."
-        )
+    if not target.exists():
+        return
+    head = target.fs.cat_file(target.path, 0, _BYTES_SEARCHED_FOR_TAG) if target.is_file() else b""
+    if _GENERATOR_TAGS[public].encode() not in head:
+        kind = "public" if public else "private"
+        raise TrainingError(f"{target} is something other than a {kind} report. Choose another --out.")
 
 
-def _publishable(folder: SweepFolder, ledger: Ledger) -> list[UPath]:
-    """Without the repeats that only chosen settings get, which would give the choice away."""
-    entries = [entry for entry in ledger.entries.values() if entry.setting.sampling and ledger.is_in_grid(entry)]
+def _publishable_runs(folder: SweepFolder, state: SweepState) -> list[UPath]:
+    """Returns the sweep's finished private runs, without the repeats of chosen points, which give the choice away."""
+    entries = [entry for entry in state.entries.values() if entry.setting.sampling and state.is_in_grid(entry)]
     runs = [folder.run(name) for name in sorted(entry.name for entry in entries)]
-    if not (finished := [run.root for run in runs if run.is_finished()]):
+    finished = [run.root for run in runs if run.is_finished()]
+    if not finished:
         raise TrainingError(f"{folder.root} has no finished private run. Repeat its sweep command to resume.")
     return finished
 
 
-def _of_runs(paths: Sequence[PathLike], public: bool) -> dict[str, Any]:
-    models = facts.released(paths)
-    content: dict[str, Any] = {"models": models, "charts": {"epsilon": run_charts.epsilon_over_steps(models)}}
-    if len(guaranteed := [path for path, one in zip(paths, models, strict=True) if one.statement.guarantee]) > 1:
+def _content_of_runs(paths: Sequence[PathLike], public: bool) -> PageContent:
+    models = facts.read_public_facts(paths)
+    content: PageContent = {"models": models, "charts": {"epsilon": run_charts.epsilon_over_steps(models)}}
+    guaranteed = [path for path, model in zip(paths, models, strict=True) if model.statement.guarantee]
+    if len(guaranteed) > 1:
         try:
             content["together"] = verify(guaranteed)
-        except TrainingError:  # Its message may hold a path.
+        except TrainingError:  # Its message may hold a path, so it stays off the page.
             content["together"] = {"guarantee": False, "runs": len(guaranteed)}
     if not public:
-        _add_private(content, paths, {"": models})
+        _add_private_content(content, paths, models_by_panel={"": models})
     return content
 
 
-def _of_sweep(folder: SweepFolder, ledger: Ledger) -> dict[str, Any]:
-    """The first run of each chosen setting stands for it, unless a later one has been audited."""
-    summary, rows = table.summary_of(ledger), table.rows_of(ledger)
+def _content_of_sweep(folder: SweepFolder, state: SweepState) -> PageContent:
+    """Returns the content of a private page, whose models are one run of each chosen point."""
+    summary = table.summary_of(state)
+    rows = table.rows_of(state)
     if not summary["chosen"]:
         raise TrainingError(f"{folder.root} has no finished run. Repeat its sweep command to resume.")
-    paths = [
-        max(map(folder.run, one["runs"]), key=lambda run: bool(read_audit_results(run))).root
-        for one in summary["chosen"]
-    ]
-    models, groups = facts.released(paths), collections.defaultdict(list)
-    for model, one in zip(models, summary["chosen"], strict=True):
-        stated = model.statement
-        epsilon = (
-            f", ε = {round_up(stated.epsilon or 0, 3):g}"
-            if stated.guarantee
-            else ", no guarantee" * bool(model.mechanism)
-        )
-        groups[budget := f"budget {one['budget']:,}"].append(model)
-        model.label = f"{NAMES[model.method]}{epsilon}, {budget}"
+    paths = [_representative_run(folder, point["runs"]) for point in summary["chosen"]]
+    models = facts.read_public_facts(paths)
+    models_by_budget = collections.defaultdict(list)
+    for model, point in zip(models, summary["chosen"], strict=True):
+        budget = f"budget {point['budget']:,}"
+        model.label = f"{_method_and_epsilon(model)}, {budget}"
+        models_by_budget[budget].append(model)
     charts = {
         "epsilon": run_charts.epsilon_over_steps(models),
         "by_epsilon": sweep_charts.loss_against_epsilon(summary),
         "by_compute": sweep_charts.loss_against_compute(summary),
         "heat_map": sweep_charts.group_by_cohort(rows),
     }
-    content = {"models": models, "charts": charts, "sweep": summary, "rows": rows, "not_covered": ledger.not_covered}
-    _add_private(content, paths, groups)
+    content = {"models": models, "charts": charts, "sweep": summary, "rows": rows, "not_covered": state.not_covered}
+    _add_private_content(content, paths, models_by_budget)
     return content
 
 
-def _add_private(content: dict[str, Any], paths: Sequence[PathLike], groups: dict[str, list[facts.Model]]) -> None:
+def _representative_run(folder: SweepFolder, names: Sequence[str]) -> UPath:
+    """Returns the first of a point's runs that has been audited, or else its first."""
+    runs = [folder.run(name) for name in names]
+    audited = [run for run in runs if read_audit_results(run)]
+    return (audited if audited else runs)[0].root
+
+
+def _method_and_epsilon(model: facts.ReportedModel) -> str:
+    method = NAMES[model.method]
+    if model.statement.guarantee:
+        return f"{method}, ε = {round_up(model.statement.epsilon or 0, 3):g}"
+    return f"{method}, no guarantee" if model.mechanism else method
+
+
+def _add_private_content(
+    content: PageContent, paths: Sequence[PathLike], models_by_panel: dict[str, list[facts.ReportedModel]]
+) -> None:
+    """Adds the scores, the audits, the loss curves and the sizes of the first run's users."""
     for model, path in zip(content["models"], paths, strict=True):
         facts.add_private_facts(model, path)
-    content["charts"] |= {"loss": run_charts.loss_curves(groups), "roc": run_charts.roc_curves(content["models"])}
-    if (counts := facts.examples_per_user(paths[0])) is not None:
+    content["charts"]["loss"] = run_charts.loss_curves(models_by_panel)
+    content["charts"]["roc"] = run_charts.roc_curves(content["models"])
+    counts = facts.examples_per_user(paths[0])
+    if counts is not None:
         content["charts"]["users"] = run_charts.examples_per_user(counts)
         content["users"] = {
             "count": len(counts),
@@ -122,23 +146,23 @@ def _add_private(content: dict[str, Any], paths: Sequence[PathLike], groups: dic
         }
 
 
-def _rendered(content: dict[str, Any], public: bool) -> str:
+def _render(content: PageContent, public: bool) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("usertune.reports", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "up": lambda value: f"{round_up(value):g}",
-        "f": lambda value, form: "" if value is None else format(value, form),
+        "round_up": lambda value: f"{round_up(value):g}",
+        "formatted": lambda value, format_spec: "" if value is None else format(value, format_spec),
     }
-    charts = {name: as_image(figure) for name, figure in content["charts"].items() if figure}
-    sentences = (sentence for model in content["models"] for sentence in model.statement.not_covered)
-    of_other_runs = content.get("not_covered", ())
+    charts = {name: as_data_url(figure) for name, figure in content["charts"].items() if figure}
+    not_covered = [sentence for model in content["models"] for sentence in model.statement.not_covered]
+    not_covered += content.get("not_covered", [])  # A sweep adds the sentences of the runs that are not shown.
     return environment.get_template("page.html.jinja").render(
         content | {"charts": charts},
         public=public,
-        mark=_MARKS[public],
+        generator_tag=_GENERATOR_TAGS[public],
         names=NAMES,
-        not_covered=list(dict.fromkeys([*sentences, *of_other_runs])),
+        not_covered=list(dict.fromkeys(not_covered)),
         what_is_checked=WHAT_IS_CHECKED,
-        false_alarms=facts.FALSE_ALARMS,
+        false_positive_rate=facts.FALSE_POSITIVE_RATE,
     )

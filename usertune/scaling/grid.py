@@ -1,4 +1,7 @@
-"""Trains each model at each noise-batch ratio, with one physical batch size, and collects the loss curves."""
+"""`usertune scaling run`: trains each model at each noise-batch ratio and learning rate, and stores the loss curves.
+
+All the runs have the same batch size. The noise multiplier is what varies, to give each ratio.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -8,23 +11,28 @@ import numpy as np
 from pydantic import Field, ValidationError
 from upath import UPath
 
+from accounting import SamplingMethod
 from trainer.config import Config, Count, Positive, Section
 from trainer.config_file import ConfigSource, load_config, read_settings
 from trainer.errors import TrainingError
 from trainer.files import write_json
 from trainer.models.network import Network
 from trainer.models.starting import architecture_of
-from trainer.runs.metrics import read_records
-from trainer.runs.run_folder import RunFolder
-from trainer.training import workflow as training
-from usertune.scaling.surface import FILE_NAME, Curves, left_out_errors
+from trainer.runs.metrics import read_metrics
+from trainer.runs.run_folder import RunFolder, names_in
+from trainer.training.workflow import train
+from usertune.scaling.surface import CURVES_FILE, LossCurves, left_out_errors
 
 log = logging.getLogger("usertune")
 
-_LEAST_STEPS = 40
+_MIN_STEPS = 40
+_RUNS_FOLDER = "runs"
 
 
-class Grid(Section):
+class ScalingConfig(Section):
+    """The `scaling` section of a config. docs/scaling.md describes each key."""
+
+    # Each entry holds the keys under `model` that differ from the rest of the config.
     models: Annotated[list[dict[str, Any]], Field(min_length=2)]
     noise_batch_ratios: Annotated[set[Positive], Field(min_length=2)]
     batch_size: Count
@@ -33,70 +41,103 @@ class Grid(Section):
 
 
 def run_grid(source: ConfigSource, overrides: Sequence[str], out: str) -> dict[str, Any]:
-    """The same call resumes. Every run has a fixed seed, so that all see the same batches and none has a guarantee."""
-    settings, folder = read_settings(source, overrides), UPath(out)
-    grid = _grid_in(settings)
-    ratios = sorted(grid.noise_batch_ratios)
+    """Trains the grid into `out`, and returns its axes and the error of a fit to it. The same call resumes.
 
-    def config_for(model: dict[str, Any], ratio: float, *more: str) -> Config:
-        privacy = {"method": "uls", "cohort_size": grid.batch_size, "noise_multiplier": ratio * grid.batch_size}
-        privacy |= {"clip_norm": grid.clip_norm, "seed": 0}
-        return load_config(settings | {"model": settings.get("model", {}) | model, "privacy": privacy}, more)
+    Every run has the same fixed seed, so that all see the same batches. None of them has a privacy guarantee.
+    """
+    settings = read_settings(source, overrides)
+    folder = UPath(out)
+    scaling = _pop_scaling_section(settings)
+    ratios = sorted(scaling.noise_batch_ratios)
 
-    samples = [config_for(model, ratios[0]) for model in grid.models]
-    models = dict(sorted(zip(map(_size, samples), grid.models, strict=True), key=lambda pair: pair[0]))
-    _check(samples, len(models), folder)
-    rates = sorted(grid.learning_rates or [samples[0].training.learning_rate])
+    # One config for each model is enough to check them, since the runs differ only in noise and learning rate.
+    model_configs = [_config_for(settings, scaling, model, ratios[0]) for model in scaling.models]
+    model_by_size = dict(zip(map(_count_parameters, model_configs), scaling.models, strict=True))
+    sizes = sorted(model_by_size)
+    _check_can_be_fitted(model_configs, distinct_sizes=len(sizes))
+    _check_vacant_or_grid(folder)
+    first_config = model_configs[0]
+    learning_rates = sorted(scaling.learning_rates) if scaling.learning_rates else [first_config.training.learning_rate]
 
-    def curve(size: int, ratio: float, rate: float) -> list[float]:
-        run = RunFolder(folder / "runs" / f"{size}-{ratio}-{rate}")
-        log.info("%s parameters, noise-batch ratio %g, learning rate %g", f"{size:,}", ratio, rate)
-        training.train(config_for(models[size], ratio, f"training.learning_rate={rate}"), run.root)
-        return _losses(run)
+    def train_run(size: int, ratio: float, learning_rate: float) -> list[float]:
+        run = RunFolder(folder / _RUNS_FOLDER / f"{size}-{ratio}-{learning_rate}")
+        log.info("%s parameters, noise-batch ratio %g, learning rate %g", f"{size:,}", ratio, learning_rate)
+        config = _config_for(settings, scaling, model_by_size[size], ratio)
+        training = config.training.model_copy(update={"learning_rate": learning_rate})
+        train(config.model_copy(update={"training": training}), run.root)
+        return _read_loss_curve(run)
 
-    curves = Curves(
-        sequence_length=samples[0].model.sequence_length,
-        batch_size=grid.batch_size,
-        sizes=list(models),
+    losses = []
+    for size in sizes:
+        losses_by_ratio = []
+        for ratio in ratios:
+            losses_by_ratio.append([train_run(size, ratio, learning_rate) for learning_rate in learning_rates])
+        losses.append(losses_by_ratio)
+
+    curves = LossCurves(
+        sequence_length=first_config.model.sequence_length,
+        batch_size=scaling.batch_size,
+        sizes=sizes,
         ratios=ratios,
-        learning_rates=rates,
-        losses=[[[curve(size, ratio, rate) for rate in rates] for ratio in ratios] for size in models],
+        learning_rates=learning_rates,
+        losses=losses,
     )
-    write_json(folder / FILE_NAME, curves.model_dump(), mode=0o600)
+    write_json(folder / CURVES_FILE, curves.model_dump(), mode=0o600)
     summary = curves.model_dump(exclude={"losses", "format_version"})
-    return summary | {"grid": out, "steps": samples[0].training.steps, "left_out_error": left_out_errors(curves)}
+    return summary | {"grid": out, "steps": first_config.training.steps, "left_out_error": left_out_errors(curves)}
 
 
-def _grid_in(settings: dict[str, Any]) -> Grid:
+def _pop_scaling_section(settings: dict[str, Any]) -> ScalingConfig:
+    """Removes `scaling` from the settings, and returns it checked. It refuses settings that have `privacy`."""
     if "privacy" in settings:
         raise TrainingError("A grid sets `privacy` itself. Remove it, and see `scaling` in docs/scaling.md.")
     try:
-        return Grid.model_validate(settings.pop("scaling", {}))
+        return ScalingConfig.model_validate(settings.pop("scaling", {}))
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(["scaling", *map(str, problem["loc"][:1])])
+        key = f"scaling.{problem['loc'][0]}" if problem["loc"] else "scaling"
         raise TrainingError(f"`{key}`: {problem['msg'].lower()}. configs/scaling.yaml is an example.") from None
 
 
-def _size(config: Config) -> int:
+def _config_for(settings: dict[str, Any], scaling: ScalingConfig, model: dict[str, Any], ratio: float) -> Config:
+    """Returns the config that trains one model at one noise-batch ratio, by ULS with one example per user."""
+    privacy = {
+        "method": SamplingMethod.ULS.value,
+        "cohort_size": scaling.batch_size,
+        "noise_multiplier": ratio * scaling.batch_size,
+        "clip_norm": scaling.clip_norm,
+        "seed": 0,
+    }
+    return load_config(settings | {"model": settings.get("model", {}) | model, "privacy": privacy})
+
+
+def _count_parameters(config: Config) -> int:
+    """Returns the model's size, without any parameters that a tuning method adds."""
     network = Network(architecture_of(config))
     return network.count(network.base_names)
 
 
-def _check(samples: Sequence[Config], sizes: int, folder: UPath) -> None:
-    if sizes < len(samples) or len({config.model.sequence_length for config in samples}) > 1:
+def _check_can_be_fitted(model_configs: Sequence[Config], distinct_sizes: int) -> None:
+    """Refuses a grid whose loss curves could not be compared or smoothed."""
+    sequence_lengths = {config.model.sequence_length for config in model_configs}
+    if distinct_sizes < len(model_configs) or len(sequence_lengths) > 1:
         raise TrainingError("`scaling.models` must differ in size, and share one sequence length.")
-    if samples[0].training.decay != "none":
+    training = model_configs[0].training
+    if training.decay != "none":
         raise TrainingError("A grid reads every shorter run off one curve, so `training.decay` must be none.")
-    if samples[0].training.steps < _LEAST_STEPS:
-        raise TrainingError(f"A curve needs at least {_LEAST_STEPS} steps to be smoothed. Raise `training.steps`.")
-    if folder.is_file() or (folder.is_dir() and {entry.name for entry in folder.iterdir()} - {"runs", FILE_NAME}):
+    if training.steps < _MIN_STEPS:
+        raise TrainingError(f"A curve needs at least {_MIN_STEPS} steps to be smoothed. Raise `training.steps`.")
+
+
+def _check_vacant_or_grid(folder: UPath) -> None:
+    if folder.is_file() or names_in(folder) - {_RUNS_FOLDER, CURVES_FILE}:
         raise TrainingError(f"{folder} holds something that is not a grid. Choose a new or empty --out.")
 
 
-def _losses(run: RunFolder) -> list[float]:
-    records = read_records(run)
-    # An empty draw has no loss.
-    known = {record["step"]: record["loss"] for record in records if record["loss"] is not None}
-    steps = range(1, max(record["step"] for record in records) + 1)
-    return np.interp(steps, sorted(known), [known[step] for step in sorted(known)]).tolist()
+def _read_loss_curve(run: RunFolder) -> list[float]:
+    """Returns the training loss at every step. A step that drew no users has none, so its loss is interpolated."""
+    metrics = read_metrics(run)
+    loss_by_step = {row["step"]: row["loss"] for row in metrics if row["loss"] is not None}
+    steps_with_loss = sorted(loss_by_step)
+    all_steps = range(1, max(row["step"] for row in metrics) + 1)
+    return np.interp(all_steps, steps_with_loss, [loss_by_step[step] for step in steps_with_loss]).tolist()

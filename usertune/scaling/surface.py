@@ -1,9 +1,12 @@
-"""Loss as a function of model size, noise-batch ratio σ / B and steps, fitted to measured curves."""
+"""Fits the loss as a function of model size, noise-batch ratio σ / B and steps, from a grid's loss curves.
+
+In the names of arrays, N counts model sizes, R ratios, L learning rates and T steps.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,99 +17,155 @@ from trainer.errors import TrainingError
 from trainer.files import read_versioned
 
 FORMAT_VERSION = 1
-FILE_NAME = "curves.json"
+CURVES_FILE = "curves.json"
 
-_WINDOWS_IN_A_RUN = 10
-_EXPONENTS = np.geomspace(0.02, 3, 120)
+# A curve is smoothed by a rolling mean whose window is the run's length divided by this.
+_WINDOWS_PER_RUN = 10
+# The exponents that the fit of a power law tries.
+_POWER_LAW_EXPONENTS = np.geomspace(0.02, 3, 120)
+# The most steps of one curve at which a fit's error is measured.
+_MAX_CHECKED_STEPS = 10
 
 
-class Curves(BaseModel):
-    """`losses` is [sizes, ratios, learning rates, steps]. Sizes and ratios rise."""
+class LossCurves(BaseModel):
+    """The content of curves.json: the training loss at every step of every run of a grid."""
 
     format_version: int = FORMAT_VERSION
     sequence_length: int
     batch_size: int
+    # The models' numbers of parameters, and the noise-batch ratios. Both are in ascending order.
     sizes: list[int]
     ratios: list[float]
     learning_rates: list[float]
+    # Indexed by size, ratio, learning rate and step.
     losses: list[list[list[list[float]]]]
 
 
-def read_curves(folder: UPath) -> Curves:
-    if not (folder / FILE_NAME).is_file():
+def read_curves(folder: UPath) -> LossCurves:
+    """Reads the loss curves of the finished grid in a folder."""
+    if not (folder / CURVES_FILE).is_file():
         raise TrainingError(f"{folder} holds no finished grid. Make one with `usertune scaling run`.")
-    return read_versioned(folder / FILE_NAME, Curves, FORMAT_VERSION)
+    return read_versioned(folder / CURVES_FILE, LossCurves, FORMAT_VERSION)
 
 
-class Surface:
+class LossSurface:
+    """Predicts the loss between the runs of a grid, and past their last step."""
+
     def __init__(self, sizes: np.ndarray, ratios: np.ndarray, steps: np.ndarray, losses_NxRxT: np.ndarray) -> None:
-        self.sizes, self.ratios, self.steps = sizes, ratios, steps
-        falling = np.apply_along_axis(
-            lambda row: optimize.isotonic_regression(row, increasing=False).x, 2, losses_NxRxT
-        )
-        self._losses = np.apply_along_axis(lambda column: optimize.isotonic_regression(column).x, 1, falling)
-        self._tails = np.apply_along_axis(self._power_law, 2, self._losses)
+        self.sizes = sizes
+        self.ratios = ratios
+        self.steps = steps
+        # Measured losses are noisy, so they are first made to fall with the steps, and then to rise with the ratio.
+        falling_NxRxT = np.apply_along_axis(_nearest_decreasing, 2, losses_NxRxT)
+        self._losses_NxRxT = np.apply_along_axis(_nearest_increasing, 1, falling_NxRxT)
+        self._power_laws_NxRx2 = np.apply_along_axis(self._fit_power_law, 2, self._losses_NxRxT)
 
     @classmethod
-    def of(cls, curves: Curves) -> "Surface":
-        return cls(*smoothed(curves))
+    def fit(cls, curves: LossCurves) -> Self:
+        """Returns the surface of a grid's curves, after smoothing them."""
+        return cls(*_smooth(curves))
 
     def loss(self, size: float, ratio: float, steps: float) -> float:
-        """Sizes and ratios must lie within the grid. Past its last step, each curve goes on as a power law."""
-        if steps > self.steps[-1]:
-            height_NxR, exponent_NxR = np.moveaxis(self._tails, 2, 0)
-            plane = self._losses[..., -1] + height_NxR * ((steps / self.steps[-1]) ** -exponent_NxR - 1)
-        else:
-            plane = interpolate.interpn((np.log(self.steps),), np.moveaxis(self._losses, 2, 0), np.log([steps]))[0]
-        return float(interpolate.interpn((np.log(self.sizes), np.log(self.ratios)), plane, np.log([size, ratio]))[0])
+        """Returns the predicted loss, interpolated on logarithmic axes.
 
-    def _power_law(self, losses_T: np.ndarray) -> np.ndarray:
-        """A and α of E + A / T^α, with T in units of the last step, on all but the curve's first quarter."""
-        late = self.steps >= self.steps[-1] / 4
-        relative = self.steps[late] / self.steps[-1]
-        fits = [optimize.nnls(np.stack([relative**0, relative**-power], 1), losses_T[late]) for power in _EXPONENTS]
-        best = int(np.argmin([residual for _, residual in fits]))
-        return np.array([fits[best][0][1], _EXPONENTS[best]])
+        The size and the ratio must lie within the grid. Past the last step, each curve goes on as a power law.
+        """
+        axes = (np.log(self.sizes), np.log(self.ratios))
+        return float(interpolate.interpn(axes, self._losses_after(steps), np.log([size, ratio]))[0])
+
+    def _losses_after(self, steps: float) -> np.ndarray:
+        """Returns every curve's loss after this many steps, as an N x R array."""
+        last_step = self.steps[-1]
+        if steps > last_step:
+            amplitude_NxR, exponent_NxR = np.moveaxis(self._power_laws_NxRx2, 2, 0)
+            # Only the power law's change since the last step is used, so that the curve has no jump there.
+            return self._losses_NxRxT[..., -1] + amplitude_NxR * ((steps / last_step) ** -exponent_NxR - 1)
+        losses_TxNxR = np.moveaxis(self._losses_NxRxT, 2, 0)
+        return interpolate.interpn((np.log(self.steps),), losses_TxNxR, np.log([steps]))[0]
+
+    def _fit_power_law(self, losses_T: np.ndarray) -> np.ndarray:
+        """Returns A and α of the E + A / t^α that best fits a curve, where t is the step divided by the last step.
+
+        The first quarter of the curve is left out. For each α that is tried, E and A come from non-negative least
+        squares.
+        """
+        is_late = self.steps >= self.steps[-1] / 4
+        relative_steps = self.steps[is_late] / self.steps[-1]
+        amplitudes = []
+        residuals = []
+        for exponent in _POWER_LAW_EXPONENTS:
+            terms = np.stack([np.ones_like(relative_steps), relative_steps**-exponent], axis=1)
+            (_, amplitude), residual = optimize.nnls(terms, losses_T[is_late])
+            amplitudes.append(amplitude)
+            residuals.append(residual)
+        best = int(np.argmin(residuals))
+        return np.array([amplitudes[best], _POWER_LAW_EXPONENTS[best]])
 
 
-def smoothed(curves: Curves) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Sizes, ratios, steps, and the rolling mean of the loss at the best learning rate."""
-    losses = np.array(curves.losses)
-    window = losses.shape[-1] // _WINDOWS_IN_A_RUN
+def _nearest_decreasing(values: np.ndarray) -> np.ndarray:
+    return optimize.isotonic_regression(values, increasing=False).x
 
-    def rolling(values: np.ndarray) -> np.ndarray:
+
+def _nearest_increasing(values: np.ndarray) -> np.ndarray:
+    return optimize.isotonic_regression(values, increasing=True).x
+
+
+class _SmoothedCurves(NamedTuple):
+    sizes: np.ndarray
+    ratios: np.ndarray
+    # The middle of each window of the rolling mean, as a number of updates.
+    steps: np.ndarray
+    losses_NxRxT: np.ndarray
+
+
+def _smooth(curves: LossCurves) -> _SmoothedCurves:
+    """Returns the rolling mean of the losses, taking at each step the learning rate whose mean is lowest."""
+    losses_NxRxLxT = np.array(curves.losses)
+    run_length = losses_NxRxLxT.shape[-1]
+    window = run_length // _WINDOWS_PER_RUN
+
+    def rolling_mean(values: np.ndarray) -> np.ndarray:
         return np.lib.stride_tricks.sliding_window_view(values, window, axis=-1).mean(axis=-1)
 
-    # A step's loss is taken before its update.
-    steps = rolling(np.arange(losses.shape[-1]))
-    return np.array(curves.sizes), np.array(curves.ratios), steps, rolling(losses).min(axis=2)
+    # A step's loss is measured before its update, so the first loss is that after 0 updates.
+    steps = rolling_mean(np.arange(run_length))
+    losses_NxRxT = rolling_mean(losses_NxRxLxT).min(axis=2)
+    return _SmoothedCurves(np.array(curves.sizes), np.array(curves.ratios), steps, losses_NxRxT)
 
 
-def left_out_errors(curves: Curves) -> dict[str, Any]:
-    """In nats, between a fit and the smoothed losses of what it did not see, over the second half of the steps."""
-    sizes, ratios, steps, losses = smoothed(curves)
+def left_out_errors(curves: LossCurves) -> dict[str, Any]:
+    """Returns how far, in nats, a fit to part of the grid is from the smoothed losses of the part that was left out.
+
+    It leaves out each inner size, each inner ratio, and the second half of the steps, in turn. An axis with only two
+    values has no inner one, and is missing from the result. Errors are measured in the second half of the steps.
+    """
+    sizes, ratios, steps, losses_NxRxT = _smooth(curves)
     half = len(steps) // 2
-    late = np.unique(np.linspace(half, len(steps) - 1, 10).astype(int))
+    checked_steps = np.unique(np.linspace(half, len(steps) - 1, _MAX_CHECKED_STEPS).astype(int))
 
-    def errors(surface: Surface, runs: Iterator[tuple[int, int]]) -> list[float]:
-        return [surface.loss(sizes[n], ratios[r], steps[t]) - losses[n, r, t] for n, r in runs for t in late]
+    def errors_of(surface: LossSurface, size_indices: Iterable[int], ratio_indices: Iterable[int]) -> list[float]:
+        return [
+            surface.loss(sizes[n], ratios[r], steps[t]) - losses_NxRxT[n, r, t]
+            for n, r, t in itertools.product(size_indices, ratio_indices, checked_steps)
+        ]
 
-    every_size, every_ratio = range(len(sizes)), range(len(ratios))
-    found: dict[str, list[float]] = {"size": [], "ratio": []}
-    for n in every_size[1:-1]:
-        without = Surface(np.delete(sizes, n), ratios, steps, np.delete(losses, n, 0))
-        found["size"] += errors(without, itertools.product([n], every_ratio))
-    for r in every_ratio[1:-1]:
-        without = Surface(sizes, np.delete(ratios, r), steps, np.delete(losses, r, 1))
-        found["ratio"] += errors(without, itertools.product(every_size, [r]))
-    first_half = Surface(sizes, ratios, steps[:half], losses[..., :half])
-    found["later_steps"] = errors(first_half, itertools.product(every_size, every_ratio))
+    all_sizes = range(len(sizes))
+    all_ratios = range(len(ratios))
+    errors_by_axis: dict[str, list[float]] = {"size": [], "ratio": []}
+    for n in all_sizes[1:-1]:
+        without_size = LossSurface(np.delete(sizes, n), ratios, steps, np.delete(losses_NxRxT, n, axis=0))
+        errors_by_axis["size"] += errors_of(without_size, [n], all_ratios)
+    for r in all_ratios[1:-1]:
+        without_ratio = LossSurface(sizes, np.delete(ratios, r), steps, np.delete(losses_NxRxT, r, axis=1))
+        errors_by_axis["ratio"] += errors_of(without_ratio, all_sizes, [r])
+    without_later_steps = LossSurface(sizes, ratios, steps[:half], losses_NxRxT[..., :half])
+    errors_by_axis["later_steps"] = errors_of(without_later_steps, all_sizes, all_ratios)
+    return {axis: _summarize_errors(errors, len(checked_steps)) for axis, errors in errors_by_axis.items() if errors}
+
+
+def _summarize_errors(errors: list[float], errors_per_curve: int) -> dict[str, Any]:
     return {
-        name: {
-            "runs": len(own) // len(late),
-            "rms": math.sqrt(np.mean(np.square(own))),
-            "worst": float(np.abs(own).max()),
-        }
-        for name, own in found.items()
-        if own
+        "runs": len(errors) // errors_per_curve,
+        "rms": math.sqrt(np.mean(np.square(errors))),
+        "worst": float(np.abs(errors).max()),
     }

@@ -1,173 +1,230 @@
-"""The `sweep` section of a config, and the runs that it asks for."""
+"""Reads the `sweep` section of a config, and turns it into grid points and a config for each run."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from accounting import MAX_JOINT_RUNS
-from trainer.config import Config, Count, Positive, Section
-from trainer.config_file import ConfigSource, load_config, planning_in, read_settings
+from accounting import MAX_JOINT_RUNS, SamplingMethod
+from trainer.config import Config, CoreConfig, Count, Positive, PrivacyMethod, Section, sampling_of
+from trainer.config_file import ConfigSource, check_settings, load_config, planning_in, read_settings
 from trainer.errors import TrainingError
+from usertune.sweeps.grid_point import GridPoint
 
-Method = Literal["els", "uls", "none"]
-Value = TypeVar("Value")
-Some = Annotated[list[Value], Field(min_length=1, max_length=100)]
+_AxisValue = TypeVar("_AxisValue")
+# The values to try for one hyperparameter.
+Axis = Annotated[list[_AxisValue], Field(min_length=1, max_length=100)]
 GroupSize = Count | Literal["median"]
 
-_SET_BY_THE_GRID = ("method", "epsilon", "noise_multiplier", "cohort_size", "batch_size", "group_size", "clip_norm")
+_PRIVACY_KEYS_SET_BY_THE_GRID = (
+    "method",
+    "epsilon",
+    "noise_multiplier",
+    "cohort_size",
+    "batch_size",
+    "group_size",
+    "clip_norm",
+)
 
 
-class Setting(NamedTuple):
-    """A run without privacy has no ε, group size or clip norm."""
+class SweepConfig(Section):
+    """The `sweep` section of a config. docs/sweeps.md describes each key."""
 
-    method: Method
-    epsilon: float | None
-    budget: int
-    group_size: int | str | None
-    learning_rate: float
-    clip_norm: float | None
-
-    @property
-    def contest(self) -> tuple[Method, float | None, int]:
-        """The settings that share this compete for one place in the results."""
-        return self.method, self.epsilon, self.budget
-
-    @property
-    def size(self) -> int:
-        """The expected cohort or batch. A step's gradients come to the budget under every method."""
-        return self.budget // int(self.group_size or 1) if self.method == "uls" else self.budget
-
-    def name(self, repeat: int) -> str:
-        titles = ("", "eps", "budget", "g", "lr", "clip", "repeat")
-        values = (f"{value:.15g}" if isinstance(value, float) else value for value in (*self, repeat))
-        return "-".join(f"{title}{value}" for title, value in zip(titles, values, strict=True) if value)
-
-
-class Axes(Section):
-    methods: Some[Method] = ["els", "uls"]  # noqa: RUF012
-    epsilons: Some[Positive] | None = None
-    budgets: Some[Count]
-    group_sizes: Some[GroupSize] | dict[Method, Some[GroupSize]] | None = None
-    learning_rates: Some[Positive] | dict[Method, Some[Positive]] | None = None
-    clip_norms: Some[Positive] | dict[Method, Some[Positive]] | None = None
+    methods: Axis[PrivacyMethod] = ["els", "uls"]  # noqa: RUF012
+    epsilons: Axis[Positive] | None = None
+    # Compute budgets: how many examples' gradients one step may take.
+    budgets: Axis[Count]
+    # Each of these is one list for all the methods, or a list for each.
+    group_sizes: Axis[GroupSize] | dict[PrivacyMethod, Axis[GroupSize]] | None = None
+    learning_rates: Axis[Positive] | dict[PrivacyMethod, Axis[Positive]] | None = None
+    clip_norms: Axis[Positive] | dict[PrivacyMethod, Axis[Positive]] | None = None
+    # How many runs a grid point gets, and whether all the points get them or only the chosen ones.
     repeats: Annotated[int, Field(ge=1, le=100)] = 1
     repeat: Literal["all", "chosen"] = "all"
+    # The most examples to score in a split. 0 takes them all.
     max_examples: Annotated[int, Field(ge=0)] = 2000
+    # What else to do with the first run of each chosen point.
     then: tuple[Literal["audit", "personalize"], ...] = ()
 
 
-class Grid:
-    """An axis that is left out takes its one value from the rest of the config."""
+class SweepGrid:
+    """The points that a sweep's config asks for, each checked to give a valid config. It reads no data.
+
+    An axis that is left out takes its one value from the rest of the config.
+    """
 
     def __init__(self, source: ConfigSource, overrides: Sequence[str]) -> None:
-        self._settings = read_settings(source, overrides, [f"sweep.{key}" for key in Axes.model_fields])
-        self.axes = _axes(self._settings.pop("sweep", {}))
-        if not all(isinstance(self._settings.setdefault(key, {}), dict) for key in ("privacy", "training")):
-            raise TrainingError("`privacy` and `training` each map keys to settings.")
-        planning = planning_in(source).joined(planning_in(self._settings))
+        self._settings = read_settings(source, overrides, [f"sweep.{key}" for key in SweepConfig.model_fields])
+        self.sweep_config = _check_sweep_section(self._settings.pop("sweep", {}))
+        for section in ("privacy", "training"):
+            if not isinstance(self._settings.setdefault(section, {}), dict):
+                raise TrainingError("`privacy` and `training` each map keys to settings.")
+        # `source` is read again without the overrides, so that none of them can remove what a plan has cost.
+        planning = planning_in(source).merged_with(planning_in(self._settings))
         self._privacy = self._settings["privacy"] | {"planning": planning.model_dump()}
-        # Checks the rest of the config, which need not name a method.
-        self.plain = load_config(self._settings | {"privacy": {"method": "none", "batch_size": 1}})
-        if self.plain.execution.hosts:
+
+        without_privacy = {key: value for key, value in self._settings.items() if key != "privacy"}
+        self.core_config = check_settings(without_privacy, CoreConfig)
+        if self.core_config.execution.hosts:
             raise TrainingError("A sweep runs on one host, with all of its devices. Remove `execution.hosts`.")
-        self.settings = list(dict.fromkeys(itertools.islice(self._combinations(), MAX_JOINT_RUNS + 1)))
-        if self.runs > MAX_JOINT_RUNS:
+
+        # A grid may be huge, so no more of it is listed than it takes to pass the limit. Duplicates count once.
+        self.points = list(dict.fromkeys(itertools.islice(self._generate_points(), MAX_JOINT_RUNS + 1)))
+        if self.run_count > MAX_JOINT_RUNS:
             raise TrainingError(f"A sweep takes at most {MAX_JOINT_RUNS:,} runs. Shorten the lists under `sweep`.")
-        for setting in self.settings:
-            self.config(setting, 1)
+        for point in self.points:
+            self.config_for(point, repeat=1)
 
     @property
-    def tuning_repeats(self) -> int:
-        """How often each setting runs before the choice."""
-        return self.axes.repeats if self.axes.repeat == "all" else 1
+    def repeats_before_choice(self) -> int:
+        """How many times every point runs before the best ones are chosen."""
+        return self.sweep_config.repeats if self.sweep_config.repeat == "all" else 1
 
     @property
-    def runs(self) -> int:
-        contests = len({setting.contest for setting in self.settings})
-        return len(self.settings) * self.tuning_repeats + contests * (self.axes.repeats - self.tuning_repeats)
+    def run_count(self) -> int:
+        """The number of runs in the sweep, repeats included, if a point is chosen in every category."""
+        return len(self._budget_of_each_run())
 
     def outline(self) -> dict[str, Any]:
-        budgets = [setting.budget for setting in self.settings] * self.tuning_repeats
-        contests = {setting.contest for setting in self.settings}
-        gradients = sum(budgets) + sum(budget for *_, budget in contests) * (self.axes.repeats - self.tuning_repeats)
+        """Returns the result of a dry run: the number of runs, the points, and the most tokens to train on."""
+        gradients_per_step = sum(self._budget_of_each_run())
+        config = self.core_config
         return {
-            "runs": self.runs,
-            "settings": [setting._asdict() for setting in self.settings],
-            "most_tokens": gradients * self.plain.training.steps * self.plain.model.sequence_length,
+            "runs": self.run_count,
+            "settings": [point._asdict() for point in self.points],
+            "most_tokens": gradients_per_step * config.training.steps * config.model.sequence_length,
         }
 
-    @property
-    def constants(self) -> dict[str, Any]:
-        """What all the runs of one sweep share, apart from the data and the model, which are told by their hashes."""
-        free: Any = {"data": True, "execution": True, "model": {"name", "tokenizer"}, "training": {"learning_rate"}}
-        privacy = {key: value for key, value in self._privacy.items() if key not in _SET_BY_THE_GRID}
-        scoring = self.axes.model_dump(include={"max_examples", "repeat"})
-        return self.plain.model_dump(exclude=free) | {"privacy": privacy, "sweep": scoring}
+    def fixed_settings(self) -> dict[str, Any]:
+        """Returns, by section, the settings that may not change when the sweep is resumed.
 
-    def config(self, setting: Setting, repeat: int) -> Config:
-        """Each repeat has its own initial values, and its own noise."""
-        privacy = {key: value for key, value in self._privacy.items() if key not in _SET_BY_THE_GRID}
-        if setting.method == "none":
-            privacy = {}
-        else:
-            privacy |= {key: getattr(setting, key) for key in ("epsilon", "group_size", "clip_norm")}
-            if not self._population_fits(setting):
-                privacy.pop("population", None)
-            if isinstance(seed := privacy.get("seed"), int):
-                privacy["seed"] = seed + repeat - 1
-        privacy |= {"method": setting.method, "cohort_size" if setting.method == "uls" else "batch_size": setting.size}
-        training = {"learning_rate": setting.learning_rate, "init_seed": self.plain.training.init_seed + repeat - 1}
-        return load_config(self._settings | {"privacy": privacy, "training": self._settings["training"] | training})
+        They leave out the paths of the data and the model, which the caller compares by their hashes.
+        """
+        config = self.core_config
+        return {
+            "model": config.model.model_dump(exclude={"name", "tokenizer"}),
+            "task": config.task.model_dump(),
+            "tuning": config.tuning.model_dump(),
+            "privacy": self._privacy_outside_the_grid(),
+            "training": config.training.model_dump(exclude={"learning_rate"}),
+            "sweep": self.sweep_config.model_dump(include={"max_examples", "repeat"}),
+        }
 
-    def _population_fits(self, setting: Setting) -> bool:
-        """A stated population counts users under ULS, and under ELS the examples that one group size keeps."""
-        same_pool = setting.method == "uls" or setting.group_size == self._privacy.get("group_size")
-        return same_pool and setting.method == self._privacy.get("method", "uls")
+    def config_for(self, point: GridPoint, repeat: int) -> Config:
+        """Returns the config of one run. Repeats count from 1, and each has its own initial values and noise."""
+        training = self._settings["training"] | {
+            "learning_rate": point.learning_rate,
+            "init_seed": self.core_config.training.init_seed + repeat - 1,
+        }
+        return load_config(self._settings | {"privacy": self._privacy_for(point, repeat), "training": training})
 
-    def _combinations(self) -> Iterator[Setting]:
-        def values(key: str, method: Method, otherwise: Any) -> list[Any]:
-            axis = getattr(self.axes, key)
-            return (axis.get(method) if isinstance(axis, dict) else axis) or [otherwise]
+    def _budget_of_each_run(self) -> list[int]:
+        """Returns a compute budget for every run. Whichever point of a category is chosen, its budget is the same."""
+        repeats_after_choice = self.sweep_config.repeats - self.repeats_before_choice
+        categories = {point.category for point in self.points}
+        before_choice = [point.budget for point in self.points] * self.repeats_before_choice
+        after_choice = [category.budget for category in categories] * repeats_after_choice
+        return before_choice + after_choice
 
-        given = self._privacy
-        for method in self.axes.methods:
-            rates = values("learning_rates", method, self.plain.training.learning_rate)
-            if method == "none":
-                for budget, rate in itertools.product(self.axes.budgets, rates):
-                    yield Setting(method, None, budget, None, rate, None)
-                continue
-            if not (self.axes.epsilons or given.get("epsilon")):
-                raise TrainingError("Give `sweep.epsilons`, such as [1, 4, 16].")
-            own_group_size = given.get("group_size") if given.get("method") == method else None
-            for epsilon, budget, group_size, rate, clip_norm in itertools.product(
-                values("epsilons", method, given.get("epsilon")),
-                self.axes.budgets,
-                values("group_sizes", method, own_group_size or ("median" if method == "els" else 1)),
-                rates,
-                values("clip_norms", method, given.get("clip_norm", 1.0)),
-            ):
-                if method == "uls" and (not isinstance(group_size, int) or group_size < 1 or budget % group_size):
-                    raise TrainingError(
-                        f"ULS cannot spend a budget of {budget:,} gradients in groups of {group_size}. "
-                        "Give it `sweep.group_sizes` that divide every budget."
-                    )
-                yield Setting(method, _number(epsilon), budget, group_size, rate, _number(clip_norm))
+    def _privacy_outside_the_grid(self) -> dict[str, Any]:
+        return {key: value for key, value in self._privacy.items() if key not in _PRIVACY_KEYS_SET_BY_THE_GRID}
+
+    def _privacy_for(self, point: GridPoint, repeat: int) -> dict[str, Any]:
+        """Returns the `privacy` section of one run."""
+        if point.sampling is None:
+            return {"batch_size": point.expected_units, "method": point.method}
+        privacy: dict[str, Any] = self._privacy_outside_the_grid()
+        privacy |= {
+            point.sampling.size_key: point.expected_units,
+            "epsilon": point.epsilon,
+            "group_size": point.group_size,
+            "clip_norm": point.clip_norm,
+            "method": point.method,
+        }
+        if not self._stated_population_applies(point.sampling, point.group_size):
+            privacy.pop("population", None)
+        if isinstance(privacy.get("seed"), int):
+            privacy["seed"] += repeat - 1
+        return privacy
+
+    def _stated_population_applies(self, sampling: SamplingMethod, group_size: int | str | None) -> bool:
+        """Returns whether the config's `privacy.population` counts the units that such a run samples from.
+
+        It was stated for the config's own method, or for ULS if that names none. Under ULS it counts users. Under ELS
+        it counts the examples that are kept, which depends on the group size.
+        """
+        same_method = sampling == self._privacy.get("method", SamplingMethod.ULS)
+        same_pool = sampling.unit_name == "user" or group_size == self._privacy.get("group_size")
+        return same_method and same_pool
+
+    def _generate_points(self) -> Iterator[GridPoint]:
+        for method in self.sweep_config.methods:
+            default_learning_rate = self.core_config.training.learning_rate
+            learning_rates = _values_to_try(self.sweep_config.learning_rates, method, default_learning_rate)
+            sampling = sampling_of(method)
+            if sampling is None:
+                for budget, learning_rate in itertools.product(self.sweep_config.budgets, learning_rates):
+                    yield GridPoint(method, None, budget, None, learning_rate, None)
+            else:
+                yield from self._generate_private_points(method, sampling, learning_rates)
+
+    def _generate_private_points(
+        self, method: PrivacyMethod, sampling: SamplingMethod, learning_rates: Sequence[float]
+    ) -> Iterator[GridPoint]:
+        sweep = self.sweep_config
+        if not (sweep.epsilons or self._privacy.get("epsilon")):
+            raise TrainingError("Give `sweep.epsilons`, such as [1, 4, 16].")
+        for epsilon, budget, group_size, learning_rate, clip_norm in itertools.product(
+            _values_to_try(sweep.epsilons, method, self._privacy.get("epsilon")),
+            sweep.budgets,
+            _values_to_try(sweep.group_sizes, method, self._default_group_size(sampling)),
+            learning_rates,
+            _values_to_try(sweep.clip_norms, method, self._privacy.get("clip_norm", 1.0)),
+        ):
+            if sampling.unit_name == "user":
+                _check_group_size_divides_budget(group_size, budget)
+            yield GridPoint(method, _as_float(epsilon), budget, group_size, learning_rate, _as_float(clip_norm))
+
+    def _default_group_size(self, sampling: SamplingMethod) -> Any:
+        """Returns the config's group size, unchecked, if it is for this method. Otherwise it returns the method's."""
+        if sampling == self._privacy.get("method") and self._privacy.get("group_size"):
+            return self._privacy["group_size"]
+        return sampling.default_group_size
 
 
-def _number(value: Any) -> float:
+def _values_to_try(
+    axis: list[Any] | dict[PrivacyMethod, list[Any]] | None, method: PrivacyMethod, default: Any
+) -> list[Any]:
+    """Returns the values that an axis lists for a method, or just the `default` if it lists none."""
+    values = axis.get(method) if isinstance(axis, dict) else axis
+    return values if values else [default]
+
+
+def _check_group_size_divides_budget(group_size: Any, budget: int) -> None:
+    """Refuses a ULS group size with which no whole number of users makes up the compute budget."""
+    if not isinstance(group_size, int) or group_size < 1 or budget % group_size != 0:
+        raise TrainingError(
+            f"ULS cannot spend a budget of {budget:,} gradients in groups of {group_size}. "
+            "Give it `sweep.group_sizes` that divide every budget."
+        )
+
+
+def _as_float(value: Any) -> float:
+    """Returns an ε or a clip norm as a float. One that comes from `privacy` has not been checked before."""
     if not isinstance(value, int | float):
         raise TrainingError(f"`privacy.epsilon` and `privacy.clip_norm` are numbers, and {value!r} is not.")
     return float(value)
 
 
-def _axes(section: Any) -> Axes:
+def _check_sweep_section(section: Any) -> SweepConfig:
+    """Returns the `sweep` section as a checked object, or raises an error that names the key at fault."""
     try:
-        return Axes.model_validate(section)
+        return SweepConfig.model_validate(section)
     except ValidationError as error:
+        # A misspelt key may also show up as a missing one, so it is reported first.
         problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-        key = ".".join(["sweep", *map(str, problem["loc"][:1])])
+        key = f"sweep.{problem['loc'][0]}" if problem["loc"] else "sweep"
         if problem["type"] == "extra_forbidden":
-            raise TrainingError(f"unknown key `{key}`. `sweep` takes {', '.join(Axes.model_fields)}.") from None
+            raise TrainingError(f"unknown key `{key}`. `sweep` takes {', '.join(SweepConfig.model_fields)}.") from None
         raise TrainingError(f"`{key}`: {problem['msg'].lower()}. configs/sweep.yaml is an example.") from None

@@ -1,86 +1,119 @@
-"""A sweep's results: one row for each run, and a summary of the chosen ones."""
+"""Presents a sweep's results: a table with one row for each run, and a summary of the chosen grid points."""
 
 import csv
 import io
+import math
 import statistics
 from typing import Any
 
-from trainer.runs.statement import total_cost
-from usertune.sweeps.grid import Setting
-from usertune.sweeps.ledger import Entry, Ledger
+from accounting import Mechanism
+from trainer.privacy.charges import total_cost
+from usertune.sweeps.grid_point import GridPoint
+from usertune.sweeps.state import RunEntry, SweepState
 
-NOT_COVERED = (
+_NOT_COVERED = (
     "The composed ε covers the private runs' releases, and not the scores, which have no noise. Publishing the chosen "
     "runs or their repeats shows what the validation text preferred, and that is outside every guarantee."
 )
 
 
-def rows_of(ledger: Ledger) -> list[dict[str, Any]]:
-    chosen = ledger.choices()
-
-    def row(entry: Entry) -> dict[str, Any]:
-        mechanism = entry.charge and entry.charge.mechanism
-        return {
-            "run": entry.name,
-            **_described(ledger, entry),
-            "repeat": entry.repeat,
-            "noise_multiplier": mechanism and mechanism.noise_multiplier,
-            **entry.model_dump(include={"tokens", "seconds", "validation_loss"}),
-            "chosen": entry.setting in chosen,
-            "test_loss": entry.test_loss,
-            # A message may quote a path, which a spreadsheet must not take for a formula.
-            "status": f"failed: {entry.error}" if entry.error else "waiting" if entry.tokens is None else "done",
-        }
-
-    return [row(entry) for entry in ledger.entries.values()]
+def rows_of(state: SweepState) -> list[dict[str, Any]]:
+    """Returns a row for each run, with its hyperparameters, its privacy cost, its scores and its status."""
+    chosen = state.chosen_runs()
+    return [_row_of(state, entry, is_chosen=entry.setting in chosen) for entry in state.entries.values()]
 
 
-def as_csv(ledger: Ledger) -> bytes:
-    rows, text = rows_of(ledger), io.StringIO()
-    writer = csv.DictWriter(text, rows[0])
+def as_csv(state: SweepState) -> bytes:
+    """Returns the content of results.csv. The sweep must have at least one run."""
+    rows = rows_of(state)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, fieldnames=rows[0])
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue().encode()
 
 
-def summary_of(ledger: Ledger) -> dict[str, Any]:
-    entries = ledger.entries.values()
-
-    def choice(setting: Setting, runs: list[Entry]) -> dict[str, Any]:
-        losses = [run.test_loss for run in runs if run.test_loss is not None]
-        return {
-            **_described(ledger, runs[0]),
-            "settings_tried": len({entry.setting for entry in entries if entry.setting.contest == setting.contest}),
-            "validation_loss": statistics.fmean(run.validation_loss or 0.0 for run in runs),
-            "test_loss": statistics.fmean(losses) if losses else None,
-            "test_deviation": statistics.stdev(losses) if len(losses) > 1 else None,
-            "tokens": round(statistics.fmean(run.tokens or 0 for run in runs)),
-            "runs": [run.name for run in runs],
-        }
-
-    chosen = [choice(*pair) for pair in ledger.choices().items()]
+def summary_of(state: SweepState) -> dict[str, Any]:
+    """Returns the chosen grid points with their scores, the failed runs, and what the whole sweep has spent."""
+    entries = state.entries.values()
+    chosen = [_summarize_point(state, point, runs) for point, runs in state.chosen_runs().items()]
     return {
         "runs": len(entries),
         "failed": {entry.name: entry.error for entry in entries if entry.error},
-        "chosen": sorted(chosen, key=lambda one: (one["budget"], one["target_epsilon"] or float("inf"), one["method"])),
-        "base_loss": ledger.base_losses,
-        "spent": ledger.cost().model_dump(),
-        "spent_by_private_runs": ledger.cost(of_private_runs=True).model_dump(),
-        "not_covered": NOT_COVERED,
+        "chosen": sorted(chosen, key=_display_order),
+        "base_loss": state.base_losses,
+        "spent": state.cost().model_dump(),
+        "spent_by_private_runs": state.cost(private_runs_only=True).model_dump(),
+        "not_covered": _NOT_COVERED,
     }
 
 
-def _described(ledger: Ledger, entry: Entry) -> dict[str, Any]:
-    """`epsilon` is the release's. A private starting model or a `population_factor` lifts it above the target."""
-    mechanism, setting = entry.charge and entry.charge.mechanism, entry.setting
-    cost = total_cost([*ledger.inherited, entry.charge] if entry.charge else [])
+def _row_of(state: SweepState, entry: RunEntry, is_chosen: bool) -> dict[str, Any]:
+    mechanism = _mechanism_of(entry)
     return {
-        "method": setting.method,
-        "target_epsilon": setting.epsilon,
-        **cost.model_dump(include={"guarantee", "epsilon", "delta"}),
-        "budget": setting.budget,
-        "group_size": mechanism.group_size if mechanism else setting.group_size,
-        "size": setting.size,
-        "learning_rate": setting.learning_rate,
-        "clip_norm": setting.clip_norm,
+        "run": entry.name,
+        **_describe_run(state, entry),
+        "repeat": entry.repeat,
+        "noise_multiplier": mechanism.noise_multiplier if mechanism else None,
+        **entry.model_dump(include={"tokens", "seconds", "validation_loss"}),
+        "chosen": is_chosen,
+        "test_loss": entry.test_loss,
+        "status": _status_of(entry),
     }
+
+
+def _status_of(entry: RunEntry) -> str:
+    if entry.error:
+        # An error may begin with a path of any spelling. The prefix keeps a spreadsheet from taking it for a formula.
+        return f"failed: {entry.error}"
+    return "waiting" if entry.tokens is None else "done"
+
+
+def _summarize_point(state: SweepState, point: GridPoint, runs: list[RunEntry]) -> dict[str, Any]:
+    """Returns a chosen point's hyperparameters, and the mean results of its scored `runs`."""
+    points_tried = {entry.setting for entry in state.entries.values() if entry.setting.category == point.category}
+    validation_losses = [run.validation_loss for run in runs if run.validation_loss is not None]
+    test_losses = [run.test_loss for run in runs if run.test_loss is not None]
+    token_counts = [0 if run.tokens is None else run.tokens for run in runs]
+    return {
+        **_describe_run(state, runs[0]),
+        "settings_tried": len(points_tried),
+        "validation_loss": statistics.fmean(validation_losses),
+        "test_loss": statistics.fmean(test_losses) if test_losses else None,
+        "test_deviation": statistics.stdev(test_losses) if len(test_losses) > 1 else None,
+        "tokens": round(statistics.fmean(token_counts)),
+        "runs": [run.name for run in runs],
+    }
+
+
+def _display_order(summary: dict[str, Any]) -> tuple[int, float, str]:
+    """Returns the key that sorts points by compute budget, ε and method. No privacy counts as an infinite ε."""
+    epsilon = math.inf if summary["target_epsilon"] is None else summary["target_epsilon"]
+    return summary["budget"], epsilon, summary["method"]
+
+
+def _describe_run(state: SweepState, entry: RunEntry) -> dict[str, Any]:
+    """Returns a run's hyperparameters and its privacy cost.
+
+    `target_epsilon` is what the grid asked for, and `epsilon` is what the release states. A private starting model or a
+    `population_factor` puts the second above the first.
+    """
+    point = entry.setting
+    mechanism = _mechanism_of(entry)
+    cost = total_cost([*state.inherited, entry.charge] if entry.charge else [])
+    return {
+        "method": point.method,
+        "target_epsilon": point.epsilon,
+        **cost.model_dump(include={"guarantee", "epsilon", "delta"}),
+        "budget": point.budget,
+        # Where the point says "median", the mechanism has the number.
+        "group_size": mechanism.group_size if mechanism else point.group_size,
+        "size": point.expected_units,
+        "learning_rate": point.learning_rate,
+        "clip_norm": point.clip_norm,
+    }
+
+
+def _mechanism_of(entry: RunEntry) -> Mechanism | None:
+    """Returns how a run samples and adds noise, or None if it has no privacy or could not start."""
+    return entry.charge.mechanism if entry.charge else None

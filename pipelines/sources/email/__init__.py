@@ -1,1 +1,1 @@
-"""The `email` source: folders of messages, mbox files and the Enron CSV, keyed by sender."""
+"""The `email` source: folders of messages, mbox files and the Enron CSV. A message's user is its sender."""

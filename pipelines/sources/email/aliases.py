@@ -5,30 +5,41 @@ import re
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.formats.lists import numbered_lines
-from pipelines.sources.email.mail_message import BadMessage, address_key
+from pipelines.formats.inputs import read_list_lines
+from pipelines.sources.email.mail_message import BadMessage, normalise_address
 
-_IN_ADDRESS = r'[^\s,;:|<>"()\[\]@]'
-# A slash may stand inside a name, but never in a host.
-_ADDRESS = re.compile(rf"(?<!{_IN_ADDRESS}){_IN_ADDRESS}+@{_IN_ADDRESS}+")
+_ADDRESS_CHARACTER = r'[^\s,;:|<>"()\[\]@]'
+_ADDRESS = re.compile(rf"(?<!{_ADDRESS_CHARACTER}){_ADDRESS_CHARACTER}+@{_ADDRESS_CHARACTER}+")
+# A slash may stand inside the name before the @, but never in a host. After a host, it separates two addresses.
 _SLASH_AFTER_HOST = re.compile(r"(@[\w.-]+)/+")
 
 
 def read_aliases(file: UPath) -> dict[str, str]:
-    """Maps each address to its person's first in alphabetical order. Lines that share an address are one person."""
+    """Returns a map from each listed address to its person's first address in alphabetical order.
+
+    Each line of the file lists one person's addresses. Lines that share an address are one person.
+    """
     if not file.is_file():
         raise DataError(f"--aliases: there is no file {file}. Give a text file with a person's addresses on each line.")
-    people: dict[str, set[str]] = {}
-    for number, line in numbered_lines(file):
-        addresses = _ADDRESS.findall(_SLASH_AFTER_HOST.sub(r"\1 ", line))
+    groups: dict[str, set[str]] = {}  # from each address to all the addresses of its person
+    for number, line in read_list_lines(file):
         try:
-            keys = [address_key(address) for address in addresses]
-            if len(keys) != line.count("@"):
-                raise BadMessage("cannot tell where each address starts and ends")
+            addresses = _parse_addresses(line)
         except BadMessage as error:
             raise DataError(f"{file}, line {number}: {error}. Separate the addresses with commas.") from None
-        person = {known for key in keys if key for known in people.get(key, {key})}
-        people |= dict.fromkeys(person, person)
-    if not any(len(person) > 1 for person in people.values()):
+        merged_group: set[str] = set()
+        for address in addresses:
+            merged_group |= groups.get(address, {address})
+        groups |= dict.fromkeys(merged_group, merged_group)
+    if not any(len(group) > 1 for group in groups.values()):
         raise DataError(f"{file} joins no addresses. Write all of a person's addresses on one line.")
-    return {address: min(person) for address, person in people.items()}
+    return {address: min(group) for address, group in groups.items()}
+
+
+def _parse_addresses(line: str) -> list[str]:
+    """Returns the normalised addresses on a line. Raises BadMessage if an @ stands outside all of them."""
+    spellings = _ADDRESS.findall(_SLASH_AFTER_HOST.sub(r"\1 ", line))
+    addresses = [normalise_address(spelling) for spelling in spellings]
+    if len(addresses) != line.count("@"):
+        raise BadMessage("cannot tell where each address starts and ends")
+    return [address for address in addresses if address]

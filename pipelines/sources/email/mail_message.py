@@ -1,4 +1,4 @@
-"""What one RFC 822 message holds: its sender, its date and the text that the sender wrote."""
+"""Reads one RFC 822 message: its sender, its date and the text that the sender wrote."""
 
 import email
 import email.utils
@@ -11,24 +11,30 @@ from selectolax.lexbor import LexborNode
 
 from pipelines.formats.html_text import MAX_TAGS, html_to_text
 from pipelines.records.domains import host_of
-from pipelines.records.identity import mailbox, normalise_id
-from pipelines.sources.email.quoting import own_text
+from pipelines.records.identity import canonical_mailbox, normalise_id
+from pipelines.sources.email.quoting import remove_quotations
 
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # of MIME parts inside one another
 MAX_PARAMETERS = 500  # of one Content- header, whose parsing takes time quadratic in their number
-_LONGEST_HEADER = 2_048
-_NOBODY = {"no.address"}  # the Enron corpus's stand-in
-_MACHINES = {"mailer-daemon"}
-_FORWARD = re.compile(r"\s*\[?(?:fwd?|wg|tr|rv)\s*:", re.IGNORECASE)
+_MAX_HEADER_LENGTH = 2_048
+_MAX_ADDRESS_COMMENTS = 100  # counted by their opening parentheses
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+# These two hold the names before the @.
+_PLACEHOLDER_SENDERS = {"no.address"}  # the Enron corpus's stand-in for a missing sender
+_MACHINE_SENDERS = {"mailer-daemon"}
+_FORWARD_SUBJECT = re.compile(r"\s*\[?(?:fwd?|wg|tr|rv)\s*:", re.IGNORECASE)
+# The classes and ids that mail programs give to the HTML element around a quotation.
 _QUOTE_MARKS = re.compile(r"gmail_quote|yahoo_quoted|protonmail_quote|moz-forward-container|OLK_SRC_BODY_SECTION")
+_QUOTED_DISPLAY_NAME = re.compile(r'"[^"]*"(?=\s*<)')
+_BRACKETED_ADDRESS = re.compile(r"<([^<>]*@[^<>]*)>")
 
 
 class BadMessage(ValueError):
-    """The message cannot be read, and says why."""
+    """Raised for a mail, or an address, that cannot be read. The error's text says why."""
 
 
 class _BoundedMessage(Message):
-    """Stops the parser at a limit, as it builds the message."""
+    """A message that raises BadMessage while the parser builds it, if it passes a limit or has broken parameters."""
 
     depth = 0
 
@@ -51,83 +57,110 @@ class _BoundedMessage(Message):
 
 
 def parse_message(data: bytes) -> Message:
-    message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), _BoundedMessage)
+    """Returns the parsed message. Raises BadMessage if it has none of the usual headers, or passes a limit."""
+    message = email.message_from_bytes(data.removeprefix(_BYTE_ORDER_MARK).lstrip(), _BoundedMessage)
     if not any(name in message for name in ("From", "To", "Date", "Subject", "Message-ID")):
         raise BadMessage("it does not start with the headers of a mail")
     return message
 
 
-def address_key(spelling: str) -> str | None:
-    """One spelling for `Ann <Ann+shop@Example.com>` and `ann at example.com (Ann)`. None if there is no address."""
-    if len(spelling) > _LONGEST_HEADER or spelling.count("(") > 100:
+def normalise_address(spelling: str) -> str | None:
+    """Returns the one spelling of an address, or None if the text holds no address or only a placeholder.
+
+    `Ann <Ann+shop@Example.com>` and `ann at example.com (Ann)` give the same. Raises BadMessage if the text is too
+    long, or holds several different addresses.
+    """
+    if len(spelling) > _MAX_HEADER_LENGTH or spelling.count("(") > _MAX_ADDRESS_COMMENTS:
         raise BadMessage("the sender's address is too long")
+    addresses = {_normalise_bare_address(address) for address in _find_addresses(spelling)}
+    if len(addresses) > 1:
+        raise BadMessage("it names several senders")
+    if not addresses:
+        return None
+    address = addresses.pop()
+    return None if address.partition("@")[0] in _PLACEHOLDER_SENDERS else address
+
+
+def _find_addresses(spelling: str) -> list[str]:
+    """Returns the addresses in a header's value, without display names and comments."""
     spelling = " ".join(spelling.split())
     # What stands in angle brackets is the address, however the name before it is written.
-    found = re.findall(r"<([^<>]*@[^<>]*)>", re.sub(r'"[^"]*"(?=\s*<)', "", spelling))
-    if not found:
-        spelling = spelling if "@" in spelling else spelling.replace(" at ", "@", 1)  # as list archives write it
-        found = [address for _, address in email.utils.getaddresses([spelling]) if "@" in address]
-    keys = set(map(_mailbox, found))
-    if len(keys) > 1:
-        raise BadMessage("it names several senders")
-    return next((key for key in keys if key.partition("@")[0] not in _NOBODY), None)
+    bracketed = _BRACKETED_ADDRESS.findall(_QUOTED_DISPLAY_NAME.sub("", spelling))
+    if bracketed:
+        return bracketed
+    if "@" not in spelling:
+        spelling = spelling.replace(" at ", "@", 1)  # as the archives of mailing lists write it
+    return [address for _, address in email.utils.getaddresses([spelling]) if "@" in address]
 
 
-def _mailbox(address: str) -> str:
+def _normalise_bare_address(address: str) -> str:
     address = re.sub(r"[\"\s]|^'|'$", "", address).lower().removeprefix("mailto:")
     if not address.isascii():
-        address = normalise_id(address) or address  # letters have several forms
+        address = normalise_id(address) or address  # Unicode has several forms of one letter
     name, _, host = address.rpartition("@")
-    return mailbox(name, host_of(host) or host.removesuffix("."))
+    normalised_host = host_of(host) or host.removesuffix(".")
+    return canonical_mailbox(name, normalised_host)
 
 
-def sender(message: Message) -> str | None:
+def sender_address(message: Message) -> str | None:
+    """Returns the normalised address in the From header, or None if there is none."""
+    from_headers = [value for name, value in message.raw_items() if name.lower() == "from"]
     # The parser keeps bytes outside ASCII as surrogates, and RFC 6532 says that they are UTF-8.
-    values = [value for name, value in message.raw_items() if name.lower() == "from"]
-    return address_key(", ".join(values).encode(errors="surrogateescape").decode(errors="replace"))
+    header_bytes = ", ".join(from_headers).encode(errors="surrogateescape")
+    return normalise_address(header_bytes.decode(errors="replace"))
 
 
 def is_bounce(message: Message, address: str) -> bool:
-    """A bounce is written by a machine, and returns someone else's message."""
-    return message.get_content_type() == "multipart/report" or address.partition("@")[0] in _MACHINES
+    """Returns whether the message is a bounce, which a machine writes and which holds someone else's message."""
+    return message.get_content_type() == "multipart/report" or address.partition("@")[0] in _MACHINE_SENDERS
 
 
-def date(message: Message) -> datetime | None:
+def sent_date(message: Message) -> datetime | None:
+    """Returns the Date header in UTC, or None if it cannot be read. A time without a zone is taken as UTC."""
     try:
-        sent = email.utils.parsedate_to_datetime(str(message.get("Date", ""))[:_LONGEST_HEADER])
+        sent = email.utils.parsedate_to_datetime(str(message.get("Date", ""))[:_MAX_HEADER_LENGTH])
         return sent.astimezone(UTC) if sent.tzinfo else sent.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         return None
 
 
-def body(message: Message, transcoded: bool) -> str:
-    """The first plain part or, failing that, the first HTML part. Attachments are passed over.
+def body_text(message: Message, transcoded: bool) -> str:
+    """Returns the first plain part that is not blank or, failing that, the first such HTML part as text.
 
-    A message that was `transcoded`, as in a CSV, is in UTF-8 whatever its headers say.
+    Attachments are passed over. A message that was `transcoded`, as in a CSV, is in UTF-8 whatever its headers say.
     """
     parts = _inline_parts(message)
-    for kind in ("text/plain", "text/html"):
-        for part in parts:
-            if part.get_content_type() == kind and (text := _decoded(part, transcoded)).strip():
-                if kind == "text/plain":
-                    return text
-                if text.count("<") > MAX_TAGS:
-                    raise BadMessage(f"it is over the limit of {MAX_TAGS:,} tags")
-                return html_to_text(text, replace=_mark_quotation)
-    return ""
+    if plain_text := _first_text_of_type(parts, "text/plain", transcoded):
+        return plain_text
+    html = _first_text_of_type(parts, "text/html", transcoded)
+    if not html:
+        return ""
+    if html.count("<") > MAX_TAGS:
+        raise BadMessage(f"it is over the limit of {MAX_TAGS:,} tags")
+    return html_to_text(html, replace=_mark_quotation)
 
 
-def without_quotations(message: Message, text: str) -> str:
-    own = own_text(text)
-    # A forward with no marker and no attached message may be someone else's from its first line.
-    attached = any(part.get_content_maintype() == "message" for part in message.walk())
-    unmarked = own.split() == text.split() and not attached
-    return "" if unmarked and _FORWARD.match(str(message.get("Subject", ""))) else own
+def text_by_sender(message: Message, body: str) -> str:
+    """Returns the body without what the sender quoted or forwarded.
+
+    A forward in which nothing marks the forwarded text, and which has no message attached, may be someone else's
+    from its first line. Nothing of it is kept.
+    """
+    text = remove_quotations(body)
+    has_attached_message = any(part.get_content_maintype() == "message" for part in message.walk())
+    nothing_marked = text.split() == body.split() and not has_attached_message
+    if nothing_marked and _FORWARD_SUBJECT.match(str(message.get("Subject", ""))):
+        return ""
+    return text
 
 
 def _inline_parts(message: Message) -> list[Message]:
-    """Not those of an attached message, which has a sender of its own."""
-    found, stack = [], [message]
+    """Returns the MIME parts that are not attachments, in order.
+
+    It does not look inside an attached message, which has a sender of its own.
+    """
+    inline_parts = []
+    stack = [message]
     while stack:
         part = stack.pop()
         if part.get_content_disposition() == "attachment":
@@ -137,27 +170,51 @@ def _inline_parts(message: Message) -> list[Message]:
             assert isinstance(children, list)
             stack.extend(child for child in reversed(children) if isinstance(child, Message))
         elif part is message or not part.get_filename():
-            found.append(part)
-    return found
+            inline_parts.append(part)
+    return inline_parts
 
 
-def _decoded(part: Message, transcoded: bool) -> str:
+def _first_text_of_type(parts: list[Message], content_type: str, transcoded: bool) -> str:
+    """Returns the text of the first part of this type that is not blank, or an empty string."""
+    for part in parts:
+        if part.get_content_type() == content_type:
+            text = _decode_part(part, transcoded)
+            if text.strip():
+                return text
+    return ""
+
+
+def _decode_part(part: Message, transcoded: bool) -> str:
+    """Returns a part's text, with Unix line ends. Bytes that its character set lacks are replaced."""
     payload = part.get_payload(decode=True)
-    charset = part.get_content_charset() or "us-ascii"
-    if transcoded and str(part.get("Content-Transfer-Encoding")).strip().lower() not in ("base64", "quoted-printable"):
-        charset = "utf-8"
+    if not isinstance(payload, bytes):
+        payload = b""
+    charset = _charset_of(part, transcoded)
     try:
-        # UTF-8 contains ASCII, and is what mail that claims to be ASCII most often holds.
-        text = (payload if isinstance(payload, bytes) else b"").decode(
-            "utf-8" if charset in ("us-ascii", "ansi_x3.4-1968") else charset, errors="replace"
-        )
+        text = payload.decode(charset, errors="replace")
     except (LookupError, ValueError):
         raise BadMessage("its character set is unknown") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _charset_of(part: Message, transcoded: bool) -> str:
+    """Returns the character set to decode a part with, which is not always the one that it declares."""
+    declared = part.get_content_charset()
+    if transcoded:
+        # Transcoding leaves the bytes inside base64 and quoted-printable as they were.
+        transfer_encoding = str(part.get("Content-Transfer-Encoding")).strip().lower()
+        if transfer_encoding not in ("base64", "quoted-printable"):
+            return "utf-8"
+    if not declared or declared in ("us-ascii", "ansi_x3.4-1968"):
+        return "utf-8"  # it contains ASCII, and is what mail that claims to be ASCII most often holds
+    return declared
+
+
 def _mark_quotation(node: LexborNode) -> str | None:
-    """A quotation becomes a quoted line, which then goes as it does from plain text."""
+    """Returns `>` to stand for an HTML element that holds a quotation, and None for any other element.
+
+    `remove_quotations` then removes that line, as it does a quoted line of plain text.
+    """
     attributes = node.attributes
-    marked = _QUOTE_MARKS.search(f"{attributes.get('class')} {attributes.get('id')}")
-    return ">" if marked or node.tag == "blockquote" else None
+    is_marked = _QUOTE_MARKS.search(f"{attributes.get('class')} {attributes.get('id')}")
+    return ">" if is_marked or node.tag == "blockquote" else None

@@ -1,4 +1,4 @@
-"""The `email` source: folders of messages, mbox files and the Enron CSV, keyed by sender."""
+"""The `email` source: folders of messages, mbox files and the Enron CSV. A message's user is its sender."""
 
 import contextlib
 import re
@@ -11,14 +11,13 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.paths import PathLike, locate
-from pipelines.formats.archives import Packed, unpack
-from pipelines.formats.batches import FileBatch, batches, part_by_size
-from pipelines.formats.cells import BadFile, BadRow, Cells
+from pipelines.formats.archives import PackedFile, unpack
+from pipelines.formats.cells import BadFile, BadRow, CellReader
 from pipelines.formats.delimited import cut_delimited, read_delimited
 from pipelines.formats.fields import Field, MissingField, is_unicode
 from pipelines.formats.inputs import RecordRange, find_files, open_bytes, plain_name
 from pipelines.formats.mbox import MAX_MESSAGE_SIZE, is_mbox, read_messages
-from pipelines.formats.spans import FileSpan, spans
+from pipelines.formats.spans import FileBatch, FileSpan, batch_files, cut_into_spans, separate_large_files
 from pipelines.records.record import (
     BOT,
     MALFORMED,
@@ -27,13 +26,13 @@ from pipelines.records.record import (
     Dropped,
     Record,
     Source,
-    record,
-    too_large,
+    make_record,
+    too_large_error,
 )
-from pipelines.sources.email import mail_message as mail
+from pipelines.sources.email import mail_message
 from pipelines.sources.email.aliases import read_aliases
 
-ONLY_QUOTED = "only_quoted"
+ONLY_QUOTED = "only_quoted"  # a reason to drop a record: the sender wrote none of its text
 
 # Mail has no usual extension, so what is known not to be a message is listed instead.
 _NOT_MAIL = re.compile(
@@ -41,96 +40,119 @@ _NOT_MAIL = re.compile(
     r"|(?:dovecot|courierimap).*(?<!\.eml)(?<!\.mbox)|(?:readme|licen[cs]e)(?:\.txt)?"
     r"|maildirfolder|maildirsize|subscriptions|table_of_contents"
 )
-_START_BYTES = 1 << 12
-_QUOTED = (
+_START_BYTES = 1 << 12  # enough of a file to tell an mbox from one message
+_QUOTATIONS_NOT_COVERED = (
     "Quoted and forwarded mail was removed by its usual markers. Text that a sender pasted, retold or quoted "
     "without such a marker stays as the sender's, and its author is not protected there."
 )
-_ADDRESSES = "A person who sends mail from several addresses counts as a separate user for each"
-_COLUMNS = [Field("message", "")]  # of the Enron CSV
+_SEVERAL_ADDRESSES = "A person who sends mail from several addresses counts as a separate user for each"
+_MESSAGE_COLUMN = Field("message", "")  # of the Enron CSV
 
 
-class CsvPart(NamedTuple):
+class MailCsvPart(NamedTuple):
+    """A part of the input: a range of rows in a CSV of whole messages, or all of them if `span` is None."""
+
     file: UPath
-    rows: RecordRange | None
+    span: RecordRange | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mail(Source):
-    aliases: Mapping[str, str]
-    cells: Cells  # how a CSV is spelt
+class EmailSource(Source):
+    """Reads mail, and keeps of each message only what its sender wrote."""
+
+    aliases: Mapping[str, str]  # from an address to the one that stands for its person
+    cells: CellReader  # a CSV's encoding
 
     def parts(self) -> list[FileBatch]:
-        return batches(self.files)
+        """Returns the files in batches, since a mail folder has a file for each message."""
+        return batch_files(self.files)
 
-    def unpack(self, part: FileBatch, scratch: UPath) -> Iterator[FileBatch | FileSpan | CsvPart]:
-        small, large = part_by_size(part)
-        yield from small
-        for file in large:
+    def unpack(self, part: FileBatch, scratch: UPath) -> Iterator[FileBatch | FileSpan | MailCsvPart]:
+        """Yields the batch's small files in batches, and its large CSV and mbox files cut into ranges."""
+        small_batches, large_files = separate_large_files(part)
+        yield from small_batches
+        for file in large_files:
             if _is_csv(file):
-                with _explained(file):
-                    cut = cut_delimited(file, _COLUMNS, self.cells.encoding)
-                yield from [CsvPart(file, rows) for rows in cut] or [CsvPart(file, None)]
+                yield from self._cut_csv(file)
             elif _holds_mbox(file):
-                yield from spans(file, unpack(Packed(file), scratch, lambda start: None))
+                mbox_file = unpack(PackedFile(file), scratch, lambda start: None)  # its start is already checked
+                yield from cut_into_spans(file, mbox_file)
             else:
                 yield FileBatch((file,))
 
-    def read(self, part: FileBatch | FileSpan | CsvPart) -> Iterator[Record | Dropped]:
+    def _cut_csv(self, file: UPath) -> list[MailCsvPart]:
+        with _explain_missing_column(file):
+            row_spans = cut_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding)
+        if not row_spans:
+            return [MailCsvPart(file, None)]
+        return [MailCsvPart(file, span) for span in row_spans]
+
+    def read(self, part: FileBatch | FileSpan | MailCsvPart) -> Iterator[Record | Dropped]:
+        """Yields a result for each message in the part."""
         if isinstance(part, FileSpan):
-            yield from (self._record(part.file, *message) for message in read_messages(part))
-        elif isinstance(part, CsvPart):
-            yield from self._read_csv(*part)
+            yield from self._read_mbox(part)
+        elif isinstance(part, MailCsvPart):
+            yield from self._read_csv(part.file, part.span)
         else:
             for file in part.files:
-                yield from self._read_csv(file, None) if _is_csv(file) else self._read_file(file)
+                yield from self._read_csv(file, None) if _is_csv(file) else self._read_mail_file(file)
 
-    def _read_file(self, file: UPath) -> Iterator[Record | Dropped]:
+    def _read_mbox(self, span: FileSpan) -> Iterator[Record | Dropped]:
+        for line, data in read_messages(span):
+            yield self._to_record(span.file, line, data)
+
+    def _read_mail_file(self, file: UPath) -> Iterator[Record | Dropped]:
+        """Reads a whole file, which its first bytes show to be an mbox or one message."""
         with open_bytes(file, lambda: 1) as stream:
             start = stream.read(_START_BYTES)
-            data = None if is_mbox(start) else start + stream.read(MAX_MESSAGE_SIZE)
-        if data is None:
-            yield from self.read(FileSpan(file, file))
-        elif len(data) > MAX_MESSAGE_SIZE:
+            single_message = None if is_mbox(start) else start + stream.read(MAX_MESSAGE_SIZE)
+        if single_message is None:
+            yield from self._read_mbox(FileSpan(file, file))
+        elif len(single_message) > MAX_MESSAGE_SIZE:
             raise DataError(f"{file}: a message is over the limit of {MAX_MESSAGE_SIZE >> 20} MiB. Remove it.")
         else:
-            yield self._record(file, 1, data)
+            yield self._to_record(file, 1, single_message)
 
-    def _read_csv(self, file: UPath, rows: RecordRange | None) -> Iterator[Record | Dropped]:
-        with _explained(file):
-            for row in read_delimited(file, _COLUMNS, self.cells.encoding, rows):
+    def _read_csv(self, file: UPath, span: RecordRange | None) -> Iterator[Record | Dropped]:
+        with _explain_missing_column(file):
+            for row in read_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding, span):
                 if isinstance(row, Dropped):
                     yield row._replace(file=str(file))
                     continue
                 try:
-                    text = self.cells.text(_COLUMNS[0], row.values[0])
+                    text = self.cells.text(_MESSAGE_COLUMN, row.values[0])
                 except BadFile as error:
                     raise DataError(f"{file}, line {row.line}: {error}") from None
                 except BadRow as error:
                     yield Dropped(MALFORMED, row.line, str(error), str(file))
                 else:
-                    yield self._record(file, row.line, text.encode(), transcoded=True)
+                    yield self._to_record(file, row.line, text.encode(), transcoded=True)
 
-    def _record(self, file: UPath, line: int, data: bytes, transcoded: bool = False) -> Record | Dropped:
+    def _to_record(self, file: UPath, line: int, data: bytes, transcoded: bool = False) -> Record | Dropped:
+        """Returns what the sender wrote in one message, or why it is dropped. `transcoded` is as for `body_text`."""
         try:
-            message = mail.parse_message(data)
-            if (address := mail.sender(message)) is None:
+            message = mail_message.parse_message(data)
+            address = mail_message.sender_address(message)
+            if address is None:
                 return Dropped(NO_OWNER)
-            if mail.is_bounce(message, address):
+            if mail_message.is_bounce(message, address):
                 return Dropped(BOT)
-            if not is_unicode(body := mail.body(message, transcoded)):
-                raise mail.BadMessage("it is not valid text in its character set")
-        except mail.BadMessage as error:
+            body = mail_message.body_text(message, transcoded)
+            if not is_unicode(body):
+                raise mail_message.BadMessage("it is not valid text in its character set")
+        except mail_message.BadMessage as error:
             return Dropped(MALFORMED, line, f"cannot be read as a mail: {error}", str(file))
         if len(body) > MAX_RECORD_SIZE:
-            raise too_large(file, line)
-        own = mail.without_quotations(message, body)
-        if body.strip() and not own:
+            raise too_large_error(file, line)
+        text = mail_message.text_by_sender(message, body)
+        if body.strip() and not text:
             return Dropped(ONLY_QUOTED)
-        return record(self.aliases.get(address, address), own, date=mail.date(message))
+        return make_record(self.aliases.get(address, address), text, date=mail_message.sent_date(message))
 
     def users_named(self, spelling: str) -> list[str]:
-        if (address := mail.address_key(spelling)) is None:
+        """Returns the user whom an address in --exclude-users belongs to, with aliases followed."""
+        address = mail_message.normalise_address(spelling)
+        if address is None:
             raise ValueError(f"{quoted(spelling)} is not a mail address")
         return [self.aliases.get(address, address)]
 
@@ -140,7 +162,8 @@ def _is_csv(file: UPath) -> bool:
 
 
 @contextlib.contextmanager
-def _explained(file: UPath) -> Iterator[None]:
+def _explain_missing_column(file: UPath) -> Iterator[None]:
+    """Turns the error for a CSV without the column `message` into one with a remedy for this source."""
     try:
         yield
     except MissingField:
@@ -157,15 +180,22 @@ def _holds_mbox(file: UPath) -> bool:
 
 def open_email(
     inputs: Sequence[PathLike], out: UPath, *, aliases: PathLike | None = None, encoding: str = "utf-8"
-) -> Mail:
+) -> EmailSource:
+    """Returns the source for the mail among the inputs. The keywords are the flags of `prepare email`."""
     description = "folders of RFC 822 messages, mbox files, or a .csv with a column 'message'; unpack archives first"
     files = find_files(inputs, out, lambda file: not _NOT_MAIL.fullmatch(plain_name(file)), description)
-    listed = None if aliases is None else locate(aliases)
-    return Mail(
-        aliases={} if listed is None else read_aliases(listed),
-        cells=Cells(encoding, None),
-        files=[file for file in files if file != listed],
-        options={"aliases": None if listed is None else str(listed), "encoding": encoding},
-        unit="sender's mail address" if listed is None else "mail sender, with their listed addresses",
-        not_covered=(_QUOTED, _ADDRESSES + ("." if listed is None else " that was not listed as an alias.")),
+    alias_file = None if aliases is None else locate(aliases)
+    if alias_file is None:
+        privacy_unit = "sender's mail address"
+        addresses_not_covered = f"{_SEVERAL_ADDRESSES}."
+    else:
+        privacy_unit = "mail sender, with their listed addresses"
+        addresses_not_covered = f"{_SEVERAL_ADDRESSES} that was not listed as an alias."
+    return EmailSource(
+        aliases={} if alias_file is None else read_aliases(alias_file),
+        cells=CellReader(encoding, None),
+        files=[file for file in files if file != alias_file],  # it may lie among the mail
+        options={"aliases": None if alias_file is None else str(alias_file), "encoding": encoding},
+        unit=privacy_unit,
+        not_covered=(_QUOTATIONS_NOT_COVERED, addresses_not_covered),
     )

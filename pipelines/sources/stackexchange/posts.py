@@ -13,31 +13,39 @@ from pipelines.records.record import Dropped, malformed
 
 
 class Post(NamedTuple):
+    """A question, an answer or a comment, before its owner's id is checked and its HTML is made text."""
+
     line: int
-    owner: str  # as the file spells it
+    owner: str  # the user id, as the file spells it
     date: datetime | None
     text: str  # a question's title, or the whole of a comment
-    html: str
+    html: str  # the body of a question or an answer
 
 
 def read_dump(span: FileSpan, kind: str) -> Iterator[Post | Dropped]:
-    owner, text = ("OwnerUserId", "Title") if kind == "posts" else ("UserId", "Text")
-    for result in read_rows(span, kind):
-        if isinstance(result, Dropped):
-            yield result
+    """Yields each row in a span of a dump's XML file, or why it is dropped. `kind` is "posts" or "comments"."""
+    owner_attribute = "OwnerUserId" if kind == "posts" else "UserId"
+    text_attribute = "Title" if kind == "posts" else "Text"
+    for row in read_rows(span, kind):
+        if isinstance(row, Dropped):
+            yield row
             continue
-        line, row = result
+        line, attributes = row
         try:
-            date = parse_date(row.get("CreationDate", ""))
+            date = parse_date(attributes.get("CreationDate", ""))
         except BadDate:
             yield malformed(line, "'CreationDate' is not a date")
         else:
-            yield Post(line, row.get(owner, ""), date, row.get(text, ""), row.get("Body", ""))
+            owner = attributes.get(owner_attribute, "")
+            yield Post(line, owner, date, attributes.get(text_attribute, ""), attributes.get("Body", ""))
 
 
-def opening(file: UPath, kind: str) -> tuple[str, ...] | None:
-    """What tells a dump's first row from any other site's, and stays the same in later dumps."""
+def first_row_key(file: UPath, kind: str) -> tuple[str, ...] | None:
+    """Returns the kind, id and date of a dump's first row, or None if the file has no such row.
+
+    They tell a site from every other, and stay the same in the site's later dumps.
+    """
     match next(read_rows(FileSpan(file, file), kind), None):
-        case (_, {"Id": str(number), "CreationDate": str(created)}):
-            return kind, number, created
+        case (_, {"Id": str(row_id), "CreationDate": str(creation_date)}):
+            return kind, row_id, creation_date
     return None

@@ -1,4 +1,7 @@
-"""Chats: who speaks, the layouts of a list of turns, and the plain text that stands for one."""
+"""Chats: who speaks, how a list of turns is read, and the record that a conversation becomes.
+
+A conversation is one example. All of it belongs to its customer, the agent's turns included.
+"""
 
 import ast
 import functools
@@ -14,9 +17,9 @@ from pipelines.formats.cells import BadFile, BadRow
 from pipelines.formats.fields import is_unicode, name_key
 from pipelines.formats.json_values import TooDeep, decode_json
 from pipelines.records.identity import AmbiguousId, normalise_id
-from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, clean, record
+from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, clean_text, make_record
 
-# The same for every layout, so that all give one fingerprint.
+# The same for every layout, so that the same chats give a dataset with the same fingerprint in all of them.
 CHATS_NOT_COVERED = (
     "A conversation belongs to its customer. The agents who answered in it are not protected, "
     "since their turns are spread over many customers.",
@@ -24,94 +27,129 @@ CHATS_NOT_COVERED = (
     "agent's turn may be kept for the wrong customer, or be lost to one because of another's row.",
 )
 # Roles are stored under the names that chat templates expect.
-CUSTOMER, AGENT = "user", "assistant"
-_CUSTOMERS = ("user", "customer", "human", "client", "visitor", "caller", "enduser", "prompter")
-_AGENTS = ("assistant", "agent", "bot", "chatbot", "gpt", "chatgpt", "ai", "model", "support", "operator", "staff")
-_OTHERS = dict.fromkeys(_AGENTS, AGENT) | {
+CUSTOMER = "user"
+AGENT = "assistant"
+_CUSTOMER_ROLES = ("user", "customer", "human", "client", "visitor", "caller", "enduser", "prompter")
+_AGENT_ROLES = ("assistant", "agent", "bot", "chatbot", "gpt", "chatgpt", "ai", "model", "support", "operator", "staff")
+_NON_CUSTOMER_ROLES = dict.fromkeys(_AGENT_ROLES, AGENT) | {
     "system": "system",
     "developer": "system",
     "tool": "tool",
     "function": "tool",
 }
+# The keys under which a turn may hold its role and its content. The first that has a value counts.
 _ROLE_KEYS = ("role", "from", "speaker", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "message", "parts")
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def _role_key(role: str) -> str:
-    """A transcript writes `Customer:`."""
+    """Returns the role without its letter case, spacing or final colon, since a transcript writes `Customer:`."""
     return name_key(unicodedata.normalize("NFKC", role)).rstrip(".:")
 
 
 class Roles:
-    """`customer_roles` replaces the usual names for the customer, and makes every other role someone else's."""
+    """Tells what the roles in an input stand for, and above all which is the customer's.
+
+    `customer_roles` replaces the usual names for the customer, and makes every other role someone else's.
+    """
 
     def __init__(self, customer_roles: Iterable[str] = ()) -> None:
-        named = [_role_key(role) for role in customer_roles]
-        self._complete = bool(named)
-        others = dict.fromkeys(_CUSTOMERS, AGENT) | _OTHERS
-        self._names = others | dict.fromkeys(named or _CUSTOMERS, CUSTOMER)
+        customer_keys = [_role_key(role) for role in customer_roles]
+        self._customer_is_named = bool(customer_keys)
+        if self._customer_is_named:
+            # A usual name for the customer that is not among those named is an agent's.
+            usual_names = dict.fromkeys(_CUSTOMER_ROLES, AGENT) | _NON_CUSTOMER_ROLES
+            self._stored_names = usual_names | dict.fromkeys(customer_keys, CUSTOMER)
+        else:
+            self._stored_names = dict.fromkeys(_CUSTOMER_ROLES, CUSTOMER) | _NON_CUSTOMER_ROLES
 
-    def name(self, role: str) -> str:
-        return self._names.get(_role_key(role)) or " ".join(role.lower().split())
+    def stored_name(self, role: str) -> str:
+        """Returns the name that the role is stored under. An unknown role keeps its own, in lower case."""
+        if name := self._stored_names.get(_role_key(role)):
+            return name
+        return " ".join(role.lower().split())
 
     def is_customer(self, role: str) -> bool | None:
-        """None if the role does not tell."""
-        if name := self._names.get(_role_key(role)):
+        """Returns whether the role is the customer's, or None if it is unknown and no customer's role was named."""
+        if name := self._stored_names.get(_role_key(role)):
             return name == CUSTOMER
-        return False if self._complete else None
+        return False if self._customer_is_named else None
 
 
-def chat(
+def chat_record(
     user: str | None, turns: Iterable[tuple[str, str]], date: datetime | None = None, url: str | None = None
 ) -> Record | Dropped:
-    """One example from (role, content) pairs. Turns without text are left out."""
-    messages = tuple(Message(role, text) for role, content in turns if (text := clean(content)))
+    """Returns one record for a conversation's (role, content) pairs. Turns without text are left out.
+
+    The record holds the turns as messages, and also as plain text with a paragraph for each.
+    """
+    messages = []
+    for role, content in turns:
+        if cleaned := clean_text(content):
+            messages.append(Message(role, cleaned))
     text = "\n\n".join(f"{role}: {content}" for role, content in messages)
     if len(text) > MAX_RECORD_SIZE:
         raise conversation_too_large()
-    return record(user, text, date=date, url=url, messages=messages)
+    return make_record(user, text, date=date, url=url, messages=tuple(messages))
 
 
 def conversation_too_large() -> BadFile:
+    """Returns the error for a conversation that is over the size limit of one record."""
     return BadFile(
         f"a conversation is over the limit of {MAX_RECORD_SIZE >> 20} MiB. Cut it into several, each with its own id."
     )
 
 
 def read_turns(value: object, roles: Roles, user_key: str | None, user: str | None = None) -> list[tuple[str, str]]:
-    """The (role, content) pairs of a list of turns, or of such a list written out as text.
+    """Returns the (role, content) pairs of a list of turns, or of such a list written out as text.
 
-    A customer's turn that has an id under `user_key` must have the row's, `user`.
+    A conversation must have one customer. `user_key` is the key of the table's user field, and `user` is the row's
+    id. If there is such a field, it raises BadRow when the customer's turns differ in their `name` or their id, or
+    hold an id other than the row's.
     """
     if isinstance(value, str):
-        value = _parse(value) if value.strip() else None
+        value = _parse_turn_list(value) if value.strip() else None
     if value is None:
         return []
     if not isinstance(value, list):
         raise BadRow("the messages are not a list of turns")
-    turns, speakers = [], dict[str, set[str]]()
-    for turn in map(_fields, value):
-        role = next((turn[key] for key in _ROLE_KEYS if turn.get(key)), None)
-        contents = [turn[key] for key in _CONTENT_KEYS if key in turn]
-        if not isinstance(role, str) or not role.strip() or not (contents or "toolcalls" in turn):
-            raise BadRow("a turn lacks a role and content, or a from and value")
-        content = _text(next(filter(None, contents), None))
-        if not is_unicode(role + content):
-            raise BadRow("a turn is not valid text")
-        turns.append((roles.name(role), content))
-        for key in ("name", user_key) if user_key and roles.is_customer(role) else ():
-            if speaker := _speaker(turn.get(key)):
-                speakers.setdefault(key, set()).add(speaker)
-            # The one name may be the row's field for the id and the turn's for the role, as `sender` may.
-            if speaker and user and key == user_key and speaker != user and turn[key] != role:
+    turns = []
+    customers_by_key: dict[str, set[str]] = {}
+    for turn in map(_object_fields, value):
+        role, content = _role_and_content(turn)
+        turns.append((roles.stored_name(role), content))
+        if not user_key or not roles.is_customer(role):
+            continue
+        for key in ("name", user_key):
+            customer = _speaker_id(turn.get(key))
+            if not customer:
+                continue
+            customers_by_key.setdefault(key, set()).add(customer)
+            # One key, such as `sender`, may hold the id in the row and the role in a turn. A role is not an id.
+            if user and key == user_key and customer != user and turn[key] != role:
                 raise BadRow("the conversation has two customers: a turn's id is not its row's")
-    if any(len(names) > 1 for names in speakers.values()):
+    if any(len(customers) > 1 for customers in customers_by_key.values()):
         raise BadRow("the conversation has two customers, and cannot be given to one")
     return turns
 
 
-def _parse(text: str) -> Any:
+def _role_and_content(turn: dict[str, Any]) -> tuple[str, str]:
+    """Returns a turn's role, as it is spelt, and its text. A turn that only calls tools has no text."""
+    role = next((turn[key] for key in _ROLE_KEYS if turn.get(key)), None)
+    contents = [turn[key] for key in _CONTENT_KEYS if key in turn]
+    has_content = bool(contents) or "toolcalls" in turn
+    if not isinstance(role, str) or not role.strip() or not has_content:
+        raise BadRow("a turn lacks a role and content, or a from and value")
+    first_content = next(filter(None, contents), None)
+    text = _content_text(first_content)
+    if not is_unicode(role + text):
+        raise BadRow("a turn is not valid text")
+    return role, text
+
+
+def _parse_turn_list(text: str) -> Any:
+    """Returns the value that the text spells, as JSON or as a Python literal."""
     try:
         return decode_json(text)
     except TooDeep as error:
@@ -125,28 +163,32 @@ def _parse(text: str) -> Any:
         raise BadRow("the messages are not valid JSON") from None
 
 
-def _fields(turn: Any) -> dict[str, Any]:
-    """JSON objects arrive as tuples of pairs, and Parquet's as dicts."""
+def _object_fields(item: Any) -> dict[str, Any]:
+    """Returns an object's values by normalised key. JSON's objects arrive as tuples of pairs, Parquet's as dicts."""
     try:
-        if isinstance(turn, dict | tuple):
-            return {name_key(key): value for key, value in dict(turn).items()}
+        if isinstance(item, dict | tuple):
+            return {name_key(key): value for key, value in dict(item).items()}
     except (TypeError, ValueError):
         pass
     raise BadRow("a turn is not an object")
 
 
-def _text(content: Any) -> str:
-    """Of content in several parts, the text is kept, and images and the like are not."""
+def _content_text(content: Any) -> str:
+    """Returns the text of a turn's content. Of content in several parts, images and the like are left out."""
+    parts = content if isinstance(content, list) else [content]
     texts = []
-    for part in content if isinstance(content, list) else [content]:
-        text = _fields(part).get("text") if isinstance(part, dict | tuple) else part
-        if not isinstance(text, str | int | float | None):
+    for part in parts:
+        text = _object_fields(part).get("text") if isinstance(part, dict | tuple) else part
+        if text is None:
+            continue
+        if not isinstance(text, str | int | float):
             raise BadRow("a turn's content is not text")
-        texts += [] if text is None else [str(text)]
+        texts.append(str(text))
     return "\n".join(texts)
 
 
-def _speaker(value: object) -> str | None:
+def _speaker_id(value: object) -> str | None:
+    """Returns the normalised id, or None if the value names nobody. An ambiguous id stays as it is written."""
     try:
         return normalise_id(str(value))
     except AmbiguousId:

@@ -1,85 +1,128 @@
-"""Which of a table's fields hold what, and which combinations make sense."""
+"""Which of a table's fields hold what, and which combinations make sense.
+
+A field's *purpose* is what it is read for, such as "user" or "text". The flag `--<purpose>-field` names the field.
+A *layout* is how a table holds its content: as a text, a list of turns, a prompt with a response, or a row per turn.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from pipelines.dataset import DataError
 from pipelines.dataset.example import PAIR_FIELD
 from pipelines.formats.fields import Field, name_key
-from pipelines.records.record import Dropped, Record, clean
+from pipelines.records.record import Dropped, Record, clean_text
 
-KEPT = "keep:"  # followed by a field's name, the purpose of a field that is stored as it is
-# What to read when no option names the content: the first of these that the input has.
-USUAL_CONTENT = (
+KEPT_PREFIX = "keep:"  # followed by a field's name, the purpose of a field that is stored as it is
+# What to read when no option names the content: the first of these that the input has. Each maps purposes to names.
+DEFAULT_LAYOUTS = (
     {"text": "text"},
     {"messages": "messages"},
     {"messages": "conversations"},
     {"prompt": "prompt", "response": "response"},
     {"prompt": "prompt", "response": "completion"},
 )
-CONTENT = frozenset({"text", "messages", "prompt", "response", "conversation"})
+CONTENT_PURPOSES = frozenset({"text", "messages", "prompt", "response", "conversation"})
+
+_PURPOSES_BY_LAYOUT = (("conversation", "text"), ("messages",), ("prompt", "response"))
+# These need a field to themselves. The others may share one: a time may both date and order a turn, and an id may
+# name both a user and their one conversation or page.
+_EXCLUSIVE_PURPOSES = frozenset({"text", "messages", "prompt", "response", "role", "pair"})
 
 
 def _flag(purpose: str) -> str:
     return f"--{purpose}-field"
 
 
-def choose_fields(given: Mapping[str, str]) -> dict[str, Field]:
-    """Maps each purpose, such as "user" or "text", to its field, with the defaults that the layout implies."""
-    layouts = [
-        present[0]
-        for purposes in (("conversation", "text"), ("messages",), ("prompt", "response"))
-        if (present := [purpose for purpose in purposes if purpose in given])
-    ]
-    if len(layouts) > 1:
-        raise DataError(f"{_flag(layouts[0])} and {_flag(layouts[1])} describe different layouts. Leave one out.")
-    if "conversation" in given:
-        if "url" in given:
-            raise DataError("--url-field does not apply to a row per turn. Leave it out.")
-        defaults = {"text": "text", "role": "role", "order": given.get("date", "order")}
-    elif stray := [purpose for purpose in ("role", "order") if purpose in given]:
-        raise DataError(f"{_flag(stray[0])} is for a row per turn. Name the conversation with --conversation-field.")
-    else:
-        pair = {"prompt": "prompt", "response": "response"} if layouts[0] in ("prompt", "response") else {}
-        defaults = pair | {"url": "url"}  # stored where a file has it
-    names = defaults | dict(given)
+def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
+    """Returns the field for each purpose: those that are `requested` by name, and the defaults of their layout.
+
+    `requested` must have one of the `CONTENT_PURPOSES`. Raises DataError if the names do not go together.
+    """
+    layout = _requested_layout(requested)
+    names = _default_names(layout, requested) | dict(requested)
     if "pair" in names and ("text" not in names or "conversation" in names):
         raise DataError("--pair-field is the second of two texts, and does not go with a chat. Leave it out.")
-
-    purposes: dict[str, str] = {}
+    _check_names(names)
+    fields = {}
     for purpose, name in names.items():
-        if not name_key(name):
+        is_default_url = purpose == "url" and "url" not in requested  # stored only where a file has it
+        fields[purpose] = Field(name, _flag(purpose), optional=is_default_url)
+    return fields
+
+
+def _requested_layout(requested: Mapping[str, str]) -> str:
+    """Returns the first requested purpose of the one layout that is asked for. Raises DataError if there are two."""
+    layouts = []
+    for purposes in _PURPOSES_BY_LAYOUT:
+        present = [purpose for purpose in purposes if purpose in requested]
+        if present:
+            layouts.append(present[0])
+    if len(layouts) > 1:
+        raise DataError(f"{_flag(layouts[0])} and {_flag(layouts[1])} describe different layouts. Leave one out.")
+    return layouts[0]
+
+
+def _default_names(layout: str, requested: Mapping[str, str]) -> dict[str, str]:
+    """Returns the layout's default field names by purpose. Raises DataError for a purpose that it has no use for."""
+    if layout == "conversation":
+        if "url" in requested:
+            raise DataError("--url-field does not apply to a row per turn. Leave it out.")
+        return {"text": "text", "role": "role", "order": requested.get("date", "order")}
+    for purpose in ("role", "order"):
+        if purpose in requested:
+            raise DataError(f"{_flag(purpose)} is for a row per turn. Name the conversation with --conversation-field.")
+    if layout in ("prompt", "response"):
+        return {"prompt": "prompt", "response": "response", "url": "url"}
+    return {"url": "url"}
+
+
+def _check_names(names: Mapping[str, str]) -> None:
+    """Raises DataError if a name is empty, or if two purposes that cannot share a field name the same one."""
+    first_purpose_by_key: dict[str, str] = {}
+    for purpose, name in names.items():
+        key = name_key(name)
+        if not key:
             raise DataError(f"{_flag(purpose)} is empty. The field options need the name of a field.")
-        other = purposes.setdefault(name_key(name), purpose)
-        # A time may date and order a turn, and an id may name a user and their one conversation or page.
-        if other != purpose and {other, purpose} & (CONTENT - {"conversation"} | {"role", "pair"}) and other != "url":
-            raise DataError(f"{_flag(other)} and {_flag(purpose)} name the same field. Name two different ones.")
-    return {
-        purpose: Field(name, _flag(purpose), optional=purpose == "url" and "url" not in given)
-        for purpose, name in names.items()
-    }
+        earlier = first_purpose_by_key.setdefault(key, purpose)
+        if earlier in (purpose, "url"):  # the URL is there by default, and must not block a later use of its field
+            continue
+        if earlier in _EXCLUSIVE_PURPOSES or purpose in _EXCLUSIVE_PURPOSES:
+            raise DataError(f"{_flag(earlier)} and {_flag(purpose)} name the same field. Name two different ones.")
 
 
-def kept_fields(names: Sequence[str], chosen: Mapping[str, Field]) -> dict[str, Field]:
-    kept = {KEPT + name: Field(name, "--keep-field") for name in sorted(set(names))}
-    if "pair" in chosen and PAIR_FIELD in names:
+def kept_fields(names: Sequence[str], fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Returns the fields that --keep-field names, by purpose. `fields` holds all the others.
+
+    These and the label are stored as they are, so it raises DataError if any of them is the user's id.
+    """
+    kept = {KEPT_PREFIX + name: Field(name, "--keep-field") for name in sorted(set(names))}
+    if "pair" in fields and PAIR_FIELD in names:
         raise DataError(f"--pair-field is stored as {PAIR_FIELD!r}. Leave out --keep-field {PAIR_FIELD}.")
-    for field in [*kept.values(), *([chosen["label"]] if "label" in chosen else [])]:
+    stored_fields = list(kept.values())
+    if "label" in fields:
+        stored_fields.append(fields["label"])
+    for field in stored_fields:
         if not field.key:
             raise DataError(f"{field.option} is empty. The field options need the name of a field.")
-        if "user" in chosen and field.key == chosen["user"].key:
+        if "user" in fields and field.key == fields["user"].key:
             raise DataError(f"{field.option} names the user's id, which is stored only as a hash. Leave it out.")
     return kept
 
 
-def with_notes(result: Record | Dropped, notes: Mapping[str, str] | None) -> Record | Dropped:
-    """Adds the values of the label and of the kept fields, which `notes` holds by purpose."""
-    if not notes or isinstance(result, Dropped):
+def with_metadata(result: Record | Dropped, metadata: Mapping[str, str] | None) -> Record | Dropped:
+    """Returns the record with its label and its kept fields, whose values `metadata` holds by purpose."""
+    if not metadata or isinstance(result, Dropped):
         return result
-    kept = {purpose.removeprefix(KEPT): value for purpose, value in notes.items() if purpose != "label"}
-    return result._replace(label=notes.get("label") or None, fields=kept or None)
+    kept = {purpose.removeprefix(KEPT_PREFIX): value for purpose, value in metadata.items() if purpose != "label"}
+    return result._replace(label=metadata.get("label") or None, fields=kept or None)
 
 
-def with_pair(result: Record | Dropped, text: str) -> Record | Dropped:
-    if isinstance(result, Dropped) or not (text := clean(text)):
+def with_pair(result: Record | Dropped, second_text: str) -> Record | Dropped:
+    """Returns the record with the second text of a pair stored among its fields, unless that text is blank."""
+    if isinstance(result, Dropped):
         return result
-    return result._replace(fields={**(result.fields or {}), PAIR_FIELD: text})
+    second_text = clean_text(second_text)
+    if not second_text:
+        return result
+    fields = dict(result.fields or {})
+    fields[PAIR_FIELD] = second_text
+    return result._replace(fields=fields)

@@ -1,4 +1,4 @@
-"""Data without users, in which each record is its own unit of privacy."""
+"""Data without users, in which the privacy unit is the example: each is protected alone, as if it were a user."""
 
 import hashlib
 
@@ -11,8 +11,8 @@ EXAMPLES_NOT_COVERED = (
     "The data was prepared without users, so each example is protected alone. "
     "A person who wrote several examples, or appears in several, is not protected as a whole.",
 )
-# What a file as a whole decided, told without speaking of users.
-WITHOUT_USERS = {
+# The disclosures that one row decided how others were read, each reworded to speak of examples and not of users.
+EXAMPLE_LEVEL_WORDING = {
     QUOTES_NOT_COVERED: (
         "Quotes in a TSV file were kept as text because of some of its rows, so one example's row "
         "may have changed how others were read."
@@ -24,8 +24,12 @@ WITHOUT_USERS = {
 }
 
 
-def own_unit(result: Record | Dropped) -> Record | Dropped:
-    """Gives the record an id made of exactly what tells duplicates apart, so that each id keeps one example."""
+def with_example_as_user(result: Record | Dropped) -> Record | Dropped:
+    """Returns the record with a hash of its content as its user id.
+
+    The hash covers exactly what tells duplicates apart. Copies of an example thus share an id, and once duplicates are
+    removed, each id has one example.
+    """
     if isinstance(result, Dropped):
         return result
     content = Example(result.text, messages=result.messages, label=result.label, fields=result.fields)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines.dataset import DataError, open_dataset
-from pipelines.formats import batches, spans, text_cuts
+from pipelines.formats import spans, text_cuts
 from pipelines.prepare import prepare
 from pipelines.records.domains import registered_domain
 from pipelines.records.record import Record
@@ -76,7 +76,7 @@ def test_every_layout_gives_the_same_articles(read, save, tmp_path, monkeypatch,
     if cut:
         monkeypatch.setattr(spans, "SPAN_BYTES", 200)
         monkeypatch.setattr(text_cuts, "PART_BYTES", 600)
-        monkeypatch.setattr(batches, "_FILES", 5)
+        monkeypatch.setattr(spans, "_FILES_PER_BATCH", 5)
     for name, content in LAYOUTS[layout].items():
         save(name, content)
     assert read("news", tmp_path) == ARTICLES

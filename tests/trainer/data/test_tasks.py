@@ -80,7 +80,7 @@ def test_neither_a_typed_marker_nor_a_role_nor_jinja_escapes_its_turn():
     )
 
     def markers(example):
-        return [token for token in example.tokens.tolist() if token in task.tokenizer.marker_ids]
+        return [token for token in example.tokens.tolist() if token in task.tokenizer.special_token_ids]
 
     assert markers(odd) == markers(plain)
     assert task.tokenizer.decode(targets_of(odd)) == typed

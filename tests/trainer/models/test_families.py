@@ -14,10 +14,11 @@ from upath import UPath
 import usertune
 from pipelines.dataset import Example
 from tests import tiny
-from trainer.data.tasks import Classification
+from tests.hub import hub_folder
+from trainer.data.tasks import ClassificationTask
 from trainer.errors import TrainingError
 from trainer.models import new_head
-from trainer.models.locate import MODEL_FILES, locate
+from trainer.models.locate import MODEL_FILES
 from trainer.models.network import Network
 from trainer.models.storage import read_model, write_model
 from trainer.models.tokenizer import Tokenizer
@@ -99,17 +100,10 @@ def test_a_new_head_is_centred_and_scaled_and_its_rounding_is_not_part_of_the_di
     assert model.digest() == digest
 
 
-def from_the_hub(name):
-    try:
-        return locate(name, MODEL_FILES).folder
-    except TrainingError:
-        pytest.skip("the model hub cannot be reached")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def test_a_published_language_model_matches_as_loaded_and_as_exported(tmp_path, name):
-    model = read_model(from_the_hub(name))
+    model = read_model(hub_folder(name, MODEL_FILES))
     tokens = model.tokenizer.encode([TEXT])[0]
     for folder in (name, exported(model, tmp_path / "exported")):
         assert transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids == tokens[1:-1].tolist()
@@ -118,9 +112,9 @@ def test_a_published_language_model_matches_as_loaded_and_as_exported(tmp_path, 
 
 @pytest.mark.slow
 def test_roberta_base_gets_a_head_and_matches_as_exported(tmp_path):
-    model = read_model(from_the_hub("FacebookAI/roberta-base"), ["no", "yes"])
+    model = read_model(hub_folder("FacebookAI/roberta-base", MODEL_FILES), ["no", "yes"])
     folder = exported(model, tmp_path / "exported")
-    (tokens,) = Classification(model.tokenizer, 128, "ab").inputs([Example(TEXT, fields={"text_pair": "And so?"})])
+    (tokens,) = ClassificationTask(model.tokenizer, 128, "ab").inputs([Example(TEXT, fields={"text_pair": "And so?"})])
     for source in ("FacebookAI/roberta-base", folder):
         assert transformers.AutoTokenizer.from_pretrained(source)(TEXT, "And so?").input_ids == tokens.tolist()
     assert_same_logits(model, folder, tokens, 1e-4)
@@ -153,9 +147,9 @@ def test_a_model_must_suit_its_task(tmp_path, config, families):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("more", "markers"), [((), ("<|endoftext|>",) * 2), (("<s>", "</s>"), ("<s>", "</s>"))])
-def test_undeclared_markers_are_robertas_where_the_vocabulary_has_both_kinds(tmp_path, more, markers):
+@pytest.mark.parametrize(("more", "expected"), [((), ("<|endoftext|>",) * 2), (("<s>", "</s>"), ("<s>", "</s>"))])
+def test_undeclared_special_tokens_are_robertas_where_the_vocabulary_has_both_kinds(tmp_path, more, expected):
     numbers = {token: number for number, token in enumerate(("a", "<|endoftext|>", *more))}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "a")).save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(UPath(tmp_path))
-    assert [tokenizer.begin, tokenizer.end] == [numbers[marker] for marker in markers]
+    assert [tokenizer.begin, tokenizer.end] == [numbers[token] for token in expected]

@@ -12,6 +12,7 @@ from upath import UPath
 
 import usertune
 from tests import tiny
+from tests.hub import hub_folder
 from trainer.errors import TrainingError
 from trainer.inference import decoding
 from trainer.models.locate import MODEL_FILES, locate
@@ -39,10 +40,7 @@ def load(folder):
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    try:
-        return locate("distilbert/distilgpt2", MODEL_FILES).folder
-    except TrainingError:
-        pytest.skip("the model hub cannot be reached")
+    return hub_folder("distilbert/distilgpt2", MODEL_FILES)
 
 
 def test_a_cached_model_is_found_without_progress_bars(distilgpt2, capfd):
@@ -64,7 +62,7 @@ def test_distilgpt2_matches_transformers_as_loaded_and_as_released(tmp_path, dis
     assert np.abs(logits[0] - logits[1]).max() > 0.1
 
 
-def test_a_typed_marker_stays_text(tmp_path, distilgpt2):
+def test_a_typed_special_token_stays_text(tmp_path, distilgpt2):
     older_layout = shutil.copytree(distilgpt2, tmp_path / "model", symlinks=False, ignore=lambda *_: ["tokenizer.json"])
     whole, older = (read_model(UPath(folder)).tokenizer for folder in (distilgpt2, older_layout))
     tokens = whole.encode([f"a <|endoftext|> {TEXT}"])[0]
@@ -122,7 +120,7 @@ def test_a_batch_of_beam_searches_equals_transformers(families, monkeypatch, fam
     prompts = [rng.integers(0, 29, rng.integers(1, 11)) for _ in range(13)]
     monkeypatch.setattr(decoding, "_BEAMS_AT_ONCE_ON_CPUS", 5 * beams)
     stops, theirs = [5, 18, 27, 31], load(folder)
-    answers = decoding.decode(read_model(UPath(folder)), prompts, decoding.Search(9, stops, beams))
+    answers = decoding.decode(read_model(UPath(folder)), prompts, decoding.DecodingSettings(9, stops, beams))
     for prompt, answer in zip(prompts, answers, strict=True):
         whole = theirs.generate(torch.tensor(prompt[None]), max_new_tokens=9, num_beams=beams, eos_token_id=stops)
         assert answer == [token for token in whole[0, len(prompt) :].tolist() if token not in stops]

@@ -15,12 +15,14 @@ from tests import tiny
 from tests.trainer.harness import Harness
 from trainer.config import TuningConfig
 from trainer.errors import TrainingError
-from trainer.models.families import gpt2, llama, roberta
+from trainer.models.families.gpt2 import Gpt2Architecture
+from trainer.models.families.llama import LlamaArchitecture
+from trainer.models.families.roberta import RobertaArchitecture
 from trainer.models.network import Network
 from trainer.models.storage import read_model
 
-GPT2, ROBERTA = gpt2.Architecture(), roberta.Architecture(vocab_size=50265)
-SMOL = llama.Architecture(
+GPT2, ROBERTA = Gpt2Architecture(), RobertaArchitecture(vocab_size=50265)
+SMOL = LlamaArchitecture(
     vocab_size=49152,
     hidden_size=576,
     intermediate_size=1536,
@@ -60,7 +62,7 @@ def test_the_number_of_noised_parameters(architecture, tuning, count):
 
 def logits(network, weights, step=0):
     def run(weights):
-        return network.logits(weights | network.method.for_step(weights, step), TOKENS, np.arange(len(TOKENS)))
+        return network.logits(weights | network.tuning.step_weights(weights, step), TOKENS, np.arange(len(TOKENS)))
 
     return jax.jit(run)(weights)
 
@@ -71,11 +73,11 @@ def logits(network, weights, step=0):
 def test_a_method_starts_at_the_pretrained_output_and_releases_what_it_trained(families, family, method):
     base = read_model(UPath(families[family][0].partition("=")[2]))
     network, rng = Network(base.architecture, TuningConfig(**SMALL[method])), np.random.default_rng(0)
-    weights = base.weights | network.initial(network.added_names, 0)
+    weights = base.weights | network.initial_weights(network.added_names, 0)
     before = logits(Network(base.architecture), base.weights)
     np.testing.assert_allclose(logits(network, weights), before, atol=1e-6)
-    weights |= {name: 0.3 * rng.standard_normal(network.shapes[name], np.float32) for name in network.kept_names}
-    architecture, released = network.method.released(weights)
+    weights |= {name: 0.3 * rng.standard_normal(network.shapes[name], np.float32) for name in network.optimized_names}
+    architecture, released = network.tuning.released(weights)
     after = logits(Network(architecture), released)
     np.testing.assert_allclose(after, logits(network, weights), atol=1e-5)
     assert np.abs(after - before).max() > 0.01

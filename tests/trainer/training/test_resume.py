@@ -268,7 +268,7 @@ def test_a_live_lease_blocks_and_a_dead_one_lapses(bucket, monkeypatch):
         with pytest.raises(TrainingError, match="Another job"), claim.claim(bucket):
             pass
         confirm()
-    monkeypatch.setattr(claim, "_beat", lambda *_: None)
+    monkeypatch.setattr(claim, "_send_heartbeats", lambda *_: None)
     with claim.claim(bucket) as confirm_stalled, claim.claim(bucket) as confirm_successor:
         confirm_successor()
         with pytest.raises(TrainingError, match="Another job"):

@@ -1,4 +1,4 @@
-"""GPT-2, in all its sizes."""
+"""GPT-2, in all its sizes. Fields and attributes have transformers' names."""
 
 import functools
 from typing import Any, Literal, Self
@@ -9,10 +9,13 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from trainer.models import family
-from trainer.models.layers import DEVIATION, Attend, Embedding, LayerNorm, Linear, Stacking, recomputed, through_blocks
+from trainer.models.layers import INIT_STD, Attend, Embedding, LayerNorm, Linear, recomputed
+from trainer.models.stacking import Stacking, run_blocks
 
 
-class Architecture(family.Architecture):
+class Gpt2Architecture(family.Architecture):
+    """GPT-2's config.json. The defaults are those of its smallest size."""
+
     TRANSFORMERS_CLASS = "GPT2LMHeadModel"
     PREFIX = "transformer."
     LORA_TARGETS = ("c_attn",)
@@ -33,7 +36,7 @@ class Architecture(family.Architecture):
     add_cross_attention: Literal[False] = False
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
+    def _check_heads_divide_width(self) -> Self:
         if self.n_embd % self.n_head:
             raise ValueError("n_embd is not a multiple of n_head")
         return self
@@ -46,41 +49,49 @@ class Architecture(family.Architecture):
         return Gpt2(self)
 
 
-def _residual_deviation(architecture: Architecture) -> float:
-    return DEVIATION / (2 * architecture.n_layer) ** 0.5
+def _residual_std(architecture: Gpt2Architecture) -> float:
+    """Returns the smaller initial scale of the projections that add to the residual stream, two in each block."""
+    return INIT_STD / (2 * architecture.n_layer) ** 0.5
 
 
-class Attention(nnx.Module):
-    def __init__(self, architecture: Architecture, layer: int) -> None:
+class Gpt2Attention(nnx.Module):
+    """Multi-head attention, with one projection for the queries, keys and values together."""
+
+    def __init__(self, architecture: Gpt2Architecture) -> None:
         width = architecture.n_embd
         self.c_attn = Linear(width, 3 * width, inputs_first=True)
-        self.c_proj = Linear(width, width, _residual_deviation(architecture), inputs_first=True)
-        self.heads, self.layer = architecture.n_head, layer
+        self.c_proj = Linear(width, width, _residual_std(architecture), inputs_first=True)
+        self.heads = architecture.n_head
 
     def __call__(self, x_SxD: jax.Array, attend: Attend) -> jax.Array:
         parts = jnp.split(self.c_attn(x_SxD), 3, axis=-1)
         queries, keys, values = (part.reshape(len(x_SxD), self.heads, -1) for part in parts)
-        return self.c_proj(attend(self.layer, queries, keys, values).reshape(x_SxD.shape))
+        return self.c_proj(attend(queries, keys, values).reshape(x_SxD.shape))
 
 
-class FeedForward(nnx.Module):
-    def __init__(self, architecture: Architecture) -> None:
+class Gpt2FeedForward(nnx.Module):
+    """Two linear layers with a GELU between them."""
+
+    def __init__(self, architecture: Gpt2Architecture) -> None:
         width = architecture.n_embd
-        inner = architecture.n_inner or 4 * width
-        self.c_fc = Linear(width, inner, inputs_first=True)
-        self.c_proj = Linear(inner, width, _residual_deviation(architecture), inputs_first=True)
-        self.approximate = architecture.activation_function != "gelu"
+        inner_width = architecture.n_inner or 4 * width
+        self.c_fc = Linear(width, inner_width, inputs_first=True)
+        self.c_proj = Linear(inner_width, width, _residual_std(architecture), inputs_first=True)
+        self.approximate_gelu = architecture.activation_function != "gelu"
 
     def __call__(self, x_SxD: jax.Array) -> jax.Array:
-        return self.c_proj(recomputed(functools.partial(jax.nn.gelu, approximate=self.approximate))(self.c_fc(x_SxD)))
+        gelu = recomputed(functools.partial(jax.nn.gelu, approximate=self.approximate_gelu))
+        return self.c_proj(gelu(self.c_fc(x_SxD)))
 
 
-class Block(nnx.Module):
-    def __init__(self, architecture: Architecture, layer: int) -> None:
+class Gpt2Block(nnx.Module):
+    """Attention and then a feed-forward network. Each reads a normalised input, and adds to the residual stream."""
+
+    def __init__(self, architecture: Gpt2Architecture) -> None:
         self.ln_1 = LayerNorm(architecture.n_embd, architecture.layer_norm_epsilon)
-        self.attn = Attention(architecture, layer)
+        self.attn = Gpt2Attention(architecture)
         self.ln_2 = LayerNorm(architecture.n_embd, architecture.layer_norm_epsilon)
-        self.mlp = FeedForward(architecture)
+        self.mlp = Gpt2FeedForward(architecture)
 
     def __call__(self, x_SxD: jax.Array, attend: Attend) -> jax.Array:
         x_SxD += self.attn(self.ln_1(x_SxD), attend)
@@ -88,16 +99,18 @@ class Block(nnx.Module):
 
 
 class Gpt2(family.Transformer):
-    def __init__(self, architecture: Architecture) -> None:
-        self.wte = Embedding(architecture.vocab_size, architecture.n_embd, DEVIATION, tied=True)
-        self.wpe = Embedding(architecture.n_positions, architecture.n_embd, DEVIATION / 2)
-        self.h = nnx.List([Block(architecture, layer) for layer in range(architecture.n_layer)])
+    """The whole model: token embeddings `wte`, which are also the output layer, positions `wpe` and blocks `h`."""
+
+    def __init__(self, architecture: Gpt2Architecture) -> None:
+        self.wte = Embedding(architecture.vocab_size, architecture.n_embd, INIT_STD, tied=True)
+        self.wpe = Embedding(architecture.n_positions, architecture.n_embd, INIT_STD / 2)
+        self.h = nnx.List([Gpt2Block(architecture) for _ in range(architecture.n_layer)])
         self.ln_f = LayerNorm(architecture.n_embd, architecture.layer_norm_epsilon)
 
     def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
         x_SxD = self.wte(tokens_S) + self.wpe(positions_S)
-        return self.ln_f(through_blocks(list(self.h), x_SxD, attend, stacking))
+        return self.ln_f(run_blocks(list(self.h), x_SxD, attend, stacking))
 
     @property
-    def output_table(self) -> Any:
+    def output_matrix(self) -> Any:
         return self.wte.weight.get_value()

@@ -2,13 +2,20 @@
 
 from trainer.config import TuningConfig
 from trainer.models.family import Architecture
-from trainer.models.tuning.adapters import Adapters, Compacter
-from trainer.models.tuning.lora import LowRank
-from trainer.models.tuning.method import Method
-from trainer.models.tuning.rgp import Rgp
+from trainer.models.tuning.adapters import AdapterTuning, CompacterTuning
+from trainer.models.tuning.lora import LoraTuning
+from trainer.models.tuning.method import TuningMethod
+from trainer.models.tuning.rgp import RgpTuning
 
-_METHODS = {"full": Method, "lora": LowRank, "adapter": Adapters, "compacter": Compacter, "rgp": Rgp}
+_METHODS = {
+    "full": TuningMethod,
+    "lora": LoraTuning,
+    "adapter": AdapterTuning,
+    "compacter": CompacterTuning,
+    "rgp": RgpTuning,
+}
 
 
-def method_for(architecture: Architecture, tuning: TuningConfig) -> Method:
+def method_for(architecture: Architecture, tuning: TuningConfig) -> TuningMethod:
+    """Returns the tuning method that the config names, not yet attached to a model."""
     return _METHODS[tuning.method](architecture, tuning.in_effect)

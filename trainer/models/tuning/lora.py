@@ -1,50 +1,56 @@
-"""LoRA (Hu et al. 2021): attaching it, merging it into the weights, and writing it as PEFT does."""
+"""LoRA (Hu et al. 2021): attaching it, merging it into the weights, and writing it as the PEFT library does."""
 
 from typing import Any
 
 from flax import nnx
 
-from trainer.models.family import CLASSIFIER, Architecture, Transformer
+from trainer.models.family import CLASSIFIER_PREFIX, Architecture, Transformer, Weights
 from trainer.models.layers import Lora
-from trainer.models.tuning.method import Method, Weights, projections
+from trainer.models.tuning.method import TuningMethod, find_projections
 
 
-class LowRank(Method):
+class LoraTuning(TuningMethod):
+    """Trains a low-rank update to each target projection. The release has the updates merged into the matrices."""
+
     def attach(self, model: Transformer) -> None:
         self._rank = self.settings["rank"]
         self._alpha = self.settings["alpha"] or self._rank
+        self._scale = self._alpha / self._rank
         self._targets = self.settings["targets"] or self.architecture.LORA_TARGETS
-        self._linears = projections(model, self._targets, self._rank)
-        for linear in self._linears.values():
-            linear.lora = nnx.data(Lora(linear.inputs, linear.outputs, self._rank, self._alpha / self._rank))
+        self._projections = find_projections(model, self._targets, self._rank)
+        for linear in self._projections.values():
+            linear.lora = nnx.data(Lora(linear.inputs, linear.outputs, self._rank, self._scale))
 
     def trains(self, name: str) -> bool:
         return ".lora." in name
 
     def released(self, weights: Weights) -> tuple[Architecture, Weights]:
         merged = dict(weights)
-        for name, linear in self._linears.items():
-            update = self._alpha / self._rank * (weights[f"{name}.lora.down"] @ weights[f"{name}.lora.up"])
-            merged[f"{name}.weight"] = weights[f"{name}.weight"] + linear.reoriented(update)
+        for name, linear in self._projections.items():
+            update = self._scale * (weights[f"{name}.lora.down"] @ weights[f"{name}.lora.up"])
+            merged[f"{name}.weight"] = weights[f"{name}.weight"] + linear.reorient(update)
         return self.architecture, merged
 
     def for_peft(self, trained: Weights, base_name: str | None) -> tuple[dict[str, Any], Weights]:
-        """The contents of adapter_config.json and adapter_model.safetensors."""
-        tensors = {name: weight for name, weight in trained.items() if name.startswith(CLASSIFIER)}
-        for name in self._linears:
+        """Returns the contents of PEFT's adapter_config.json and adapter_model.safetensors.
+
+        A classifier's head is included, since it was trained too.
+        """
+        tensors = {name: weight for name, weight in trained.items() if name.startswith(CLASSIFIER_PREFIX)}
+        for name in self._projections:
             tensors[f"{name}.lora_A.weight"] = trained[f"{name}.lora.down"].T
             tensors[f"{name}.lora_B.weight"] = trained[f"{name}.lora.up"].T
-        classifies = bool(self.architecture.labels)
+        is_classifier = self.architecture.is_classifier
         config = {
             "peft_type": "LORA",
-            "task_type": "SEQ_CLS" if classifies else "CAUSAL_LM",
-            "modules_to_save": ["classifier"] if classifies else None,
+            "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+            "modules_to_save": ["classifier"] if is_classifier else None,
             "base_model_name_or_path": base_name,
             "r": self._rank,
             "lora_alpha": self._alpha,
             "lora_dropout": 0.0,
             "target_modules": list(self._targets),
-            "fan_in_fan_out": any(linear.inputs_first for linear in self._linears.values()),
+            "fan_in_fan_out": any(linear.inputs_first for linear in self._projections.values()),
             "bias": "none",
         }
         stored_name = self.architecture.stored_name

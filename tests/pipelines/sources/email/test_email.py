@@ -18,7 +18,7 @@ from pipelines.prepare import prepare
 from pipelines.records.record import Record
 from pipelines.sources.email import source as email
 from pipelines.sources.email.aliases import read_aliases
-from pipelines.sources.email.quoting import own_text
+from pipelines.sources.email.quoting import remove_quotations
 
 SENT = datetime(2001, 5, 14, 23, 39, tzinfo=UTC)
 
@@ -186,7 +186,7 @@ QUOTATIONS = {
 
 @pytest.mark.parametrize("style", QUOTATIONS)
 def test_quoted_and_forwarded_text_goes(style):
-    assert own_text(f"Agreed.\n\nAnn\n\n{QUOTATIONS[style]}\n") == "Agreed.\n\nAnn"
+    assert remove_quotations(f"Agreed.\n\nAnn\n\n{QUOTATIONS[style]}\n") == "Agreed.\n\nAnn"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -198,18 +198,18 @@ def test_no_quoted_word_survives_a_thread_of_mixed_styles(seed):
             marked = style in ("marked", "wrapped attribution", "wrapped quotation")
             earlier = "\n".join("> " * marked + line for line in thread.split("\n"))
             thread = f"SECRET\n\n{QUOTATIONS[style]}\n{earlier}"
-        assert own_text(thread.replace("SECRET", "Mine", 1)) == "Mine"
+        assert remove_quotations(thread.replace("SECRET", "Mine", 1)) == "Mine"
 
 
 def test_answers_between_quotations_stay():
-    assert own_text("Bob wrote:\n> One?\n\nYes.\n\n> Two?\n\nNo.") == "Yes.\n\nNo."
+    assert remove_quotations("Bob wrote:\n> One?\n\nYes.\n\n> Two?\n\nNo.") == "Yes.\n\nNo."
 
 
 @pytest.mark.parametrize(
     "text", ["Please come.\nDate: Monday\nSubject: budgets\nBring 3 > 2 pens", "From now on,\nI wrote it.\n\n--\nAnn"]
 )
 def test_a_senders_own_words_that_resemble_markers_stay(text):
-    assert own_text(text) == text
+    assert remove_quotations(text) == text
 
 
 @pytest.mark.parametrize(

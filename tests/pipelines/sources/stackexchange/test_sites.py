@@ -7,7 +7,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.sources import open_source
-from pipelines.sources.stackexchange.sites import site_in
+from pipelines.sources.stackexchange.sites import find_site
 from tests.pipelines.sources.stackexchange.dumps import dump
 
 POSTS = dump("posts", {"OwnerUserId": 7, "Body": "a post"})
@@ -35,12 +35,12 @@ def users(read, save, tmp_path):
 def test_nothing_around_a_host_becomes_part_of_it(host):
     before = ["", "Posts.", "2023.", "2023.09.12.", "20230912.", "www.", "dump.2024q1.", "any-", "any_", "https://"]
     for prefix, suffix in itertools.product(before, ["", ".xml", ".7z", "-Posts", " (1)", ".2023", "/users/7"]):
-        assert site_in(prefix + host + suffix) == site_in((prefix + host + suffix).upper()) == host
+        assert find_site(prefix + host + suffix) == find_site((prefix + host + suffix).upper()) == host
 
 
 @pytest.mark.parametrize("host", [host for host in HOSTS if host != "meta.stackexchange.com"])
 def test_any_dotted_word_before_a_host_is_passed_over(host):
-    assert {site_in(f"{word}.{host}") for word in ("mine", "a.b.c", "metadata", "mymeta", "notes")} == {host}
+    assert {find_site(f"{word}.{host}") for word in ("mine", "a.b.c", "metadata", "mymeta", "notes")} == {host}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pipelines.sources.table.chats import Roles
 
 @pytest.mark.parametrize("role", ["customer", " Customer ", "CUSTOMER:", "customer.", "ｃｕｓｔｏｍｅｒ", "End User"])
 def test_any_spelling_of_the_customers_role_is_known(role):
-    assert (Roles().name(role), Roles().is_customer(role)) == ("user", True)
+    assert (Roles().stored_name(role), Roles().is_customer(role)) == ("user", True)
 
 
 def test_a_named_role_matches_in_any_unicode_form():

@@ -1,0 +1,224 @@
+"""Turns the rows of a table into records, once the purpose of each field is settled."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from upath import UPath
+
+from pipelines.dataset import EXAMPLE_UNIT, DataError
+from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues, agreed_value
+from pipelines.formats.delimited import QUOTES_NOT_COVERED, quoting_overruled
+from pipelines.formats.fields import Field, Row, is_unicode
+from pipelines.formats.inputs import RecordRange
+from pipelines.records.dates import ORDER_NOT_COVERED, depends_on_order, needs_order, order_proven_by
+from pipelines.records.record import NO_OWNER, Dropped, Fragment, JoinedSource, Record, Source, make_record, malformed
+from pipelines.sources.table.chats import AGENT, CUSTOMER, Roles, chat_record, read_turns
+from pipelines.sources.table.columns import KEPT_PREFIX, with_metadata, with_pair
+from pipelines.sources.table.conversations import Turn, assemble_conversations
+from pipelines.sources.table.example_level import EXAMPLE_LEVEL_WORDING, with_example_as_user
+from pipelines.sources.table.file_formats import cut_table, is_delimited, read_table
+from pipelines.sources.table.pieces import cut_into_pieces
+
+DATE_PURPOSES = frozenset({"date", "order"})  # of the fields that may hold a date
+
+_DATES_SAMPLED = 1000
+_NUMBER_OR_UUID = re.compile(r"-?\d+|[0-9a-f]{32}")  # as they look once normalised
+
+
+class TablePart(NamedTuple):
+    """A part of the input: a range of one file's rows, or all of them if `span` is None."""
+
+    file: UPath
+    span: RecordRange | None
+    date_order: str | None  # settled once for the whole file
+    not_covered: tuple[str, ...]  # what a release must disclose because one row decided how others are read
+
+
+@dataclass(frozen=True)
+class TableSource(Source):
+    """Reads a table in which each row is one record: a text, a list of turns, or a prompt with its response."""
+
+    fields: Mapping[str, Field]  # by purpose
+    encoding: str
+    date_order: str | None  # as --date-order gives it
+    roles: Roles
+    piece_chars: int | None  # if set, texts are cut into examples of at most this many characters
+
+    def unpack(self, part: UPath, scratch: UPath) -> list[TablePart]:
+        """Returns the file as ranges of rows, each with what had to be settled from the file as a whole."""
+        spans = cut_table(part, self.fields.values(), self.encoding)
+        date_order = self._find_date_order(part)
+        not_covered = self._file_not_covered(part, spans, date_order)
+        if not spans:
+            return [TablePart(part, None, date_order, not_covered)]
+        return [TablePart(part, span, date_order, not_covered) for span in spans]
+
+    def _file_not_covered(self, file: UPath, spans: list[RecordRange], date_order: str | None) -> tuple[str, ...]:
+        """Returns a sentence to disclose for each way in which one of the file's rows decided how others are read.
+
+        The guarantee assumes that no user affects another's data. A public corpus has no guarantee to qualify.
+        """
+        if self.unit is None:
+            return ()
+        sentences = []
+        inferred_order = None if self.date_order else date_order
+        if inferred_order and any(depends_on_order(inferred_order, text) for text in self._read_dates(file)):
+            sentences.append(ORDER_NOT_COVERED)
+        if is_delimited(file) and quoting_overruled(file, list(self.fields.values()), self.encoding, spans):
+            sentences.append(QUOTES_NOT_COVERED)
+        if self.unit == EXAMPLE_UNIT:
+            return tuple(EXAMPLE_LEVEL_WORDING[sentence] for sentence in sentences)
+        return tuple(sentences)
+
+    def read(self, part: TablePart | UPath) -> Iterator[Any]:
+        """Yields a result for each row. It also takes a whole file that was not unpacked, as `check` gives it."""
+        if not isinstance(part, TablePart):
+            part = TablePart(part, None, self._find_date_order(part), not_covered=())
+        cells = CellReader(self.encoding, part.date_order)
+        purposes = list(self.fields)
+        file_name = str(part.file)
+        for row in read_table(part.file, self.fields.values(), self.encoding, part.span):
+            if isinstance(row, Dropped):
+                yield row
+                continue
+            try:
+                values_by_purpose = dict(zip(purposes, row.values, strict=True))
+                yield self._convert_row(cells, values_by_purpose, file_name, row.line)
+            except BadRow as error:
+                yield malformed(row.line, str(error))
+            except BadFile as error:
+                raise DataError(f"{part.file}, line {row.line}: {error}") from None
+
+    def _convert_row(
+        self, cells: CellReader, row: Mapping[str, CellValues], file: str, line: int
+    ) -> Record | Dropped | Fragment:
+        """Returns the row's record, or why it is dropped. `row` holds its cells by purpose."""
+        user = None
+        if "user" in row:
+            user = cells.id(self.fields["user"], row["user"])
+            if user is None:
+                return Dropped(NO_OWNER)
+        result = self._read_content(cells, row, user)
+        result = with_metadata(result, self._read_metadata(cells, row))
+        if "pair" in row:
+            result = with_pair(result, cells.text(self.fields["pair"], row["pair"]))
+        return with_example_as_user(result) if self.unit == EXAMPLE_UNIT else result
+
+    @functools.cached_property
+    def _metadata_fields(self) -> list[tuple[str, Field]]:
+        """The label and the kept fields, each with its purpose."""
+        return [
+            (purpose, field)
+            for purpose, field in self.fields.items()
+            if purpose == "label" or purpose.startswith(KEPT_PREFIX)
+        ]
+
+    def _read_metadata(self, cells: CellReader, row: Mapping[str, CellValues]) -> dict[str, str] | None:
+        """Returns the values of the label and the kept fields by purpose, or None if the options name none."""
+        if not self._metadata_fields:
+            return None
+        return {purpose: cells.label(field, row[purpose]) for purpose, field in self._metadata_fields}
+
+    def _read_content(self, cells: CellReader, row: Mapping[str, CellValues], user: str | None) -> Record | Dropped:
+        """Returns a record of the row's text or chat, with its date and URL."""
+        fields = self.fields
+        date = cells.date(fields["date"], row["date"]) if "date" in row else None
+        url = self._read_url(cells, row["url"]) if row["url"] else None
+        if "text" in row:
+            cut = functools.partial(cut_into_pieces, max_chars=self.piece_chars) if self.piece_chars else None
+            return make_record(user, cells.text(fields["text"], row["text"]), date=date, url=url, cut=cut)
+        if "messages" in row:
+            user_key = fields["user"].key if "user" in row else None
+            # Several columns may have the field's name, and they must then agree.
+            turns_by_column = [read_turns(value, self.roles, user_key, user) for value in row["messages"]]
+            turns = agreed_value(fields["messages"], turns_by_column)
+            return chat_record(user, turns or [], date, url)
+        prompt = cells.text(fields["prompt"], row["prompt"])
+        response = cells.text(fields["response"], row["response"])
+        return chat_record(user, [(CUSTOMER, prompt), (AGENT, response)], date, url)
+
+    def _read_url(self, cells: CellReader, values: CellValues) -> str:
+        if not self.fields["url"].optional:
+            return cells.text(self.fields["url"], values)
+        # No option named this field, so a bad value in it is passed over and does not make the row malformed.
+        return next((value.strip() for value in values if isinstance(value, str) and is_unicode(value)), "")
+
+    def _find_date_order(self, file: UPath) -> str | None:
+        """Returns whether the day or the month comes first, as --date-order says or the file shows, or None.
+
+        A file that holds 31/01/2024 shows how to read its 01/02/2024. The search goes past the first dates only if
+        one of them needs an order.
+        """
+        if self.date_order or DATE_PURPOSES.isdisjoint(self.fields):
+            return self.date_order
+        order_is_needed = False
+        for count, text in enumerate(self._read_dates(file)):
+            if order := order_proven_by(text):
+                return order
+            order_is_needed = order_is_needed or needs_order(text)
+            if count >= _DATES_SAMPLED and not order_is_needed:
+                break
+        return None
+
+    def _read_dates(self, file: UPath) -> Iterator[str]:
+        """Yields each cell of the file's date and order fields that is not empty, as it is written."""
+        date_indices = [index for index, purpose in enumerate(self.fields) if purpose in DATE_PURPOSES]
+        for row in read_table(file, self.fields.values(), self.encoding):
+            if not isinstance(row, Row):
+                continue
+            for index in date_indices:
+                for value in row.values[index]:
+                    if value:
+                        yield str(value)
+
+
+@dataclass(frozen=True)
+class TurnTableSource(TableSource, JoinedSource):
+    """Reads a table in which each row is one turn. The turns of a conversation may lie in any rows of any files."""
+
+    def _convert_row(self, cells: CellReader, row: Mapping[str, CellValues], file: str, line: int) -> Fragment:
+        """Returns the row as a fragment of its conversation, whose value has the fields of a `Turn`.
+
+        A malformed row becomes a fragment too if it names its conversation, since it may show who took part.
+        """
+        fields = self.fields
+        conversation = self._read_conversation_id(cells, row["conversation"])
+        role = ""
+        speaker = None
+        try:
+            role = cells.text(fields["role"], row["role"])
+            speaker = cells.id(fields["user"], row["user"]) if "user" in row else None
+            position = cells.position(fields["order"], row["order"])
+            text = cells.text(fields["text"], row["text"]).rstrip("\0")
+            date = cells.date(fields["date"], row["date"]) if "date" in row else None
+            metadata = self._read_metadata(cells, row)
+            problem = ""
+        except BadRow as error:
+            position = 0
+            text = ""
+            date = None
+            metadata = None
+            problem = str(error)
+        # A plain tuple pickles faster than a Turn.
+        turn = (file, line, conversation, position, role, speaker, text, date, metadata, problem)
+        return Fragment(conversation, turn)
+
+    def _read_conversation_id(self, cells: CellReader, values: CellValues) -> str:
+        """Returns the conversation's id: normalised if it is a number or a UUID, and otherwise as it is written.
+
+        It is stricter than a user id, because taking two conversations for one could give a user someone else's text.
+        """
+        field = self.fields["conversation"]
+        normalised = cells.id(field, values)
+        if not normalised:
+            raise BadRow(f"{field.name!r} names no conversation")
+        return normalised if _NUMBER_OR_UUID.fullmatch(normalised) else cells.text(field, values)
+
+    def join(self, values: Iterable[Any], excluded: Set[bytes]) -> Iterator[Record | Dropped]:
+        """Yields the conversations that these turns make up, and the rows that are dropped."""
+        turns = map(Turn._make, values)
+        results = assemble_conversations(turns, self.roles, has_users="user" in self.fields, excluded=excluded)
+        return map(with_example_as_user, results) if self.unit == EXAMPLE_UNIT else results

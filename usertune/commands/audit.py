@@ -1,0 +1,88 @@
+"""`usertune audit`: attacks on a finished run."""
+
+import argparse
+
+from usertune import api
+from usertune.commands import AddCommand, Result, given_options
+from usertune.commands.phrases import escape_control_characters
+
+# The help of each flag that takes a whole number.
+_INTEGER_FLAGS = {
+    "users": "inference: users on each side; default 200",
+    "examples-per-user": "inference: default at most 4",
+    "canaries": "canaries: default 1,000",
+    "guesses": "canaries: default a tenth of them, or what it takes to test ε",
+    "candidates": "extraction: secrets of the same form to rank among; default 256",
+    "repeats": "extraction: how often a planted user writes their secret; default 100",
+    "seed": "fixes the audit's own randomness",
+}
+
+
+def register(add_command: AddCommand) -> None:
+    audit = add_command("audit", "attack a finished run: user inference, canaries and extraction", _audit, _show_audit)
+    audit.add_argument("path", metavar="RUN")
+    audit.add_argument("overrides", nargs="*", metavar="execution.key=value")
+    audit.add_argument("--attacks", type=lambda names: names.split(","), help="some of inference,canaries,extraction")
+    audit.add_argument("--outsiders", metavar="DIR", help="inference: other users than the held-out ones")
+    audit.add_argument("--canary-kind", choices=("gradient", "text"), help="default gradient, the stronger")
+    audit.add_argument(
+        "--secrets", metavar="FILE", help="extraction: lines such as `My code is {4815}`; else it plants"
+    )
+    for name, text in _INTEGER_FLAGS.items():
+        audit.add_argument(f"--{name}", type=int, metavar="N", help=text)
+
+
+def _audit(args: argparse.Namespace) -> Result:
+    integer_options = [flag.replace("-", "_") for flag in _INTEGER_FLAGS]
+    options = given_options(args, ["attacks", "outsiders", "canary_kind", "secrets", *integer_options])
+    return api.audit(args.path, *args.overrides, *args.passthrough, **options)
+
+
+def _show_audit(result: Result) -> str:
+    show_by_attack = {"inference": _show_inference, "canaries": _show_canaries, "extraction": _show_extraction}
+    lines = [show(result[attack]) for attack, show in show_by_attack.items() if result[attack]]
+    lines += [f"Skipped {attack}. {reason}" for attack, reason in result["skipped"].items()]
+    lines.append("An attack that fails proves nothing. Keep these results as private as the data.")
+    return "\n".join(lines)
+
+
+def _show_inference(result: Result) -> str:
+    low, high = result["auroc_interval"]
+    return (
+        f"User inference, on {result['members']:,} users inside and {result['outsiders']:,} outside: AUROC "
+        f"{result['auroc']:.3f} (95%: {low:.3f} to {high:.3f}; chance is 0.5). At 1% false positives it finds "
+        f"{result['tpr_at_1_percent_fpr']:.1%}."
+    )
+
+
+def _show_canaries(result: Result) -> str:
+    from accounting import round_up
+
+    finding = (
+        f"Canaries: {result['right']:,} of {result['guesses']:,} guesses were right, so ε ≥ "
+        f"{result['epsilon_lower_bound']:.2f} at 95%. This audit can show at most {result['ceiling']:.2f}."
+    )
+    claimed_epsilon = result["epsilon_claimed"]
+    if claimed_epsilon is None:
+        return f"{finding} The run claims no bound."
+    if result["refuted"]:
+        verdict = "THAT IS REFUTED: do not release this model."
+    elif result["ceiling"] > claimed_epsilon:
+        verdict = "Not refuted."
+    else:
+        verdict = "That is more than so few guesses could refute."
+    if not result["guarantee"]:
+        verdict += " Either way, the run has no guarantee."
+    return f"{finding} This training alone is accounted at ε ≤ {round_up(claimed_epsilon):g}. {verdict}"
+
+
+def _show_extraction(result: Result) -> str:
+    where = f"planted {result['repeats']:,} times each in a second training" if result["planted"] else "in the release"
+    lines = [f"Extraction, of secrets {where}: {result['extracted']} of {len(result['secrets'])} came out."]
+    for secret in result["secrets"]:
+        lines.append(
+            f"  {secret['prompt']}{{{secret['secret']}}}: rank {secret['rank']:g} of {secret['candidates']:,}, "
+            f"exposure {secret['exposure']:.1f} bits ({secret['base_exposure']:.1f} before). "
+            f"The model writes {secret['completion']!r}."
+        )
+    return escape_control_characters("\n".join(lines))

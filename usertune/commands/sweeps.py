@@ -1,0 +1,72 @@
+"""`usertune sweep` and `report`: training a grid of runs, and the page that describes runs or a sweep."""
+
+import argparse
+
+from usertune import api
+from usertune.commands import AddCommand, Result
+from usertune.commands.phrases import describe_guarantee, escape_control_characters
+
+
+def register(add_command: AddCommand) -> None:
+    sweep = add_command(
+        "sweep", "train a grid of settings at equal compute; the same command resumes", _sweep, _show_sweep
+    )
+    sweep.add_argument("config", help="a YAML file, such as configs/sweep.yaml")
+    sweep.add_argument("overrides", nargs="*", metavar="key=value", help="such as 'sweep.epsilons=[1, 4]'")
+    sweep.add_argument("--out", required=True, metavar="SWEEP", help="the sweep's folder")
+    sweep.add_argument("--dry-run", action="store_true", help="count the runs, and read no data")
+
+    report = add_command("report", "write one HTML page about some runs or a sweep", _report, _show_report)
+    report.add_argument("paths", nargs="+", metavar="RUN|SWEEP")
+    report.add_argument("--out", metavar="FILE", help="default private/report.html, or report.html with --public")
+    report.add_argument("--public", action="store_true", help="use nothing but release/")
+
+
+def _sweep(args: argparse.Namespace) -> Result:
+    return api.sweep(args.config, *args.overrides, *args.passthrough, out=args.out, dry_run=args.dry_run)
+
+
+def _report(args: argparse.Namespace) -> Result:
+    return api.report(*args.paths, *args.passthrough, out=args.out, public=args.public)
+
+
+def _show_sweep(result: Result) -> str:
+    is_dry_run = "chosen" not in result
+    if is_dry_run:
+        return (
+            f"{result['runs']:,} runs of {len(result['settings']):,} settings, with at most "
+            f"{result['most_tokens']:.2g} tokens in all. Nothing was read or trained."
+        )
+    lines = [
+        "The best setting on the validation split, and its loss on the test split:",
+        _table_row(["method", "ε", "budget", "G", "rate", "clip"], "loss"),
+        _table_row(["starting model".ljust(54)], f"{result['base_loss']['test']:.4f}"),
+    ]
+    lines += [_show_chosen_point(point) for point in result["chosen"]]
+    lines += [f"Failed: {name}. {escape_control_characters(error)}" for name, error in result["failed"].items()]
+    lines.append(f"All {result['runs']:,} runs together: {describe_guarantee(result['spent'])}")
+    if result["spent_by_private_runs"]["guarantee"] and not result["spent"]["guarantee"]:
+        lines.append(f"The private runs together: {describe_guarantee(result['spent_by_private_runs'])}")
+    lines += [f"AN AUDIT REFUTES the guarantee of {name}." for name in result["refuted"]]
+    lines.append(result["not_covered"])
+    lines.append(f"The table is {result['table']}. For charts: usertune report {result['sweep']}")
+    return "\n".join(lines)
+
+
+def _show_chosen_point(point: Result) -> str:
+    from accounting import round_up
+
+    cells = [point["method"], f"{round_up(point['epsilon']):g}" if point["guarantee"] else "∞"]
+    for key in ("budget", "group_size", "learning_rate", "clip_norm"):
+        cells.append(f"{point[key]:g}" if point[key] else "")
+    deviation = "" if point["test_deviation"] is None else f" ± {point['test_deviation']:.4f}"
+    return _table_row(cells, f"{point['test_loss']:.4f}{deviation}")
+
+
+def _table_row(cells: list[str], loss: str) -> str:
+    return "".join(f"{cell:<9}" for cell in cells) + loss
+
+
+def _show_report(result: Result) -> str:
+    status = "It holds only what release/ does." if result["public"] else "It is as sensitive as the data."
+    return f"Wrote {result['report']}. {status}"
