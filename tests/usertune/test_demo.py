@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_public_text_holds_no_customers_secret():
-    people = text.customers(300, random.Random(0))
-    inbox = list(text.inbox(people, random.Random(1)))
+    people = text.invent_customers(300, random.Random(0))
+    inbox = list(text.messages_of(people, random.Random(1)))
     articles = " ".join(row["text"] for row in text.public_articles(500, random.Random(2)))
     for person in people:
         assert any(person.secret in row["message"] for row in inbox if row["customer"] == person.address)

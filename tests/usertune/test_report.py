@@ -83,7 +83,7 @@ def test_the_public_page_follows_from_the_release_alone(tmp_path, run):
 
 
 def test_the_curve_of_epsilon_ends_at_the_claim(run):
-    (model,) = facts.released([run])
+    (model,) = facts.read_public_facts([run])
     curve = model.epsilon_by_step()
     assert curve[0] == 0 and curve[4] == model.statement.epsilon and list(curve.values()) == sorted(curve.values())
     mechanism = {key: getattr(model.mechanism, key) for key in ("method", "rate", "noise_multiplier")}

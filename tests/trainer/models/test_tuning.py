@@ -94,7 +94,7 @@ def test_rgp_moves_a_matrix_by_its_formula_along_what_it_has_changed(config):
         np.testing.assert_allclose([left.T @ left, right @ right.T], [np.eye(2)] * 2, atol=1e-5)
         np.testing.assert_allclose(left @ left.T @ source @ right.T @ right, source, atol=1e-3)
         by_left, by_right = sums[f"{layer}.rgp.dL"], sums[f"{layer}.rgp.dR"]
-        moved = (change - harness.state.weights[f"{layer}.rgp.change"]) * harness.step.divisor / 64
+        moved = (change - harness.state.weights[f"{layer}.rgp.change"]) * harness.step.averaging.divisor / 64
         np.testing.assert_allclose(
             moved, by_left @ right + left @ by_right - left @ left.T @ by_left @ right, atol=1e-4
         )

@@ -16,7 +16,7 @@ from trainer.config_file import load_config
 from trainer.data.tasks import with_label
 from trainer.errors import TrainingError
 from trainer.models import attention, fused_attention
-from trainer.models.families.gpt2 import Architecture
+from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.network import Network
 from trainer.models.taps import Factors
 from trainer.privacy import batching
@@ -133,7 +133,7 @@ def test_ghosts_are_multiplied_at_the_highest_precision_from_one_copy():
 
 
 def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
-    network, settings = Network(Architecture(n_layer=1), TuningConfig()), load_config(config)
+    network, settings = Network(Gpt2Architecture(n_layer=1), TuningConfig()), load_config(config)
     short, long = (TacticsChooser(network, settings, jax.devices()[0]).ghosts(Shape(4, 1, n)) for n in (64, 1024))
     assert {"wte.weight", "h.0.attn.c_proj.weight"} <= set(short)
     assert "h.0.attn.c_proj.weight" not in long
