@@ -36,7 +36,7 @@ setup(
         "publicsuffixlist==1.1.2.20261218",  # its data decides who is one user
         "py7zr>=1.1",
         "pyarrow==25.0.1",  # it turns Parquet's values into the ids, dates and text that are stored
-        "pydantic>=2.9,<3",
+        "pydantic>=2.12,<3",
         "python-dateutil==2.9.0.post0",  # its parser decides each record's date
         "rensa==0.5.0",  # its MinHash signatures decide which documents `decontaminate` removes
         "ruamel.yaml>=0.18",

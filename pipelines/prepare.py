@@ -98,6 +98,7 @@ def prepare(
         build,
         privacy_unit=privacy_unit,
         not_covered=reader.not_covered,
+        person_fields=reader.person_fields,
         overwrite=overwrite,
         beam_options=beam_options,
         when_done=warn_about_result,

@@ -8,14 +8,20 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.manifest import JobSpec, Manifest, read_manifest
+from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text
+from pipelines.dataset.manifest import READERS_VERSION, JobSpec, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
+from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.partitioning.output import work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES
 
 _DECONTAMINATE = "decontaminate"  # the `source` in the manifest of a filtered corpus
+_EARLIER_READERS_NOTE = (
+    "An earlier version of usertune made this dataset, and may have guessed where this one asks. Give any such option "
+    "to `prepare`, with the settings in the manifest, and compare the fingerprints."
+)
 
 _PathMove = tuple[str, str]  # an old path and the new one
 
@@ -42,16 +48,35 @@ def rebuild(
 
     destination = _temporary_output(folder) if out is None else contextlib.nullcontext(locate(out))
     with destination as rebuilt_folder:
-        description = _run_job_again(original.job, moves, rebuilt_folder, beam_options)
+        try:
+            description = _run_job_again(_job_to_repeat(original), moves, rebuilt_folder, beam_options)
+        except DataError as error:
+            if original.readers_version == READERS_VERSION or ", line " not in str(error):
+                raise
+            raise DataError(f"{error} {_EARLIER_READERS_NOTE}") from None
         rebuilt = read_manifest(rebuilt_folder)
-    if rebuilt.fingerprint != original.fingerprint:
+    if not is_same_dataset(rebuilt, original):
         differences = _describe_differences(original, rebuilt)
         where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
         raise DataError(f"The rebuilt dataset differs from {folder}: {differences}. {where}.")
     # A manifest may be passed on without its data, and then there are no files to check.
     if _has_shard_files(folder, original):
         check_files(folder, original.files)
-    return description | {"path": str(folder if out is None else rebuilt_folder), "identical": True}
+    if out is None:
+        description |= {
+            "path": str(folder),
+            "not_covered": list(original.not_covered),
+            "fingerprint": original.fingerprint,
+        }
+    return description | {"identical": True}
+
+
+def _job_to_repeat(manifest: Manifest) -> JobSpec:
+    """Returns the manifest's job, with the reading of TSV quotes that version 1 of the readers chose unasked."""
+    job = manifest.job
+    if job.source in ("table", "stackexchange") and kept_quotes_as_text(manifest):
+        return job.model_copy(update={"settings": job.settings | {"tsv_quotes": QUOTES_ARE_TEXT}})
+    return job
 
 
 def _has_shard_files(folder: UPath, manifest: Manifest) -> bool:

@@ -12,7 +12,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from upath import UPath
 
 from pipelines.dataset import DataError, Split
+from pipelines.dataset.file_operations import make_folder
 from pipelines.dataset.manifest import Shard, read_manifest
+from pipelines.dataset.mistakes import SAMPLE_FILE, sample_of
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_sizes
 
@@ -58,7 +60,9 @@ def fit_vocabulary(corpus: PathLike, out: PathLike, size: int) -> dict[str, Any]
     tokens = _fit_tokens(read_batches, size)
     files = _encode_files(tokens, manifest.not_covered)
     _check_output(folder, files)
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
+    # With this, a run can warn if its private text is in the vocabulary's corpus.
+    (folder / SAMPLE_FILE).write_text(sample_of(corpus_folder, manifest).model_dump_json())
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return {
@@ -153,6 +157,8 @@ def _check_output(folder: UPath, files: Mapping[str, bytes | None]) -> None:
     if not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a new or empty folder for --out.")
     for existing in folder.iterdir():
+        if existing.name == SAMPLE_FILE:
+            continue
         content = files.get(existing.name)
         if existing.name not in files or (content and not content.startswith(existing.read_bytes())):
             raise DataError(

@@ -47,6 +47,8 @@ class DataflowService(loopback.Server):
         self.options = [*PLACE, *self.stand_in]
         self.execute = execute
         self.refusal = None  # a message to refuse jobs with
+        self.poll_failures = []  # the HTTP status of each of the next answers about a running job
+        self.polls_while_cancelling = 0
         self.jobs = []
         self.cancelled = set()
         self._store, self._runs, self._pool = store, [], ThreadPoolExecutor(1)
@@ -59,6 +61,9 @@ class DataflowService(loopback.Server):
             self.jobs.append(json.loads(request.body))
             self._runs.append(self._pool.submit(self.execute, self._staged(self.jobs[-1])))
             return request.reply(200, {"id": str(len(self.jobs) - 1), "currentState": "JOB_STATE_PENDING"})
+        if self.poll_failures:
+            status = self.poll_failures.pop(0)
+            return request.reply(status, {"error": {"code": status, "message": "Not now"}})
         number = int(rest.split("/")[1])
         run = self._runs[number]
         error = run.exception() if run.done() else None
@@ -68,6 +73,9 @@ class DataflowService(loopback.Server):
         if request.command == "PUT":
             self.cancelled.add(number)
         state = "CANCELLED" if number in self.cancelled else "FAILED" if error else "DONE" if run.done() else "RUNNING"
+        if state == "CANCELLED" and self.polls_while_cancelling:
+            self.polls_while_cancelling -= 1
+            state = "CANCELLING"
         return request.reply(200, {"id": str(number), "currentState": f"JOB_STATE_{state}"})
 
     def _staged(self, job):

@@ -60,6 +60,8 @@ class ObjectStore(loopback.Server):
         self.objects = {}  # (bucket, name) -> Stored
         self.requests = []  # (operation, name)
         self.refusal = None  # an HTTP status and a message to answer every request with
+        self.refusals = {}  # the same for single operations, such as "read"
+        self.unknown_requests = []  # such as one to create a bucket
         self.environment = OFFLINE | {"STORAGE_EMULATOR_HOST": self.url}
         self._uploads = {}
         self._numbers = itertools.count(1)
@@ -80,10 +82,13 @@ class ObjectStore(loopback.Server):
                     bucket, *rest = map(unquote, match.groups())
                     if bucket not in self.buckets:
                         raise Refusal(404, "The specified bucket does not exist.")
+                    if operation in self.refusals:
+                        raise Refusal(*self.refusals[operation])
                     with self._lock:
                         self.requests.append((operation, rest[0] if rest else request.query.get("name", "")))
                         answer = getattr(self, f"_{operation}")(request, bucket, *rest)
                     return request.reply_with_range(answer) if isinstance(answer, bytes) else request.reply(*answer)
+            self.unknown_requests.append(f"{request.command} {address.path}")
             raise Refusal(400, f"The mock has no {request.command} {address.path}")
         except Refusal as refusal:
             status, message = refusal.args

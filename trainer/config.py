@@ -145,6 +145,8 @@ class PlanningConfig(Section):
     uncharged: tuple[Literal["counts", "data", "proxy"], ...] = ()
     # The ids of the charges behind the model whose gradients were surveyed.
     after: tuple[str, ...] = ()
+    # The datasets that were surveyed as public stand-ins, so that training can warn if they hold its private text.
+    proxies: tuple[str, ...] = Field(default=(), exclude_if=lambda proxies: not proxies)
 
     @property
     def epsilon(self) -> float:

@@ -10,11 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from upath import UPath
 
-from trainer.config import Config, ExecutionConfig, PlanningConfig, Section
+from pipelines.dataset.file_operations import is_file
+from trainer.config import Config, CoreConfig, ExecutionConfig, PlanningConfig, Section
 from trainer.errors import TrainingError
+from trainer.files import as_path
+from trainer.limits import check_limits
 
 MAX_CONFIG_BYTES = 64 * 1024
 # The values of these keys are not parsed as YAML, since a folder may be called 2024, or hold a colon or a #.
@@ -46,9 +49,12 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 def check_settings(settings: Mapping[str, Any], schema: type[SectionT], origin: str = "config") -> SectionT:
     """Returns the settings as a `schema`, or raises an error that names the key at fault."""
     try:
-        return schema.model_validate(settings)
+        checked = schema.model_validate(settings)
     except ValidationError as error:
         raise TrainingError(f"{origin}: {_explain(error)}") from None
+    if isinstance(checked, CoreConfig):
+        check_limits(checked)
+    return checked
 
 
 def override_execution(execution: ExecutionConfig, overrides: Sequence[str]) -> ExecutionConfig:
@@ -74,7 +80,7 @@ def read_settings(
 
     An override may set any key of a `Config`, or one of `extra_keys`.
     """
-    settings = _copy_as_plain_values(source) if isinstance(source, Mapping) else _read_yaml_file(UPath(source))
+    settings = _copy_as_plain_values(source) if isinstance(source, Mapping) else _read_yaml_file(as_path(source))
     for override in overrides:
         _apply_override(settings, override, extra_keys)
     # A section whose lines are all commented out reads as null.
@@ -114,15 +120,15 @@ def _copy_as_plain_values(value: Any) -> Any:
 def _parse_yaml(text: str | bytes, origin: object) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, RecursionError) as error:
+    except Exception as error:  # For a value such as 2024-13-45 or `!!int ten`, the parser raises Python's own errors.
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         raise TrainingError(f"{origin}{line}: not valid YAML ({problem}).") from None
 
 
 def _read_yaml_file(path: UPath) -> dict[str, Any]:
-    if not path.is_file():
+    if not is_file(path):
         raise TrainingError(f"{path}: no such config file. The folder configs/ has some to start from.")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise TrainingError(f"{path}: a config is a YAML file of at most {MAX_CONFIG_BYTES:,} bytes.")

@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from upath import UPath
 
+from pipelines.dataset.file_operations import make_folder
 from pipelines.dataset.paths import PathLike as PathLike  # The trainer takes the same kinds of path as a dataset does.
+from pipelines.dataset.paths import locate
+from pipelines.dataset.storage import is_local as is_local
 from trainer.errors import TrainingError
 
 _Stored = TypeVar("_Stored", bound=BaseModel)
@@ -18,9 +21,10 @@ _Stored = TypeVar("_Stored", bound=BaseModel)
 _MAX_PARALLEL_TRANSFERS = 16
 
 
-def is_local(path: UPath) -> bool:
-    """Returns whether the path is on a disk, and not in a bucket or another remote store."""
-    return path.protocol in ("", "file", "local")
+def as_path(path: PathLike) -> UPath:
+    """Returns a path as the user spelt it. If it is in a bucket, that must exist and be readable."""
+    spelt = UPath(path)
+    return spelt if is_local(spelt) else locate(path)
 
 
 def sha256_of(path: UPath) -> str:
@@ -84,10 +88,14 @@ def write_atomically(path: UPath, content: bytes, mode: int = 0o666, staging_fol
     partial = Path(folder.path, f"{path.name}.partial")
     # A file left by a crash would keep its old mode, so always create a new one.
     partial.unlink(missing_ok=True)
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, path.path) from None  # A failed write does not name its file.
     partial.replace(path.path)
 
 
@@ -97,17 +105,11 @@ def write_json(path: UPath, content: Any, mode: int = 0o666) -> None:
     write_atomically(path, text.encode(), mode)
 
 
-def remove_folder(folder: UPath) -> None:
-    """Deletes a folder and everything in it, if it exists."""
-    if folder.exists():
-        folder.fs.rm(folder.path, recursive=True)
-
-
 def copy_folder(source: UPath, target: UPath) -> None:
     """Copies every file below `source` to the same place below `target`. One of the two must be local."""
 
     def copy_file(name: str) -> None:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        make_folder((target / name).parent)
         transfer = target.fs.put_file if is_local(source) else source.fs.get_file
         transfer((source / name).path, (target / name).path)
 

@@ -4,7 +4,8 @@ from typing import Literal
 
 from upath import UPath
 
-from trainer.files import PathLike
+from pipelines.dataset.file_operations import is_file
+from trainer.files import PathLike, as_path
 
 # In a release, the file that states its guarantee. It is written last, and so also marks the release as complete.
 STATEMENT_FILE = "privacy.json"
@@ -16,13 +17,14 @@ class RunPaths:
     """Where a run keeps each thing: `release` is safe to publish, and `private` is as sensitive as the data."""
 
     def __init__(self, root: PathLike) -> None:
-        self.root = UPath(root)
+        self.root = as_path(root)
         self.release = self.root / "release"
         self.statement_file = self.release / STATEMENT_FILE
         self.private = self.root / "private"
         self.spec_file = self.private / "run.json"
         self.key_file = self.private / "key"
         self.home_mark = self.private / "home"
+        self.diverged_mark = self.private / "diverged"
         self.checkpoints = self.private / "checkpoints"
         self.metrics = self.private / "metrics"
         self.tensorboard = self.private / "tensorboard"
@@ -30,7 +32,7 @@ class RunPaths:
 
     def is_finished(self) -> bool:
         """Returns whether the run has a complete release."""
-        return self.statement_file.is_file()
+        return is_file(self.statement_file)
 
     def audit_file(self, attack: str) -> UPath:
         """Returns the file that holds the latest result of one attack."""

@@ -1,14 +1,14 @@
 """The `usertune` command: results on stdout, progress on stderr, and exit 2 for bad input."""
 
 import argparse
-import contextlib
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
+from usertune import terminal
 from usertune.commands import (
     RunCommand,
     ShowResult,
@@ -40,6 +40,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(BAD_INPUT, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
+    def print_help(self, file: object = None) -> None:
+        if not terminal.print_result(self.format_help().rstrip("\n")):
+            self.exit(BAD_INPUT)
+
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     """Returns the parser of `usertune` itself, and that of each command by its name."""
@@ -62,6 +66,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     separator = argv.index("--") if "--" in argv else len(argv)
     own_arguments = argv[:separator]
     root, commands = _parsers()
+    for argument in argv:
+        if argument != argument.encode(errors="replace").decode():
+            shown = os.fsencode(argument).decode(errors="backslashreplace")
+            root.exit(BAD_INPUT, f"usertune: {shown} is not valid UTF-8. If it names a file, rename that.\n")
     if own_arguments and own_arguments[0] in commands:
         # Intermixed, so that `key=value` may stand before or after `--out`.
         args = commands[own_arguments[0]].parse_intermixed_args(own_arguments[1:])
@@ -71,33 +79,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _is_bad_input(error: Exception) -> bool:
-    """Returns whether the error is one that the user can mend. Any other is a bug, and keeps its traceback."""
+def _message_for(error: Exception) -> str | None:
+    """Returns the message for an error that the user can mend. Any other is a bug, and keeps its traceback."""
     from accounting import AccountingError
     from pipelines.dataset import DataError
+    from pipelines.dataset.bucket import describe_storage_failure, is_storage_failure
     from trainer.errors import TrainingError
 
-    return isinstance(error, AccountingError | DataError | TrainingError | OSError)
-
-
-@contextlib.contextmanager
-def _stdout_reserved() -> Iterator[None]:
-    """Sends whatever is written to stdout to stderr instead.
-
-    Native libraries print to stdout, as Gloo does when hosts connect, and would spoil the JSON.
-    """
-    real_stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(real_stdout, 1)
-        os.close(real_stdout)
+    if is_storage_failure(error):
+        return describe_storage_failure(error)
+    return str(error) if isinstance(error, AccountingError | DataError | TrainingError | OSError) else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, prints its result, and returns the exit code."""
+    terminal.spell_out_what_it_cannot_show()
     args = _parse(list(sys.argv[1:] if argv is None else argv))
     log = logging.getLogger("usertune")
     handler = logging.StreamHandler(sys.stderr)
@@ -105,22 +101,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.propagate = False
     log.addHandler(handler)
     try:
-        with _stdout_reserved():
+        with terminal.stdout_reserved():
             result = args.run(args)
     except KeyboardInterrupt:
         print("usertune: interrupted", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
-        if not _is_bad_input(error):
+        message = _message_for(error)
+        if message is None:
             raise
-        print(f"usertune: {error}", file=sys.stderr)
+        print(f"usertune: {message}", file=sys.stderr)
         return BAD_INPUT
     finally:
         log.removeHandler(handler)
         log.propagate = True
-    try:
-        print(json.dumps(result) if args.json else args.show(result), flush=True)
-    except BrokenPipeError:
-        # As in `usertune inspect DIR | head`. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if not terminal.print_result(json.dumps(result) if args.json else args.show(result)):
+        return BAD_INPUT
     return REFUTED if result.get("refuted") else 0

@@ -5,6 +5,10 @@ class DataError(ValueError):
     """An error caused by bad input. Its message names the file, line or key, and the remedy."""
 
 
+class JobNotStopped(DataError):
+    """A remote job may still be running, so the folder that it writes to must be left alone."""
+
+
 def printable(text: str) -> str:
     """Returns the text with its control characters escaped, so that a terminal shows them and does not act on them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

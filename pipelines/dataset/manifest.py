@@ -12,6 +12,8 @@ from pipelines.dataset.errors import DataError, altered_dataset_error
 
 FORMAT = "usertune-dataset"
 FORMAT_VERSION = 1
+# From version 2 of the readers on, no user's row can change how another's is read.
+READERS_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 SPLITS = ("train", "validation", "test")
 EXAMPLE_UNIT = "one example"  # the privacy unit of data without users, in which each example is stored as a user
@@ -74,6 +76,8 @@ class Manifest(_FrozenModel):
     malformed: tuple[BadRecord, ...] = ()  # only the first ones, if there are many
     capped: dict[str, int] = {}  # the users over a cap, and the examples cut from records that were kept in part
     job: JobSpec
+    readers_version: int = 1
+    person_fields: tuple[str, ...] = ()  # the input's unread fields whose names suggest that they identify people
 
     @property
     def public(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from upath import UPath
 
-from pipelines.dataset.bucket import check_bucket
+from pipelines.dataset.bucket import check_bucket, is_in_bucket
 from pipelines.dataset.errors import DataError
 
 PathLike = str | os.PathLike[str] | UPath
@@ -31,8 +31,18 @@ def locate(path: PathLike) -> UPath:
         raise DataError(
             f"Cannot reach {text}: {error}. Check its spelling; gs:// needs the extra usertune[gcp]."
         ) from None
-    if located.protocol in ("gs", "gcs"):
+    if is_in_bucket(located):
         check_bucket(located)
-    if located.protocol:
-        return located
-    return UPath(os.path.abspath(os.path.expanduser(text)))
+    if not located.protocol:
+        located = UPath(os.path.abspath(os.path.expanduser(text)))
+    check_name_is_text(located)
+    return located
+
+
+def check_name_is_text(path: UPath) -> None:
+    """Raises DataError if the path has bytes that are not UTF-8, since a manifest or a run could not store it."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(str(path)).decode(errors="backslashreplace")
+        raise DataError(f"The name of {shown} is not valid UTF-8. Rename it.") from None

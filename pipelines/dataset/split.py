@@ -1,7 +1,10 @@
 """Random access to the users and examples of one split."""
 
+import copy
+import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 import google_crc32c
 import numpy as np
@@ -11,7 +14,12 @@ from pipelines.dataset.errors import altered_dataset_error
 from pipelines.dataset.example import Example, decode_example
 from pipelines.dataset.manifest import Shard
 from pipelines.dataset.shard import EXAMPLE_ROW, USER_ROW
-from pipelines.dataset.storage import read_checked, read_spans
+from pipelines.dataset.storage import LocalCopy, read_checked, read_spans
+
+_STREAMED_BYTES = 32 << 20
+
+# The shards' numbers, the offsets and the sizes of some spans of bytes -> those bytes.
+ReadSpans = Callable[[np.ndarray, np.ndarray, np.ndarray], list[bytes]]
 
 
 def _load_indexes(folder: UPath, shards: Sequence[Shard]) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +65,8 @@ class Split:
         # For each user, the number of their first example within the split.
         self._first_example = np.cumsum(self.examples_per_user) - self.examples_per_user
         self._shard_ends = np.cumsum([shard.examples for shard in shards], dtype=np.int64)
-        self._shard_names = [shard.records.name for shard in shards]
+        self._shard_files = [shard.records for shard in shards]
+        self._read_spans: ReadSpans = functools.partial(read_spans, folder, [file.name for file in self._shard_files])
 
     def user_id(self, user: int) -> bytes:
         """Returns the stored hash of the id of the user with this number."""
@@ -67,10 +76,36 @@ class Split:
 
     def read(self, pairs: Sequence[tuple[int, int]] | np.ndarray) -> list[Example]:
         """Reads the example at each (user number, example number within that user), in the order asked."""
+        return self.read_flat(self.flat_numbers(pairs))
+
+    def flat_numbers(self, pairs: Sequence[tuple[int, int]] | np.ndarray) -> np.ndarray:
+        """Returns the number within the split of the example at each (user number, example number within that user)."""
         users, within_user = np.asarray(pairs, np.int64).reshape(-1, 2).T
         _check_range("user", users, self.users)
         _check_range("a user's example", within_user, self.examples_per_user[users])
-        return self.read_flat(self._first_example[users] + within_user)
+        return self._first_example[users] + within_user
+
+    def stream(self, numbers: Sequence[int] | np.ndarray) -> Iterator[Example]:
+        """Yields what `read_flat` returns, and holds only a limited amount of it in memory, however large each is."""
+        numbers = np.asarray(numbers, np.int64)
+        _check_range("example", numbers, self.examples)
+        batch_of_each = np.cumsum(self.stored_sizes(numbers), dtype=np.int64) // _STREAMED_BYTES
+        for batch in np.split(numbers, np.flatnonzero(np.diff(batch_of_each)) + 1):
+            yield from self.read_flat(batch)
+
+    def stream_user(self, user: int, numbers: Iterable[int]) -> Iterator[Example]:
+        """Yields those of one user's examples that have these numbers within the user, as `stream` does."""
+        return self.stream(self.flat_numbers([(user, number) for number in numbers]))
+
+    def stored_sizes(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the bytes that each of these examples takes in its shard."""
+        return self._example_table["size"][numbers]
+
+    def with_local_copy(self) -> Self:
+        """Returns a split that reads from a copy of the shards in a temporary file, which is deleted with it."""
+        copied = copy.copy(self)
+        copied._read_spans = LocalCopy(self._folder, self._shard_files).read_spans
+        return copied
 
     def read_flat(self, numbers: Sequence[int] | np.ndarray) -> list[Example]:
         """Reads the examples with these numbers, in the order asked. The numbers run through the split user by user.
@@ -83,13 +118,13 @@ class Split:
         shard_numbers = np.searchsorted(self._shard_ends, unique_numbers, "right")
         offsets = rows["offset"].astype(np.int64)
         sizes = rows["size"].astype(np.int64)
-        serialized = read_spans(self._folder, self._shard_names, shard_numbers, offsets, sizes)
+        serialized = self._read_spans(shard_numbers, offsets, sizes)
 
         checksums = np.fromiter(map(google_crc32c.value, serialized), np.uint32, len(serialized))
         mismatches = np.flatnonzero(checksums != rows["crc32c"])
         if mismatches.size:
             first = mismatches[0]
-            shard_path = self._folder / self._shard_names[shard_numbers[first]]
+            shard_path = self._folder / self._shard_files[shard_numbers[first]].name
             raise altered_dataset_error(shard_path, f"does not match its index at byte {offsets[first]:,}")
 
         examples = [decode_example(data) for data in serialized]

@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import os
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +106,24 @@ def read_spans(
     ends_in_response = starts_in_response + sizes
     spans = zip(request_numbers.tolist(), starts_in_response.tolist(), ends_in_response.tolist(), strict=True)
     return [responses[number][start:end] for number, start, end in spans]
+
+
+class LocalCopy:
+    """Remote files, checked and laid end to end in a temporary file that no crash can leave behind."""
+
+    def __init__(self, folder: UPath, files: Sequence[StoredFile]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it stays open for as long as this object lives)
+        weakref.finalize(self, self._file.close)
+        self._starts = np.cumsum([0, *(file.size for file in files)])
+        for content in read_checked(folder, files):
+            self._file.write(content)
+        self._file.flush()
+
+    def read_spans(self, file_numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[bytes]:
+        """Returns what the function `read_spans` returns for the originals."""
+        starts = self._starts[file_numbers] + offsets
+        spans = zip(starts.tolist(), sizes.tolist(), strict=True)
+        return [os.pread(self._file.fileno(), size, start) for start, size in spans]
 
 
 def _fetch_local(folder: UPath, requests: list[_RangeRequest]) -> list[bytes]:

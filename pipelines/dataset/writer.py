@@ -9,7 +9,8 @@ from upath import UPath
 
 from pipelines.dataset.errors import DataError
 from pipelines.dataset.example import FEATURES_FILE, Example, encode_example, encode_schema
-from pipelines.dataset.manifest import SPLITS, JobSpec, Manifest, Shard, write_manifest
+from pipelines.dataset.file_operations import make_folder
+from pipelines.dataset.manifest import READERS_VERSION, SPLITS, JobSpec, Manifest, Shard, write_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.shard import hash_user, store_file, write_shard
 
@@ -43,7 +44,7 @@ def _write(
     folder = locate(path)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise DataError(f"{folder} already holds something. Choose a new or empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
 
     shards_by_split = {}
     example_count = 0
@@ -53,6 +54,7 @@ def _write(
         example_count += sum(shard.examples for shard in shards)
     features = store_file(folder / FEATURES_FILE, [encode_schema(_features_in_every_example(splits))])
     manifest = Manifest(
+        readers_version=READERS_VERSION,
         unit=privacy_unit,
         features=features,
         splits=shards_by_split,

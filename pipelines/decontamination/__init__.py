@@ -39,6 +39,7 @@ def decontaminate(
     text_field: str = "text",
     url_field: str | None = None,
     encoding: str = "utf-8",
+    tsv_quotes: str | None = None,
     validation_share: float = PUBLIC_HOLDOUT_SHARE,
     test_share: float = PUBLIC_HOLDOUT_SHARE,
     max_bad_share: float = Settings.max_bad_share,
@@ -65,7 +66,7 @@ def decontaminate(
     datasets = _locate_datasets(against, folder)
     examples = FineTuningExamples(datasets)
     removals_folder = choose_removals_folder(record, folder, overwrite)
-    corpus = open_corpus(as_path_list(inputs), folder, removals_folder, text_field, url_field, encoding)
+    corpus = open_corpus(as_path_list(inputs), folder, removals_folder, text_field, url_field, encoding, tsv_quotes)
     corpus.check()
     if domains and not corpus.has_urls():
         raise DataError(
@@ -96,6 +97,7 @@ def decontaminate(
             build,
             privacy_unit=None,
             not_covered=tuple(sorted(not_covered)),
+            person_fields=corpus.tables.person_fields if corpus.tables else (),
             overwrite=overwrite,
             beam_options=beam_options,
             also_reads=[*datasets, removals_folder],

@@ -15,6 +15,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
+from pipelines.dataset.file_operations import remove_file
 from pipelines.dataset.manifest import read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, is_local
@@ -118,7 +119,7 @@ def publish_removals(folder: UPath, work: UPath, corpus: dict[str, Any], against
     `corpus` is the new corpus's description, and `against` maps each `--against` dataset to its fingerprint. The old
     summary is deleted first and the new one written last, so that a mix of old and new files never looks finished.
     """
-    (folder / SUMMARY_FILE).unlink(missing_ok=True)
+    remove_file(folder / SUMMARY_FILE)
     stale_names = [name for name in _list_names(folder) if name != work.name]
     file_system = folder.fs
     with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:  # for C4 there are thousands of files

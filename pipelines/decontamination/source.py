@@ -14,6 +14,7 @@ from pipelines.decontamination.removals import is_within
 from pipelines.formats.fields import Field, missing_field_error
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.tfrecords import is_tfrecord, parse_example, read_records
+from pipelines.formats.tsv_quotes import quotes_option
 from pipelines.records.inheritance import collect_not_covered, manifests_beside
 from pipelines.records.record import Dropped, Record, Source, make_record, malformed
 from pipelines.sources.table.source import open_table
@@ -112,6 +113,7 @@ def open_corpus(
     text_field: str,
     url_field: str | None,
     encoding: str,
+    tsv_quotes: str | None,
 ) -> CorpusSource:
     """Finds the corpus's files among `inputs`, and returns their source. A dataset of users is refused."""
 
@@ -124,9 +126,15 @@ def open_corpus(
     tables = None
     if table_files := [file for file in files if not is_tfrecord(file)]:
         tables = open_table(
-            table_files, out, public=True, text_field=text_field, url_field=url_field, encoding=encoding
+            table_files,
+            out,
+            public=True,
+            text_field=text_field,
+            url_field=url_field,
+            encoding=encoding,
+            tsv_quotes=tsv_quotes,
         )
-    options = {"text_field": text_field, "url_field": url_field, "encoding": encoding}
+    options = {"text_field": text_field, "url_field": url_field, "encoding": encoding, **quotes_option(tsv_quotes)}
 
     # Some shards may belong to datasets that usertune wrote. What those must disclose carries over.
     input_manifests = dict(manifests_beside(filter(is_tfrecord, files)))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.file_operations import make_folder, move_file, remove_tree
 from pipelines.dataset.storage import is_local
 from pipelines.fetching.remote import RemoteFile
 
@@ -62,7 +63,7 @@ class PartialFile(abc.ABC):
     def discard(self) -> None:
         """Deletes the folder, with the pieces of every version."""
         with contextlib.suppress(FileNotFoundError):
-            self._folder.fs.rm(self._folder.path, recursive=True)
+            remove_tree(self._folder)
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other fetches from writing meanwhile, where that would do harm."""
@@ -82,7 +83,7 @@ class _PartialOnDisk(PartialFile):
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         with open(self._piece_at(0).path, "ab") as stream:
             try:
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -126,7 +127,7 @@ class _PartialInBucket(PartialFile):
             with whole.open("wb") as stream:
                 for chunk in self.read():
                     stream.write(chunk)
-        destination.fs.mv(whole.path, destination.path)
+        move_file(whole, destination)
 
 
 def open_partial(folder: UPath, file: RemoteFile) -> PartialFile:

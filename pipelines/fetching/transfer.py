@@ -14,6 +14,7 @@ import pydantic
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.file_operations import make_folder
 from pipelines.dataset.storage import is_local
 from pipelines.fetching import remote
 from pipelines.fetching.partial import PartialFile, open_partial, read_chunks
@@ -62,7 +63,7 @@ def _read_receipt(folder: UPath, name: str) -> RemoteFile | None:
 def _write_receipt(folder: UPath, file: RemoteFile) -> None:
     path = _receipt_path(folder, file.name)
     if is_local(path):
-        path.parent.mkdir(exist_ok=True)
+        make_folder(path.parent)
     path.write_bytes(_RECEIPT.dump_json(file))
 
 

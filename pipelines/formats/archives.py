@@ -1,7 +1,6 @@
 """Unpacks compressed inputs into the job's scratch folder, where several workers can share them."""
 
 import contextlib
-import errno
 import gzip
 import hashlib
 import lzma
@@ -14,7 +13,9 @@ import py7zr
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.bucket import is_storage_failure
 from pipelines.dataset.errors import printable
+from pipelines.dataset.file_operations import make_folder
 from pipelines.formats.inputs import open_bytes
 
 # The limit on unpacked size over packed size. Posts pack to about a sixth, and a table of votes to a twentieth.
@@ -87,7 +88,7 @@ def scratch_file(scratch: UPath, name: str) -> UPath:
 
     The file is named by a hash, so that a name inside an archive never becomes a path.
     """
-    scratch.mkdir(parents=True, exist_ok=True)
+    make_folder(scratch)
     return scratch / hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
@@ -131,13 +132,8 @@ def _explain_errors(file: UPath) -> Iterator[None]:
     except py7zr.PasswordRequired:
         raise DataError(f"{file} needs a password. Unpack it yourself and give the result.") from None
     except (*_DAMAGE_ERRORS, OSError) as error:
-        code = getattr(error, "errno", None)  # bzip2 and gzip report damage as an OSError without one
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise DataError(f"There is no room to unpack {file}. Choose an --out with more space.") from None
-        if code in (errno.ENOENT, errno.EACCES):
-            raise DataError(f"Cannot unpack {file}: {error}. Check the file and who may read it.") from None
-        if code:
-            raise  # the storage failed, and the file may be fine
+        if is_storage_failure(error):
+            raise  # the file may be fine, and a runner such as Dataflow tries again
         problem = printable(str(error))[:200] or type(error).__name__
         raise DataError(
             f"{file} is truncated, damaged or not what its name says ({problem}). Download it again."

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from pipelines.dataset.errors import DataError, quoted
 from pipelines.formats.fields import ENCODING_REMEDY, Field, is_unicode
-from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, order_proven_by, parse_date
+from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, contradicts, order_proven_by, parse_date
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import MAX_RECORD_SIZE, clean_text
 
@@ -52,7 +52,8 @@ class CellReader:
     """
 
     encoding: str
-    date_order: str | None  # one of DATE_ORDERS, if it is known
+    date_order: str | None  # one of DATE_ORDERS, as --date-order gives it
+    inferred_date_order: str | None = None  # as a date in the file proves it; only for dates that read both ways
 
     def __post_init__(self) -> None:
         try:
@@ -110,16 +111,33 @@ class CellReader:
 
     def _parse_date(self, field: Field, text: str) -> datetime | None:
         try:
-            return parse_date(text, self.date_order)
+            return self._parse_date_in_order(text)
         except AmbiguousDate as error:
             raise BadFile(f"{error}. Say which with --date-order day-first or --date-order month-first.") from None
         except BadDate:
             if self.date_order and order_proven_by(text) not in (None, self.date_order):
                 raise BadFile(
-                    f"the date {quoted(text)} is not {self.date_order}, as --date-order or an earlier row says. "
+                    f"the date {quoted(text)} is not {self.date_order}, as --date-order says. "
                     "Write all of the file's dates one way."
                 ) from None
             raise BadRow(f"{field.name!r} is not a date") from None
+
+    def _parse_date_in_order(self, text: str) -> datetime | None:
+        try:
+            return parse_date(text, self.date_order)
+        except AmbiguousDate:
+            return parse_date(text, self.inferred_date_order)
+
+    def check_inferred_order(self, values: CellValues) -> None:
+        """Raises BadFile if a date disagrees with the inferred order. Every row must pass, even one that is dropped."""
+        if not self.inferred_date_order:
+            return
+        for text in map(str, values):
+            if contradicts(self.inferred_date_order, text):
+                raise BadFile(
+                    f"the date {quoted(text)} is not {self.inferred_date_order}, as another row's date is. Write all "
+                    "of the file's dates one way, or say which way they are written with --date-order."
+                )
 
     def position(self, field: Field, values: CellValues) -> int | Decimal:
         """Returns a turn's position in its conversation: the field's number, or its time as Unix seconds."""

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,28 +12,30 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error, name_key
+from pipelines.formats.fields import Field, MissingField, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import RecordRange, plain_name, read_lines
+from pipelines.formats.tsv_quotes import LIKELIER_READING, QUOTES_ARE_SYNTAX, TSV_QUOTES, TsvBody, quotes_are_syntax
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
-_LINE_END = re.compile(r"\r\n?|\n")
-_QUOTED_CELL = re.compile(r'(?:^|\t) *"(?:[^"\t]|"")*+"(?:[\t\r\n]|$)')
-# A release discloses this, since the privacy guarantee assumes that no user affects another's data.
-QUOTES_NOT_COVERED = (
-    "Quotes in a TSV file were kept as text because of some of its rows, so one user's row "
-    "may have changed how other users' rows were read."
-)
 
 
 class _HeaderRow(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    is_quoted: bool
+
+    @property
+    def width(self) -> int:
+        """The number of columns up to the last that has a name."""
+        return max(number for number, name in enumerate(self.names, 1) if name.strip())
 
 
-def cut_delimited(file: UPath, fields: Sequence[Field], encoding: str) -> list[RecordRange]:
+def cut_delimited(
+    file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None = None
+) -> list[RecordRange]:
     """Returns ranges of whole rows for workers to share, or an empty list if the file is to be read whole.
 
     A line may lie inside a quoted field, so rows can be found only by following the quotes from the top.
@@ -42,7 +45,7 @@ def cut_delimited(file: UPath, fields: Sequence[Field], encoding: str) -> list[R
     header = _find_header(file, fields, encoding)
     if header is None:
         return []
-    if header.delimiter == "\t" and not _quotes_are_syntax(file, header, encoding):
+    if not _uses_quoting(file, header, encoding, tsv_quotes):
         line_ranges = text_cuts.cut_between_records(file, text_cuts.whole_lines_length)
         return [line_range._replace(quoting=False) for line_range in line_ranges]
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
@@ -79,26 +82,20 @@ def read_delimited(
     fields: Sequence[Field],
     encoding: str,
     record_range: RecordRange | None = None,
-    *,
-    bare_tabs: bool = False,
+    tsv_quotes: str | None = None,
 ) -> Iterator[Row | Dropped]:
     """Yields a Row for each row in the file or the range, and a Dropped for each malformed one.
 
-    Blank rows and repeats of the header are skipped. `bare_tabs` says that if tabs divide the fields, quotes are
-    known to be text.
+    Blank rows and repeats of the header are skipped. `tsv_quotes` says how to read quotes if tabs divide the fields.
+    Without it, the file must make that clear.
     """
     header = _find_header(file, fields, encoding)
     if header is None:
         return
     columns_by_field = [matching_indices(field, header.names) for field in fields]
-    width = max(number for number, name in enumerate(header.names, 1) if name.strip())  # up to the last named column
+    width = header.width
     header_keys = [name_key(name) for name in header.names[:width]]
-    if record_range:
-        quoting = record_range.quoting
-    elif header.delimiter == "\t":
-        quoting = not bare_tabs and _quotes_are_syntax(file, header, encoding)
-    else:
-        quoting = True
+    quoting = record_range.quoting if record_range else _uses_quoting(file, header, encoding, tsv_quotes)
     for row in _parse_rows(file, header, encoding, quoting, record_range):
         if isinstance(row, Dropped):
             yield row
@@ -129,6 +126,15 @@ def _repeats_header(file: UPath, line: int, cells: list[str], header_keys: list[
     return keys == header_keys
 
 
+def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | None:
+    """Returns the number of the first line that names every required field, or None if there is none."""
+    try:
+        header = _find_header(file, fields, encoding)
+    except MissingField:
+        return None
+    return header.line if header else None
+
+
 def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _HeaderRow | None:
     """Returns the first line that, under some delimiter, names every required field, or None if the file is blank."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
@@ -140,7 +146,7 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
     for line_number, line in top_lines:
         for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            candidate = _HeaderRow(line_number, delimiter, names)
+            candidate = _HeaderRow(line_number, delimiter, names, is_quoted=line.startswith('"'))
             if all(matching_indices(field, names) for field in required_fields):
                 return candidate
             candidates.append(candidate)
@@ -183,7 +189,6 @@ def _parse_rows(
 ) -> Iterator[tuple[int, list[str], bool] | Dropped]:
     """Yields each row as (its first line's number, its cells, whether a newline ends it), or as a Dropped."""
     lines_above = _lines_above_first_row(header, record_range)
-    tabs_per_row = len(header.names) - 1 if header.delimiter == "\t" else 0
     row_start = lines_above + 1
     row_chars = 0
     last_line = ""
@@ -228,63 +233,17 @@ def _parse_rows(
                 ) from None
             yield malformed(row_start, 'text follows a closing quote; write a quote inside a field as ""')
             continue
-        if tabs_per_row and row_has_several_lines() and _swallows_a_row(cells, tabs_per_row):
-            raise _ambiguous_quote_error(file, row_start)
         yield row_start, cells, last_line.endswith("\n")
 
 
-def _swallows_a_row(cells: list[str], tabs_per_row: int) -> bool:
-    """Returns whether a later line of a TSV row could be a whole row by itself. Text indented with tabs could not."""
-    first_line, *later_lines = _LINE_END.split("\t".join(cells))
-    if first_line.count("\t") < tabs_per_row:
-        later_lines = later_lines[:-1]  # the last line holds the cells that the first one lacks
-    return any(line.count("\t") == tabs_per_row and "\t" in line.lstrip("\t") for line in later_lines)
-
-
-def _ambiguous_quote_error(file: UPath, line: int) -> DataError:
-    return DataError(
-        f"{file}, line {line}: the quote here either starts a field of several lines or is part of "
-        "the text, and both readings fit. Export the data as CSV or JSON lines."
-    )
-
-
-def quoting_overruled(file: UPath, fields: Sequence[Field], encoding: str, ranges: Sequence[RecordRange]) -> bool:
-    """Returns whether a TSV cell that looks quoted keeps its quotes because of other rows of the file.
-
-    If so, the dataset must disclose QUOTES_NOT_COVERED. `ranges` is what `cut_delimited` returned for the file.
-    """
-    if ranges and ranges[0].quoting:
-        return False
-    header = _find_header(file, fields, encoding)
-    if header is None or header.delimiter != "\t":
-        return False
-    looks_quoted = any('"' in line and _QUOTED_CELL.search(line) for line in _read_body(file, header, encoding))
-    if not looks_quoted:
-        return False
-    if ranges:  # cutting the file has already found that its quotes are text
+def _uses_quoting(file: UPath, header: _HeaderRow, encoding: str, tsv_quotes: str | None) -> bool:
+    """Returns whether quotes enclose the file's fields, as they always do unless tabs divide them."""
+    if header.delimiter != "\t":
         return True
-    return not _quotes_are_syntax(file, header, encoding)
-
-
-def _quotes_are_syntax(file: UPath, header: _HeaderRow, encoding: str) -> bool:
-    """Returns whether quotes enclose the fields of a TSV file, as spreadsheets write it, or are part of the text.
-
-    They are text, as most other programs write them, if every line is a whole row and they do not parse as quoting.
-    If every line is a whole row and yet a quoted field joins lines, both readings fit, and this raises DataError.
-    """
-    tabs_per_row = len(header.names) - 1
-    if not tabs_per_row:
+    if tsv_quotes in TSV_QUOTES:
+        return tsv_quotes == QUOTES_ARE_SYNTAX
+    if header.is_quoted or len(header.names) == 1:
         return True
-    if any(line.count("\t") != tabs_per_row for line in _read_body(file, header, encoding) if line.strip()):
-        return True
-    reader = csv.reader(_read_body(file, header, encoding), delimiter="\t", skipinitialspace=True, strict=True)
-    first_joined_line = None
-    try:
-        for line, cells in enumerate(reader, header.line + 1):
-            if first_joined_line is None and any("\n" in cell for cell in cells):
-                first_joined_line = line
-    except csv.Error:
-        return False
-    if first_joined_line is not None:
-        raise _ambiguous_quote_error(file, first_joined_line)
-    return True
+    read_body = functools.partial(_read_body, file, header, encoding)
+    body = TsvBody(file, read_body, header.line + 1, header_tabs=len(header.names) - 1, fewest_tabs=header.width - 1)
+    return quotes_are_syntax(body, may_guess=tsv_quotes == LIKELIER_READING)

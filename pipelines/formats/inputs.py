@@ -4,7 +4,9 @@ import contextlib
 import glob
 import gzip
 import io
+import logging
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, cast
@@ -12,13 +14,18 @@ from typing import IO, Any, NamedTuple, cast
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.paths import PathLike, locate
+from pipelines.dataset.errors import printable
+from pipelines.dataset.paths import PathLike, check_name_is_text, locate
 from pipelines.dataset.storage import is_local
 from pipelines.formats.fields import is_unicode
 from pipelines.records.record import MAX_RECORD_SIZE, too_large_error, truncated_error
 
 _HIDDEN_PREFIXES = (".", "__MACOSX")
+_LEFT_BY_TOOLS = re.compile(
+    r"__MACOSX|\._.*|\.(DS_Store|git.*|hg|svn|cache|fetch|ipynb_checkpoints|unfinished-.*|~lock\..*|.*\.crc)"
+)
 _BUFFER_BYTES = 1 << 20
+_log = logging.getLogger("usertune.prepare")
 
 
 class RecordRange(NamedTuple):
@@ -40,8 +47,8 @@ def find_files(
 ) -> list[UPath]:
     """Returns the wanted files that the inputs name, sorted and each once.
 
-    An input is a file, a glob pattern, or a folder that is searched to any depth. A search skips hidden files and
-    those under `out`. `description` says in messages which files are wanted.
+    An input is a file, a glob pattern, or a folder that is searched to any depth. A search skips those under `out`,
+    and hidden ones other than a mailbox's folders. `description` says in messages which files are wanted.
     """
     if not inputs:
         raise DataError(f"No input was given. Name {description}.")
@@ -56,6 +63,7 @@ def find_files(
             if not files:
                 raise DataError(f"Found nothing to read in {path}. Give {description}.")
         for file in files:
+            check_name_is_text(file)
             real_path = os.path.realpath(file.path) if is_local(file) else str(file)
             files_by_real_path.setdefault(real_path, file)
     return sorted(files_by_real_path.values(), key=str)
@@ -63,23 +71,37 @@ def find_files(
 
 def _expand_folder_or_glob(path: UPath) -> Iterator[UPath]:
     if path.is_dir():
-        roots = [path]
-    elif glob.has_magic(path.path):
-        matches = map(path.with_segments, path.fs.glob(path.path))
-        roots = [match for match in matches if not match.name.startswith(_HIDDEN_PREFIXES)]
-    else:
+        return _walk_visible_files([*path.iterdir()])
+    if not glob.has_magic(path.path):
         raise DataError(f"{path} does not exist. Check the path.")
-    for root in roots:
-        yield from _walk_visible_files(root)
+    # The folders that exist are no part of the pattern, even if one is called `proj [old]`.
+    folder = next((parent for parent in path.parents if parent.is_dir()), None)
+    literal = folder.path if folder and path.path.startswith(folder.path) else ""
+    pattern = glob.escape(literal) + path.path.removeprefix(literal)
+    return _walk_visible_files([path.with_segments(match) for match in path.fs.glob(pattern)])
 
 
-def _walk_visible_files(path: UPath) -> Iterator[UPath]:
-    if not path.is_dir():
-        yield path
-        return
-    for child in path.iterdir():
-        if not child.name.startswith(_HIDDEN_PREFIXES):
-            yield from _walk_visible_files(child)
+def _walk_visible_files(paths: list[UPath]) -> Iterator[UPath]:
+    """Yields the files among and below the paths. It warns of hidden ones, unless they are a tool's own."""
+    skipped = []
+    while paths:
+        path = paths.pop()
+        if path.name.startswith(_HIDDEN_PREFIXES) and not _is_maildir_folder(path):
+            if not _LEFT_BY_TOOLS.fullmatch(path.name):
+                skipped.append(path)
+        elif path.is_dir():
+            paths += path.iterdir()
+        else:
+            yield path
+    if skipped:
+        others = f", nor are {len(skipped) - 1:,} others" if len(skipped) > 1 else ""
+        first = printable(min(map(str, skipped)))
+        _log.warning("Warning: %s is hidden, so it is not read%s. Name it as an input to read it.", first, others)
+
+
+def _is_maildir_folder(path: UPath) -> bool:
+    """Returns whether the path is a folder of a mailbox, which Maildir names as in `.Sent` and `.Archive.2024`."""
+    return (path / "cur").is_dir() or (path / "new").is_dir()
 
 
 @contextlib.contextmanager
@@ -103,7 +125,9 @@ def open_bytes(file: UPath, current_line: Callable[[], int]) -> Iterator[IO[byte
             f"{file}, line {current_line()}: not valid gzip data ({error}). Download it again, or fix its name."
         ) from None
     except (FileNotFoundError, PermissionError) as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}. Check the file and who may read it.") from None
+        raise DataError(
+            f"Cannot read {file}: {error.strerror or 'it was not found'}. Check the file and who may read it."
+        ) from None
 
 
 def read_lines(file: UPath, encoding: str, record_range: RecordRange | None = None) -> Iterator[str]:

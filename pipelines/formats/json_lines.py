@@ -27,8 +27,8 @@ _MAX_ROWS_TO_FIND_FIELD = 10_000
 class _FieldSpelling(NamedTuple):
     """How a file spells a field's name, as the first row that has the field shows.
 
-    The spelling is fixed for the file. If each row were matched anew, a row that lacks `id` would be given to the
-    user that its `ID` names.
+    It only ever stops the job, so that no row changes how another is read. If `id` and `ID` are two fields, a row
+    that lacks `id` must not be given to the user that its `ID` names.
     """
 
     line: int  # of that first row
@@ -49,13 +49,18 @@ def read_json_lines(
     """Yields a Row for each object in the file or the range, and a Dropped for each malformed line."""
     required_fields = [field for field in fields if not field.optional]
     spellings = _find_spellings(file, required_fields, encoding)
-    spelled_fields = [(field, spellings.get(field)) for field in fields]
+    spelled_fields = [(field, field.key, spellings.get(field)) for field in fields]
     for result in _read_numbered_objects(file, encoding, record_range):
         if isinstance(result, Dropped):
             yield result
             continue
         line, json_object = result
-        yield Row(line, [_field_values(file, line, json_object, field, spelling) for field, spelling in spelled_fields])
+        row_keys = {name_key(key) for key, _ in json_object}
+        values = [
+            _field_values(file, line, json_object, field, spelling) if key in row_keys or "." in key else []
+            for field, key, spelling in spelled_fields
+        ]
+        yield Row(line, values)
 
 
 def _read_numbered_objects(
@@ -126,22 +131,25 @@ def _field_values(
     first_key, first_value = pairs[0]
     if len(pairs) == 1 and first_key in spelling.keys:
         return [first_value]
-    pairs = [(key, value) for key, value in pairs if key not in spelling.lookalikes]
-    _check_new_spellings(file, line, {key for key, _ in pairs}, spelling)
+    if any(key == field.name for key, _ in pairs):
+        pairs = [(key, value) for key, value in pairs if key not in spelling.lookalikes]
+    _check_new_spellings(file, line, {key for key, _ in pairs}, field, spelling)
     return [value for _, value in pairs]
 
 
-def _check_new_spellings(file: UPath, line: int, row_keys: set[str], spelling: _FieldSpelling) -> None:
+def _check_new_spellings(file: UPath, line: int, row_keys: set[str], field: Field, spelling: _FieldSpelling) -> None:
     """Refuses a key that the file has not used for the field, unless it stands alone and differs in case or padding.
 
     Exports joined end to end may differ in letter case. Any greater difference may mean another field.
     """
     usual_key = min(spelling.keys)
     for new_key in sorted(row_keys - spelling.keys):
-        if len(row_keys) > 1 or new_key.strip().casefold() != usual_key.strip().casefold():
+        is_respelling = new_key.strip().casefold() == usual_key.strip().casefold()
+        if len(row_keys) > 1 or new_key in spelling.lookalikes or not is_respelling:
+            option = f" that {field.option} names" if field.option else ""
             raise DataError(
                 f"{file}, line {line}: cannot tell whether {quoted(new_key)} is the field that line {spelling.line} "
-                f"calls {quoted(usual_key)}. Spell it one way in all rows, or rename the other."
+                f"calls {quoted(usual_key)}. Spell the field{option} one way in all rows, or rename the other."
             )
 
 

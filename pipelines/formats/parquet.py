@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.bucket import is_storage_failure
 from pipelines.formats import text_cuts
 from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error
 from pipelines.formats.inputs import RecordRange, open_bytes
@@ -58,7 +59,7 @@ def _open_parquet(file: UPath, current_row: Callable[[], int]) -> Iterator[pq.Pa
         try:
             yield pq.ParquetFile(stream, page_checksum_verification=True)
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            if isinstance(error, OSError) and error.errno:
+            if is_storage_failure(error):
                 raise  # the storage failed, and the file may be fine
             first_line = "".join(str(error).splitlines()[:1])
             raise DataError(

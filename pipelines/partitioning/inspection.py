@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from upath import UPath
 
 from pipelines.dataset.manifest import SPLITS, Manifest, Shard, read_manifest
+from pipelines.dataset.mistakes import dataset_warnings
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.shard import USER_ROW
 from pipelines.dataset.storage import check_files
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_log = logging.getLogger("usertune.prepare")
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
@@ -26,7 +29,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 
 def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
-    """Returns the dataset's counts, as `inspect` does, without checking its files."""
+    """Returns the dataset's counts, as `inspect` does, without checking its files. It logs any warnings."""
     splits = {name: _count_split(manifest.splits[name]) for name in SPLITS}
     example_count = sum(split["examples"] for split in splits.values())
     users_by_size: Counter[int] = Counter()
@@ -36,6 +39,9 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         # Not counted by hash: an example that its publisher put in two splits has one hash, and is still two privacy
         # units.
         users_by_size[1] = example_count
+    warnings = dataset_warnings(folder, manifest)
+    for warning in warnings:
+        _log.warning("Warning: %s", warning)
     return {
         "path": str(folder),
         "source": manifest.job.source,
@@ -53,6 +59,7 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         "examples_per_user": _summarise_user_sizes(users_by_size),
         "not_covered": list(manifest.not_covered),
         "fingerprint": manifest.fingerprint,
+        "warnings": warnings,
     }
 
 

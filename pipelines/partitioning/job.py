@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
+from pipelines.dataset.bucket import describe_storage_failure
 from pipelines.dataset.example import FEATURES_FILE, encode_schema
-from pipelines.dataset.manifest import SPLITS, InputFile, JobSpec, Manifest, Shard
+from pipelines.dataset.manifest import READERS_VERSION, SPLITS, InputFile, JobSpec, Manifest, Shard
 from pipelines.dataset.shard import store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.partitioning.inspection import describe_dataset
-from pipelines.partitioning.output import check_output, publish, work_folder
+from pipelines.partitioning.output import check_output, claim_output, publish, work_folder
 from pipelines.partitioning.tally import TALLY_FILE, Tally
 from pipelines.records.record import NO_DATE, NO_LABEL, NO_REFERENCE
 from pipelines.records.settings import Settings
@@ -52,6 +53,7 @@ def run_job(
     *,
     privacy_unit: str | None,
     not_covered: tuple[str, ...] = (),
+    person_fields: tuple[str, ...] = (),
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
     also_reads: Sequence[UPath] = (),
@@ -79,14 +81,18 @@ def run_job(
     paths_read = [*(UPath(file.path) for file in job.inputs), *also_reads]
     pipeline = runner.make_pipeline(beam_options, out, paths_read, relative_cost * estimate_unpacked_size(job.inputs))
     public = privacy_unit is None
-    with work_folder(out) as work:
-        runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, public))
+    with work_folder(out) as work, claim_output(out) as confirm_claim:
+        try:
+            runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, public))
+        except OSError as error:
+            raise DataError(f"The job that writes {out} failed. {describe_storage_failure(error)}") from None
         work.fs.invalidate_cache()
         tally = Tally.model_validate_json((work / TALLY_FILE).read_bytes())
         if message := tally.failure_message(settings.max_bad_share):
             raise DataError(message)
         manifest = _make_manifest(job, tally, work, privacy_unit, not_covered)
-        publish(out, work, manifest, overwrite)
+        confirm_claim()
+        manifest = publish(out, work, manifest.model_copy(update={"person_fields": person_fields}), overwrite)
     when_done(tally)
     return describe_dataset(out, manifest)
 
@@ -108,7 +114,7 @@ def _make_manifest(
     in_every_example = [name for name, count in tally.features.items() if count == example_count]
     return Manifest(
         unit=privacy_unit,
-        not_covered=(*not_covered, *sorted(tally.not_covered)),
+        not_covered=not_covered,
         features=store_file(work / FEATURES_FILE, [encode_schema(in_every_example)]),
         splits=splits,
         read=tally.read,
@@ -117,6 +123,7 @@ def _make_manifest(
         malformed=tuple(tally.malformed),
         capped=dict(sorted(tally.capped.items())),
         job=job,
+        readers_version=READERS_VERSION,
     )
 
 

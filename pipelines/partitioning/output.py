@@ -13,11 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.errors import quoted
+from pipelines.dataset.claim import ConfirmClaim, hold_claim
+from pipelines.dataset.disclosures import is_same_dataset
+from pipelines.dataset.errors import JobNotStopped, quoted
+from pipelines.dataset.file_operations import make_folder, move_file, remove_tree
 from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest, write_manifest
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
 _WORK_PREFIX = ".unfinished-"
+_CLAIM_NAME = f"{_WORK_PREFIX}claim"
 _DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
 _IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # file browsers leave these behind
 
@@ -74,48 +78,70 @@ def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
 
 @contextlib.contextmanager
 def work_folder(out: UPath) -> Iterator[UPath]:
-    """Creates a hidden folder in `out` for this job alone, and removes it on exit.
+    """Creates a hidden folder in `out` for this job alone, and removes it on exit, unless the job may still run.
 
     `out` is removed too, if this call created it and it is still empty.
     """
     out_existed = out.exists()
     work = out / f"{_WORK_PREFIX}{uuid.uuid4().hex}"
     try:
-        work.mkdir(parents=True)
+        make_folder(work)
     except OSError as error:
         raise DataError(f"Cannot write to {out}: {error.strerror or error}. Choose another --out.") from None
+    is_still_in_use = False
     try:
         yield work
+    except JobNotStopped:
+        is_still_in_use = True
+        raise
     finally:
-        _remove(work)
+        if not is_still_in_use:
+            remove_tree(work)
         if not out_existed and out.exists() and not any(out.iterdir()):
-            _remove(out)
+            remove_tree(out)
 
 
-def _remove(path: UPath) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        path.fs.rm(path.path, recursive=True)
+@contextlib.contextmanager
+def claim_output(out: UPath) -> Iterator[ConfirmClaim]:
+    """Keeps other jobs from writing to `out`, which must exist, and gives a function that confirms the claim."""
+    claim = hold_claim(
+        out / _CLAIM_NAME,
+        if_taken=DataError(f"Another job is writing to {out}. Wait for it, or choose another --out."),
+        if_moved=DataError(f"{out} was moved or deleted during the job. Repeat the command."),
+    )
+    was_claimed = False
+    try:
+        with claim as confirm:
+            was_claimed = True
+            yield confirm
+    finally:
+        if was_claimed:
+            remove_tree(out / _CLAIM_NAME)
 
 
-def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> None:
+def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Manifest:
     """Moves the finished files from `work` into `out`, unless the same dataset is there already and intact.
 
-    Either way, it removes the work folders that other jobs left in `out`.
+    Either way, it removes the work folders that other jobs left in `out`, and returns the manifest that is now there.
     """
     earlier = check_output(out, manifest.job, overwrite)  # again, since the job may have taken hours
-    if earlier and earlier.fingerprint != manifest.fingerprint:
-        raise _other_dataset_error(out)
+    if earlier:
+        if not is_same_dataset(earlier, manifest):
+            raise _other_dataset_error(out)
+        # It keeps its fingerprint, so that the runs that were trained on it still recognise it.
+        manifest = manifest.model_copy(update={"not_covered": earlier.not_covered})
     up_to_date = earlier == manifest and _is_intact(out, manifest)
     write_manifest(work, manifest)
 
-    stale_names = [name for name in _list_names(out) if name != work.name]
+    stale_names = [name for name in _list_names(out) if name not in (work.name, _CLAIM_NAME)]
     if up_to_date:
         stale_names = [name for name in stale_names if name.startswith(_WORK_PREFIX)]
     stale_names.sort(key=_publishing_stage, reverse=True)
-    _apply_in_stages(out, stale_names, lambda name: _remove(out / name))
+    _apply_in_stages(out, stale_names, lambda name: remove_tree(out / name))
     if not up_to_date:
         new_names = sorted([*(file.name for file in manifest.files), MANIFEST_FILE], key=_publishing_stage)
-        _apply_in_stages(out, new_names, lambda name: out.fs.mv((work / name).path, (out / name).path))
+        _apply_in_stages(out, new_names, lambda name: move_file(work / name, out / name))
+    return manifest
 
 
 def _publishing_stage(name: str) -> int:

@@ -1,6 +1,5 @@
 """The Beam transform that groups examples by user and writes the shards, with one shuffle."""
 
-import errno
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,9 +14,6 @@ from pipelines.partitioning.layout import assign_splits, choose_shard, count_sha
 from pipelines.partitioning.selection import EncodedRecord, RecordSelector
 from pipelines.partitioning.tally import TALLY_FILE, Tally, add_tallies
 from pipelines.records.settings import Settings
-
-# A full or read-only disk fails the job with a message. Other write errors are raised, so that the runner retries.
-_NOT_WORTH_RETRYING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES}
 
 ShardKey = tuple[str, int, int]  # a lane (see `layout`), a shard's number and the lane's count of shards
 
@@ -89,13 +85,8 @@ def _select_and_write(shard: tuple[ShardKey, Iterable[bytes]], settings: Setting
     (lane, shard_number, shard_count), blocks = shard
     tally = Tally()
     users_by_split = _select_and_split(lane, blocks, settings, tally)
-    try:
-        for split, users in users_by_split.items():
-            tally.shards[split] = [write_shard(UPath(folder), split, shard_number, shard_count, users, public=public)]
-    except OSError as error:
-        if error.errno not in _NOT_WORTH_RETRYING:
-            raise
-        tally.error = f"Cannot write to {UPath(folder).parent}: {error.strerror}. Choose another --out."
+    for split, users in users_by_split.items():
+        tally.shards[split] = [write_shard(UPath(folder), split, shard_number, shard_count, users, public=public)]
     return tally
 
 

@@ -71,7 +71,5 @@ def _read_part(part: Any, source: Source, pack: Callable[..., Iterator[Any]]) ->
     if isinstance(part, Tally):  # unpacking failed
         yield part
         return
-    if sentences := getattr(part, "not_covered", ()):
-        yield Tally(not_covered=set(sentences))
     file = getattr(part, "file", part)
     yield from pack(read_lazily(), file=str(file))

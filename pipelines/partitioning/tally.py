@@ -24,7 +24,6 @@ class Tally(BaseModel):
     features: Counter[str] = Field(default_factory=Counter)  # for each optional feature, the examples written with it
     shards: dict[str, list[Shard]] = {}  # by split
     erased: set[str] = set()  # the hashes, in hexadecimal, of the excluded users whom the job met; never published
-    not_covered: set[str] = set()  # sentences that a release must disclose, found while reading
     # The message about bad input travels as data: a runner would retry an exception, and then bury it in its own.
     error: str | None = None
 
@@ -67,7 +66,6 @@ def add_tallies(tallies: Iterable[Tally]) -> Tally:
         total.lane_bytes += tally.lane_bytes
         total.features += tally.features
         total.erased |= tally.erased
-        total.not_covered |= tally.not_covered
         if tally.malformed:
             total.malformed = _first_malformed(total.malformed + tally.malformed)
         for split, shards in tally.shards.items():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from dateutil import parser, tz
@@ -12,13 +13,9 @@ from pipelines.dataset.errors import quoted
 DAY_FIRST = "day-first"
 MONTH_FIRST = "month-first"
 DATE_ORDERS = (DAY_FIRST, MONTH_FIRST)
-# A release discloses this, since the privacy guarantee assumes that no user affects another's data.
-ORDER_NOT_COVERED = (
-    "The order of day and month was taken from other rows of a file, so one user's row "
-    "may have changed other users' dates, and with them their splits or the order of their turns."
-)
 
 _MAX_DATE_LENGTH = 100
+_DATES_SAMPLED = 1000
 _PLACEHOLDERS = {
     "",
     "-",
@@ -84,9 +81,20 @@ def parse_date(spelling: str, order: str | None = None) -> datetime | None:
         raise BadDate(f"{quoted(text)} is not a date") from None
 
 
-def needs_order(spelling: str) -> bool:
-    """Returns whether the date gives its day and month as numbers before its year, as 01/02/2024 does."""
-    return bool(_DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH]))
+def infer_date_order(spellings: Iterable[str]) -> str | None:
+    """Returns the order that the first date such as 31/01/2024 proves, or None if there is no such date.
+
+    The search goes past the first dates only if one of them has its day and month as numbers. The caller must stop at
+    any date that `contradicts` the order. Otherwise, whose row came first would decide how the others are read.
+    """
+    order_is_needed = False
+    for count, spelling in enumerate(spellings):
+        if order := order_proven_by(spelling):
+            return order
+        order_is_needed = order_is_needed or bool(_DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH]))
+        if count >= _DATES_SAMPLED and not order_is_needed:
+            break
+    return None
 
 
 def order_proven_by(spelling: str) -> str | None:
@@ -101,15 +109,13 @@ def order_proven_by(spelling: str) -> str | None:
     return DAY_FIRST if first_must_be_day else MONTH_FIRST
 
 
-def depends_on_order(order: str, spelling: str) -> bool:
-    """Returns whether the date relies on `order`: without it, it would be ambiguous or be read as another day."""
+def contradicts(order: str, spelling: str) -> bool:
+    """Returns whether the date, read by itself, has the other order: by its numbers, or by its dots."""
     match = _DAY_AND_MONTH.search(spelling[:_MAX_DATE_LENGTH])
-    if not match:
+    if not match or int(match[1]) == int(match[3]):
         return False
-    first, separator, second = match.groups()
-    if int(first) == int(second) or order_proven_by(spelling):
-        return False
-    return order != _order_implied_by(separator)
+    own_order = order_proven_by(spelling) or _order_implied_by(match[2])
+    return own_order not in (None, order)
 
 
 def _order_implied_by(separator: str) -> str | None:

@@ -66,14 +66,15 @@ class Source(ABC):
     """A reader of one kind of input, such as tables or mail. It is pickled and sent to the workers.
 
     A source divides its work into parts. A part is small and picklable: a file, or an object with a `file`. However
-    the input is cut into parts, the results must be the same. A part may have its own `not_covered`, for what only
-    the file's content shows.
+    the input is cut into parts, the results must be the same. One user's record may stop the job, but must never
+    change how another user's is read. `not_covered` must follow from the options alone, since a release shows it.
     """
 
     files: Sequence[UPath]
     options: dict[str, Any]  # the keywords that make this source again, as JSON values
     unit: str | None  # the privacy unit: what one user is, such as "registered domain"; None for a public corpus
     not_covered: tuple[str, ...] = ()  # sentences that a release must disclose about how users were told apart
+    person_fields: tuple[str, ...] = ()  # the input's unread fields whose names suggest that they identify people
     comes_split: bool = False  # whether its records name their splits
 
     def parts(self) -> Iterable[Any]:

@@ -1,16 +1,13 @@
-"""Fills in the options of a job on Google Cloud Dataflow, submits the job, and waits for it."""
+"""Checks and fills in the options of a job on Google Cloud Dataflow."""
 
 import atexit
-import contextlib
 import importlib.metadata
 import importlib.util
-import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     GoogleCloudOptions,
     PipelineOptions,
@@ -19,7 +16,6 @@ from apache_beam.options.pipeline_options import (
     TestOptions,
     WorkerOptions,
 )
-from apache_beam.runners.runner import PipelineState
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from upath import UPath
@@ -31,7 +27,6 @@ SETUP_FILE = Path(__file__).resolve().parents[2] / "setup.py"
 TEMP_FOLDER = "usertune-temp"
 _WORKER_PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 _GCP_MODULES = ("gcsfs", "google.cloud.dataflow", "google.cloud.storage")
-_log = logging.getLogger("usertune.dataflow")
 
 
 def is_dataflow(options: PipelineOptions) -> bool:
@@ -158,37 +153,3 @@ def _direct_dependencies(package: importlib.metadata.Distribution, extra: str) -
         if not requirement.marker or requirement.marker.evaluate(_WORKER_PLATFORM | {"extra": extra}):
             for required_extra in ("", *requirement.extras):
                 yield canonicalize_name(requirement.name), required_extra
-
-
-def run_job(pipeline: beam.Pipeline) -> None:
-    """Submits the job and waits. Ctrl-C cancels it, since a job left running is billed and never published."""
-    from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
-    from google.api_core.exceptions import GoogleAPIError
-
-    cloud = pipeline.options.view_as(GoogleCloudOptions)
-    try:
-        result = pipeline.run()
-    except GoogleAPIError as error:
-        raise DataError(
-            f"Google Cloud refused the job: {str(error).rstrip('.')}. "
-            f"Check that project {cloud.project} has the Dataflow API enabled, and that you may use it and the bucket."
-        ) from None
-    if pipeline.options.view_as(TestOptions).dry_run or cloud.template_location:
-        flag = "--template_location" if cloud.template_location else "--dry_run"
-        raise DataError(f"The job graph was built, but {flag} kept it from running. Leave that out to run it.")
-
-    job_id = result.job_id()  # type: ignore[attr-defined]
-    page = f"https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{job_id}?project={cloud.project}"
-    _log.info("Running on Dataflow: %s\nKeep this command running: it publishes the result.", page)
-    try:
-        with contextlib.suppress(DataflowRuntimeException):  # a failed job is reported below
-            result.wait_until_finish()
-    except KeyboardInterrupt:
-        _log.info("Cancelling the Dataflow job")
-        result.cancel()
-        raise
-    if result.state != PipelineState.DONE:
-        last_error = getattr(pipeline.runner, "last_error_msg", None) or ""
-        error_lines = last_error.strip().splitlines()
-        reason = f" ({error_lines[-1]})" if error_lines else ""
-        raise DataError(f"The Dataflow job ended as {result.state}{reason}. Its logs are at {page}")

@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import apache_beam as beam
@@ -18,6 +19,12 @@ from pipelines.runners import dataflow
 from pipelines.runners.local_workers import LocalProcessEnvironment, private_sockets
 
 _LOCAL_RUNNER_NAMES = {"direct", "switchingdirect", "fnapi"}
+# The last line of a traceback. The groups are the error's class, its errno and its message.
+_STORAGE_FAILURE = re.compile(
+    r"^(?:RuntimeError: )?((?:OS|FileNotFound|Permission|Timeout|Connection\w*)Error|(?:gcsfs|aiohttp|fsspec)\.[\w.]+)"
+    r"(?:: (?:\[Errno (\d+)\] )?(.*?))?(?: \[while running .*)?$",
+    re.MULTILINE,
+)
 _WORKER_STARTUP_BYTES = 8 << 20  # about what a worker could have prepared in the time that it takes to start
 
 
@@ -122,14 +129,27 @@ def run(pipeline: beam.Pipeline, build: Callable[[], object]) -> None:
         build()
         try:
             if dataflow.is_dataflow(pipeline.options):
-                dataflow.run_job(pipeline)
+                from pipelines.runners import dataflow_job  # it needs the extra usertune[gcp]
+
+                dataflow_job.run_job(pipeline)
             else:
                 pipeline.run().wait_until_finish()
         except RuntimeError as error:
             # Beam wraps whatever a step raises, Ctrl-C included.
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
+            if failure := _storage_failure_in(error):
+                raise failure from None
             raise
+
+
+def _storage_failure_in(error: RuntimeError) -> OSError | None:
+    """Returns the error of a disk or a bucket, if that is why a step failed. A worker sends only its traceback."""
+    failures = _STORAGE_FAILURE.findall(str(error))
+    if not failures:
+        return None
+    kind, code, problem = failures[-1]
+    return OSError(int(code), problem) if code else ConnectionError(problem or kind)
 
 
 @contextlib.contextmanager

@@ -91,7 +91,9 @@ def test_a_record_of_removals_is_kept_from_another_corpus(files):
 
 def test_the_corpus_gives_the_same_vocabulary(repeat):
     repeat("vocab datasets/corpus --size 160 --out fitted")
-    assert contents("fitted") == contents("vocabulary")
+    fitted = contents("fitted")
+    del fitted["corpus-sample.json"]  # which version 1 did not write
+    assert fitted == contents("vocabulary")
 
 
 def test_a_download_trusts_its_receipt_and_resumes_its_partial_file(files, monkeypatch):

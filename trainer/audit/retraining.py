@@ -42,6 +42,13 @@ class PlantedSplit(Split):
             return self._real.user_id(user)
         return f"planted {user}".encode()
 
+    def stored_sizes(self, numbers: np.ndarray) -> np.ndarray:
+        sizes = np.zeros(len(numbers), np.int64)  # The planted examples are in memory already.
+        if self._real:
+            is_real = numbers < self._real_examples
+            sizes[is_real] = self._real.stored_sizes(numbers[is_real])
+        return sizes
+
     def read_flat(self, numbers: Sequence[int] | np.ndarray) -> list[Example]:
         first_planted = self._real_examples
         real_numbers = [number for number in numbers if number < first_planted]

@@ -33,7 +33,7 @@ def infer_users(target: Target, others: Dataset | None, users: int, examples_per
         found = []
         for split, user in people:
             numbers = rng.permutation(split.examples_per_user[user])[:examples_per_user]
-            found.append(target.task.first_windows(split.read([(user, number) for number in numbers])))
+            found.append(target.task.first_windows(split.stream_user(user, numbers)))
         return [examples for examples in found if examples]
 
     training_split, all_outsiders = target.training_split, _find_outsiders(target, others)

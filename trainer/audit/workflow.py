@@ -19,10 +19,15 @@ from trainer.config import Config, MeshConfig
 from trainer.config_file import override_execution
 from trainer.errors import TrainingError
 from trainer.evaluation.held_out import open_held_out
-from trainer.files import PathLike
+from trainer.files import PathLike, as_path
+from trainer.limits import check_limits
 
 log = logging.getLogger("usertune")
 
+_NEEDS_ORIGINAL_DATA = (
+    "An audit needs the very users that the run was trained on. Put that dataset back, or, if it changed because of "
+    "an erasure, train on the new one and audit that run."
+)
 _RANGES = {
     "users": (5, 100_000),
     "examples_per_user": (1, 10_000),
@@ -67,7 +72,7 @@ def audit(path: PathLike, overrides: Sequence[str], options: AuditOptions) -> di
     """Returns each attack's result. One that does not apply is skipped, and it is an error if none applies."""
     known = _known_phrases(options.secrets)
     others = open_dataset(str(options.outsiders)) if options.outsiders else None
-    held_out = open_held_out(path, "train", None)
+    held_out = open_held_out(path, "train", None, if_data_changed=_NEEDS_ORIGINAL_DATA)
     if held_out.dataset.public:
         raise TrainingError(f"{path} was trained on a public corpus, which has no users to attack.")
     target = Target(held_out, _config_for_this_host(held_out.spec.config, overrides), options.seed)
@@ -99,7 +104,7 @@ def _known_phrases(secrets: PathLike | Sequence[str] | None) -> list[Phrase] | N
     if secrets is None:
         return None
     if isinstance(secrets, str | os.PathLike | UPath):
-        return read_phrases(UPath(secrets))
+        return read_phrases(as_path(secrets))
     return parse_phrases(secrets, "secrets")
 
 
@@ -110,4 +115,6 @@ def _config_for_this_host(config: Config, overrides: Sequence[str]) -> Config:
             raise TrainingError(f"`{override}`: an audit keeps the run's settings, and may change only `execution`.")
     if config.execution.hosts:
         config = config.with_execution(hosts=None, mesh=MeshConfig())
-    return config.model_copy(update={"execution": override_execution(config.execution, overrides)})
+    config = config.model_copy(update={"execution": override_execution(config.execution, overrides)})
+    check_limits(config)
+    return config

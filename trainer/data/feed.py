@@ -1,6 +1,7 @@
 """Reads and encodes the examples that a step has drawn, in a thread that runs ahead of the device."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +11,13 @@ import numpy as np
 
 from pipelines.dataset import Split
 from trainer.config import ModelConfig
-from trainer.data.tasks import Task, pick_first
-from trainer.models.encoded import EncodedExample
+from trainer.data.tasks import Pick, Task, pick_first
 from trainer.privacy.batching import Unit
 from trainer.privacy.sampling import Draw
 from trainer.privacy.secret import Secret
 
 Item = TypeVar("Item")
 
-# How many whole examples are held in memory before they are cut to their windows.
-EXAMPLES_AT_ONCE = 1024
 _STEPS_AHEAD = 2
 
 
@@ -40,20 +38,15 @@ def read_units(
     id, so that no other user affects it.
     """
 
-    def window_of(encoded: EncodedExample, user: int, example: int) -> EncodedExample:
-        def pick_at_random(option_count: int) -> int:
-            stream = secret.stream("window", step, split.user_id(user), example)
-            return int(stream.words(1)[0]) % option_count
-
-        return task.window(encoded, pick_at_random if config.window == "random" else pick_first)
+    def pick_for(user: int, example: int) -> Pick:
+        if config.window == "start":
+            return pick_first
+        # Most examples fit their window, and never need the stream.
+        stream = functools.cache(lambda: secret.stream("window", step, split.user_id(user), example))
+        return lambda option_count: int(stream().words(1)[0]) % option_count
 
     pairs = [(draw.user, example) for draw in draws for example in draw.examples]
-    windows: list[EncodedExample | None] = []
-    for start in range(0, len(pairs), EXAMPLES_AT_ONCE):
-        chunk = pairs[start : start + EXAMPLES_AT_ONCE]
-        for (user, example), encoded in zip(chunk, task.encode(split.read(chunk)), strict=True):
-            windows.append(None if encoded is None else window_of(encoded, user, example))
-    remaining = iter(windows)
+    remaining = iter(task.windows(split.stream(split.flat_numbers(pairs)), itertools.starmap(pick_for, pairs)))
     units = []
     for draw in draws:
         drawn_windows = itertools.islice(remaining, len(draw.examples))

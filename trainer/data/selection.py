@@ -4,16 +4,18 @@ Every choice is made from that user's data alone.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from accounting import Mechanism
-from pipelines.dataset import Split
+from pipelines.dataset import Example, Split
 from trainer.config import Config, Selection
 from trainer.data import feed
-from trainer.data.tasks import Task, TextTask
+from trainer.data.long_records import piece_count, piece_of
+from trainer.data.tasks import Task, TextTask, pick_first
 from trainer.inference.scoring import Scorer, mean_loss
 from trainer.models.encoded import EncodedExample
 from trainer.models.network import Network
@@ -22,8 +24,11 @@ from trainer.privacy.batching import Unit
 from trainer.privacy.sampling import Ranking, private_sampler
 from trainer.privacy.secret import Secret
 
-# Some of one user's examples -> a number for each.
-Measure = Callable[[Sequence[EncodedExample]], Sequence[float]]
+# Some of one user's examples -> a number for each. One that the task cannot use gets NaN, which sorts last.
+Measure = Callable[[Iterable[Example]], Sequence[float]]
+
+_EXAMPLES_AT_ONCE = 1024
+_PIECES_AT_ONCE = 256
 
 
 def private_units(
@@ -45,34 +50,24 @@ def private_units(
     return lambda step: feed.read_units(split, sampler(step), task, config.model, secret, step)
 
 
-def _example_chunks(split: Split, user: int) -> Iterator[list[tuple[int, int]]]:
-    """Yields the (user, example) pairs of all of a user's examples, a limited number at a time."""
+def _example_chunks(split: Split, user: int) -> Iterator[Iterator[Example]]:
+    """Yields all of a user's examples, a limited number at a time."""
     numbers = range(split.examples_per_user[user])
-    for start in range(0, len(numbers), feed.EXAMPLES_AT_ONCE):
-        yield [(user, number) for number in numbers[start : start + feed.EXAMPLES_AT_ONCE]]
+    for start in numbers[::_EXAMPLES_AT_ONCE]:
+        yield split.stream_user(user, numbers[start : start + _EXAMPLES_AT_ONCE])
 
 
 def _ranking_for(selection: Selection, split: Split, task: Task, base: Model) -> Ranking | None:
     """Returns the order in which a user's examples are preferred, or None if they are chosen at random."""
     if selection in ("random", "random_chunk"):
         return None
-    measure = _loss_measure(base, task) if selection.endswith("perplexity") else _lengths
+    measure = _loss_measure(base, task) if selection.endswith("perplexity") else task.token_counts
     sign = -1 if selection in ("longest", "highest_perplexity") else 1
 
     def ranking(user: int) -> np.ndarray:
-        values: list[float] = []
-        for pairs in _example_chunks(split, user):
-            examples = task.encode(split.read(pairs))
-            measured = iter(measure([example for example in examples if example is not None]))
-            # An example that the task cannot use gets NaN, which sorts last.
-            values += [math.nan if example is None else next(measured) for example in examples]
-        return sign * np.array(values)
+        return sign * np.array([value for examples in _example_chunks(split, user) for value in measure(examples)])
 
     return ranking
-
-
-def _lengths(examples: Sequence[EncodedExample]) -> Sequence[float]:
-    return [len(example) for example in examples]
 
 
 def _loss_measure(base: Model, task: Task) -> Measure:
@@ -84,9 +79,10 @@ def _loss_measure(base: Model, task: Task) -> Measure:
     scorer = Scorer(Network(base.architecture), task.length)
     weights = scorer.place(base.weights)
 
-    def losses(examples: Sequence[EncodedExample]) -> Sequence[float]:
-        windows = [task.window(example) for example in examples]
-        return [mean_loss([score]) for score in scorer(weights, windows)]
+    def losses(examples: Iterable[Example]) -> Sequence[float]:
+        windows = task.windows(examples, itertools.repeat(pick_first))
+        scores = scorer(weights, [window for window in windows if window is not None])
+        return [math.nan if window is None else mean_loss([next(scores)]) for window in windows]
 
     return losses
 
@@ -94,7 +90,8 @@ def _loss_measure(base: Model, task: Task) -> Measure:
 class _RandomChunks:
     """Cuts windows at random offsets from all of a user's examples, laid end to end.
 
-    Only the first example keeps its begin token. In each later one, the end token before it takes that place.
+    Only the first example keeps its begin token. In each later one, the end token before it takes that place. A long
+    example is tokenized in pieces, so that a step reads only those around its windows.
     """
 
     def __init__(self, split: Split, task: TextTask, chunks_per_user: int, secret: Secret) -> None:
@@ -102,23 +99,22 @@ class _RandomChunks:
         self._task = task
         self._chunks_per_user = chunks_per_user
         self._secret = secret
-        self._starts = functools.cache(self._find_starts)
+        self._layout_of = functools.cache(self._find_layout)
 
     def unit_of(self, user: int, step: int) -> Unit:
         """Returns a user's windows for one step. There are fewer if fewer would hold all that the user wrote."""
-        starts, length = self._starts(user), self._task.length
+        (pieces, starts), length = self._layout_of(user), self._task.length
         total_inputs = int(starts[-1])
         count = min(self._chunks_per_user, math.ceil(total_inputs / length))
         words = self._secret.stream("chunks", step, self._split.user_id(user)).words(count)
         offsets = [int(word) % (max(0, total_inputs - length) + 1) for word in words]
-        # For each window, the numbers of the examples that it overlaps.
+        # For each window, the numbers of the pieces that it overlaps.
         overlaps = [
             range(np.searchsorted(starts[1:], offset), np.searchsorted(starts[:-1], offset + length))
             for offset in offsets
         ]
         needed = sorted(set().union(*overlaps))
-        encoded = self._task.encode(self._split.read([(user, number) for number in needed]))
-        tokens_of = {number: example.tokens for number, example in zip(needed, encoded, strict=True)}
+        tokens_of = dict(zip(needed, self._encode(self._read_pieces(user, pieces[needed])), strict=True))
 
         def window(offset: int, overlap: range) -> EncodedExample:
             first = tokens_of[overlap[0]][offset - starts[overlap[0]] :][: length + 1]
@@ -127,9 +123,35 @@ class _RandomChunks:
 
         return tuple(map(window, offsets, overlaps))
 
-    def _find_starts(self, user: int) -> np.ndarray:
-        """Returns the offset at which each of a user's examples starts, and then the offset at which the last ends."""
-        sizes = []
-        for pairs in _example_chunks(self._split, user):
-            sizes += [example.input_count for example in self._task.encode(self._split.read(pairs))]
-        return np.cumsum([0, *sizes])
+    def _find_layout(self, user: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each piece of a user's text as (example, piece), and the offsets at which they start and end."""
+        pieces = []
+
+        def texts() -> Iterator[tuple[str, bool]]:
+            for number, example in enumerate(itertools.chain.from_iterable(_example_chunks(self._split, user))):
+                for piece in range(piece_count(example.text, self._task.whole_characters)):
+                    pieces.append((number, piece))
+                    yield self._piece(example, piece)
+
+        starts = np.cumsum([0, *(len(tokens) - 1 for tokens in self._encode(texts()))])
+        return np.array(pieces, np.int32), starts
+
+    def _read_pieces(self, user: int, pieces: np.ndarray) -> Iterator[tuple[str, bool]]:
+        """Yields these pieces of a user's text, which must be in order."""
+        numbers = np.unique(pieces[:, 0])
+        examples = self._split.stream_user(user, numbers)
+        for number, example in zip(numbers, examples, strict=True):
+            yield from (self._piece(example, piece) for piece in pieces[pieces[:, 0] == number, 1].tolist())
+
+    def _piece(self, example: Example, number: int) -> tuple[str, bool]:
+        """Returns a piece's text, and whether the example ends with it."""
+        count = piece_count(example.text, self._task.whole_characters)
+        return piece_of(example.text, number, count), number == count - 1
+
+    def _encode(self, pieces: Iterator[tuple[str, bool]]) -> Iterator[np.ndarray]:
+        """Yields each piece's tokens, with the end token only where its example ends."""
+        while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+            for (_, is_last), tokens in zip(
+                batch, self._task.tokenizer.encode([text for text, _ in batch]), strict=True
+            ):
+                yield tokens if is_last else tokens[:-1]

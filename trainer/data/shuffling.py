@@ -10,6 +10,7 @@ import numpy as np
 from pipelines.dataset import Split
 from trainer.config import Config
 from trainer.data.feed import Batch, read_units
+from trainer.data.long_records import piece_count, piece_of
 from trainer.data.tasks import Task
 from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ from trainer.privacy.secret import Secret
 
 _FEISTEL_ROUNDS = 6
 _DOCUMENTS_AT_ONCE = 4
+_MAX_WHOLE_CHARACTERS = 1 << 20
 
 
 def shuffled(position: int, size: int, seed: int) -> int:
@@ -50,7 +52,7 @@ def shuffled_units(
         positions = range(step * batch_size, (step + 1) * batch_size)[share]
         numbers = [shuffled(position, split.examples, config.training.init_seed) for position in positions]
         if not split.users:
-            return [(window,) for window in task.first_windows(split.read_flat(numbers))]
+            return [(window,) for window in task.first_windows(split.stream(numbers))]
         users = np.searchsorted(first_example_of_user, numbers, side="right") - 1
         examples = np.array(numbers, np.int64) - first_example_of_user[users]
         draws = [Draw(user, (example,)) for user, example in zip(users.tolist(), examples.tolist(), strict=True)]
@@ -73,7 +75,7 @@ def packed_batches(
     def read_more(rows: list[int]) -> None:
         wanted = [(row, queues[row].next_to_read() + ahead) for row in rows for ahead in range(_DOCUMENTS_AT_ONCE)]
         numbers = [shuffled(turn * row_count + row, split.examples, seed) for row, turn in wanted]
-        documents = tokenizer.encode([example.text for example in split.read_flat(numbers)])
+        documents = _encode_whole(tokenizer, [example.text for example in split.read_flat(numbers)])
         for (row, _), tokens in zip(wanted, documents, strict=True):
             queues[row].documents.append(tokens)
 
@@ -86,6 +88,16 @@ def packed_batches(
         for row, queue in queues.items():
             next_cursors[row] = queue.finished, queue.offset
         yield Batch(units, next_cursors)
+
+
+def _encode_whole(tokenizer: Tokenizer, texts: list[str]) -> list[np.ndarray]:
+    """Returns each text's tokens. A very long text is tokenized in pieces, which takes far less memory."""
+    documents = tokenizer.encode([text if len(text) <= _MAX_WHOLE_CHARACTERS else "" for text in texts])
+    for index, text in enumerate(texts):
+        if (count := piece_count(text, _MAX_WHOLE_CHARACTERS)) > 1:
+            pieces = [tokenizer.encode([piece_of(text, number, count)])[0][1:-1] for number in range(count)]
+            documents[index] = np.concatenate([[tokenizer.begin], *pieces, [tokenizer.end]], dtype=np.int32)
+    return documents
 
 
 @dataclass

@@ -4,15 +4,18 @@
 """
 
 import functools
+import itertools
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, assert_never
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar, Literal, NamedTuple, assert_never
 
 import numpy as np
 
 from pipelines.dataset import PAIR_FIELD, Example, Message
 from trainer.config import CoreConfig
+from trainer.data import long_records
 from trainer.errors import TrainingError
 from trainer.models.chat_template import ASSISTANT, PLAIN_TEMPLATE, USER, ChatTemplate, RenderedChat
 from trainer.models.encoded import EncodedExample
@@ -21,10 +24,37 @@ from trainer.models.tokenizer import Tokenizer
 # A number of options -> the index of the one to use.
 Pick = Callable[[int], int]
 
+_EXCERPTS_AT_ONCE = 256
+
 
 def pick_first(option_count: int) -> int:
     """Always picks the first option."""
     return 0
+
+
+class _Excerpt(NamedTuple):
+    """The part of an example that is tokenized, and how to choose the window within it."""
+
+    example: Example
+    pick: Pick
+    # The size of the whole example, if this is only a part of it.
+    characters_in_all: int | None = None
+    # Whether a text goes on before and after it.
+    is_cut_at_start: bool = False
+    is_cut_at_end: bool = False
+
+    def tokens_in_all(self, encoded: EncodedExample) -> float:
+        """Returns the whole example's tokens: counted if this is all of it, and otherwise estimated."""
+        if self.characters_in_all is None:
+            return len(encoded)
+        return self.characters_in_all / long_records.USUAL_CHARACTERS_PER_TOKEN
+
+    def without_false_ends(self, encoded: EncodedExample) -> EncodedExample | None:
+        """Returns its tokens without a begin or an end token where the text goes on, or None if too few are left."""
+        if not (self.is_cut_at_start or self.is_cut_at_end):
+            return encoded
+        trimmed = encoded.slice(int(self.is_cut_at_start), len(encoded) - int(self.is_cut_at_end))
+        return trimmed if trimmed.input_count > 0 else None
 
 
 class _BaseTask(ABC):
@@ -36,6 +66,7 @@ class _BaseTask(ABC):
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer = tokenizer
         self.length = length
+        self.whole_characters = long_records.whole_characters(length)
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> Sequence[EncodedExample | None]:
@@ -47,9 +78,38 @@ class _BaseTask(ABC):
         start = pick(excess + 1) if excess > 0 else 0
         return example.slice(start, start + self.length + 1)
 
-    def first_windows(self, examples: Sequence[Example]) -> list[EncodedExample]:
+    def windows(self, examples: Iterable[Example], picks: Iterable[Pick]) -> list[EncodedExample | None]:
+        """Returns the window of each example that its pick chooses, or None for one that the task cannot use.
+
+        Of a long example, only the part around that window is tokenized.
+        """
+        return [
+            None if encoded is None else self.window(encoded, excerpt.pick)
+            for excerpt, encoded in self._encode_excerpts(examples, picks)
+        ]
+
+    def first_windows(self, examples: Iterable[Example]) -> list[EncodedExample]:
         """Returns the first window of each example that the task can use."""
-        return [self.window(encoded) for encoded in self.encode(examples) if encoded is not None]
+        return [window for window in self.windows(examples, itertools.repeat(pick_first)) if window is not None]
+
+    def token_counts(self, examples: Iterable[Example]) -> list[float]:
+        """Returns each example's tokens, or NaN for one that the task cannot use. A long one's are estimated."""
+        return [
+            math.nan if encoded is None else excerpt.tokens_in_all(encoded)
+            for excerpt, encoded in self._encode_excerpts(examples, itertools.repeat(pick_first))
+        ]
+
+    def _excerpt(self, example: Example, pick: Pick) -> _Excerpt:
+        """Returns the part of the example that holds the window which `pick` chooses. A short one stays whole."""
+        return _Excerpt(example, pick)
+
+    def _encode_excerpts(
+        self, examples: Iterable[Example], picks: Iterable[Pick]
+    ) -> Iterator[tuple[_Excerpt, EncodedExample | None]]:
+        excerpts = map(self._excerpt, examples, picks)
+        while batch := list(itertools.islice(excerpts, _EXCERPTS_AT_ONCE)):
+            for excerpt, encoded in zip(batch, self.encode([excerpt.example for excerpt in batch]), strict=True):
+                yield excerpt, None if encoded is None else excerpt.without_false_ends(encoded)
 
 
 class TextTask(_BaseTask):
@@ -61,6 +121,14 @@ class TextTask(_BaseTask):
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         texts = [example.text for example in examples]
         return [EncodedExample.all_in_loss(tokens) for tokens in self.tokenizer.encode(texts)]
+
+    def _excerpt(self, example: Example, pick: Pick) -> _Excerpt:
+        count = long_records.piece_count(example.text, self.whole_characters)
+        if count == 1:
+            return _Excerpt(example, pick)
+        number = pick(count)
+        piece = Example(long_records.piece_of(example.text, number, count))
+        return _Excerpt(piece, pick, len(example.text), is_cut_at_start=number > 0, is_cut_at_end=number < count - 1)
 
 
 class ChatTask(_BaseTask):
@@ -105,6 +173,21 @@ class ChatTask(_BaseTask):
         window = _up_to_last_target(example.slice(start, start + self.length + 1))
         assert window is not None, "it holds some of the response"
         return window
+
+    def _excerpt(self, example: Example, pick: Pick) -> _Excerpt:
+        turns = example.messages or ()
+        characters = sum(len(turn.content) + 1 for turn in turns)
+        if characters <= self.whole_characters:
+            return _Excerpt(example, pick)
+        responses = [number for number, turn in enumerate(turns) if turn.role == ASSISTANT]
+        if not responses:
+            return _Excerpt(Example(""), pick)
+        chosen = responses[pick(len(responses))]
+        before = long_records.last_turns(turns[:chosen], self.length)
+        kept = (*before, *long_records.first_turns(turns[chosen:], self.length))
+        responses_before = sum(turn.role == ASSISTANT for turn in before)
+        # There are fewer responses than turns if the template needs consecutive ones joined.
+        return _Excerpt(Example("", messages=kept), lambda count: min(responses_before, count - 1), characters)
 
     def _find_end_of_turn(self) -> tuple[int, str]:
         """Returns the first special token that the template puts after a response, and its spelling."""
@@ -176,9 +259,18 @@ class ClassificationTask(_BaseTask):
 
     def inputs(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """Returns each example's tokens as RoBERTa was pretrained on them: <s> A </s>, or <s> A </s></s> B </s>."""
-        firsts = self.tokenizer.encode([example.text for example in examples])
-        seconds = self.tokenizer.encode([(example.fields or {}).get(PAIR_FIELD, "") for example in examples])
+        openings = [self._opening(example) for example in examples]
+        firsts = self.tokenizer.encode([example.text for example in openings])
+        seconds = self.tokenizer.encode([(example.fields or {})[PAIR_FIELD] for example in openings])
         return [self._join(first[1:-1], second[1:-1]) for first, second in zip(firsts, seconds, strict=True)]
+
+    def _excerpt(self, example: Example, pick: Pick) -> _Excerpt:
+        return _Excerpt(self._opening(example), pick)
+
+    def _opening(self, example: Example) -> Example:
+        """Returns the example with only the start of each text, which is all that a classifier reads."""
+        second = (example.fields or {}).get(PAIR_FIELD, "")[: self.whole_characters]
+        return Example(example.text[: self.whole_characters], label=example.label, fields={PAIR_FIELD: second})
 
     def _join(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Joins two texts within `length` tokens. As in transformers, the longer one is cut first."""

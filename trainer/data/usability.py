@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 from pipelines.dataset import Split
 from trainer.data.tasks import Task
 from trainer.errors import TrainingError
@@ -15,15 +17,15 @@ def check_usable(task: Task, split: Split, name: str) -> None:
     """Refuses data that would teach the task nothing, and warns if only some of it is usable."""
     # One example from each of many users, so that no single user decides.
     pairs = [(user, user % split.examples_per_user[user]) for user in evenly_spaced(split.users, _SAMPLE_SIZE)]
-    sample = split.read(pairs) if pairs else split.read_flat(evenly_spaced(split.examples, _SAMPLE_SIZE))
-    unusable = sum(encoded is None for encoded in task.encode(sample))
+    sample = split.flat_numbers(pairs) if pairs else np.array(evenly_spaced(split.examples, _SAMPLE_SIZE))
+    unusable = len(sample) - len(task.first_windows(split.stream(sample)))
     if unusable == len(sample):
         raise TrainingError(f"None of {len(sample)} examples from all over {name} has {task.NEEDS}. Check `task`.")
     if unusable:
         log.warning(
             "Warning: %d of %d sampled examples lack %s, and count for nothing.", unusable, len(sample), task.NEEDS
         )
-    if task.kind == "text" and sample[0].messages:
+    if task.kind == "text" and split.read_flat(sample[:1])[0].messages:
         log.info("These are conversations. Set task.kind=chat to learn only the responses, in the model's template.")
 
 

@@ -47,15 +47,17 @@ class HeldOut:
         return str(self.run.write_held_out(kind, self.split_name, result, self.dataset.fingerprint))
 
 
-def open_held_out(path: PathLike, split_name: str, data: PathLike | None) -> HeldOut:
-    """Opens the run at `path` with a split of its own dataset, or of `data`."""
+def open_held_out(
+    path: PathLike, split_name: str, data: PathLike | None, if_data_changed: str = "Pass --data to score on it anyway."
+) -> HeldOut:
+    """Opens the run at `path` with a split of its own dataset, or of `data`. `if_data_changed` is a remedy to give."""
     run = RunFolder(path)
     spec = run.read_spec()
     if spec is None or not run.is_finished():
         raise TrainingError(f"{path} is not a finished run. Give the --out of a train command that has ended.")
     dataset = open_dataset(str(data or spec.data))
     if data is None and dataset.fingerprint != spec.fingerprint:
-        raise TrainingError(f"{spec.data} has changed since training. Pass --data to score on it anyway.")
+        raise TrainingError(f"{spec.data} has changed since training. {if_data_changed}")
     split = dataset.split(split_name)
     if split.examples == 0:
         raise TrainingError(f"{dataset.path} has no {split_name} examples. Choose another --split or --data.")

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.feed import EXAMPLES_AT_ONCE
 from trainer.data.usability import evenly_spaced
 from trainer.errors import TrainingError
 from trainer.evaluation.held_out import HeldOut, example_limit, open_held_out
@@ -63,9 +62,7 @@ def _examples_to_score(held_out: HeldOut, limit: int) -> list[EncodedExample]:
     """Returns the first window of each of up to `limit` examples, evenly spaced over the split."""
     task, split = held_out.task, held_out.split
     numbers = evenly_spaced(split.examples, limit)
-    examples = []
-    for start in range(0, len(numbers), EXAMPLES_AT_ONCE):
-        examples += task.first_windows(split.read_flat(numbers[start : start + EXAMPLES_AT_ONCE]))
+    examples = task.first_windows(split.stream(numbers))
     if not examples:
         raise TrainingError(f"None of these {len(numbers)} examples has {task.NEEDS}. Raise --max-examples.")
     return examples

@@ -93,7 +93,7 @@ def _checked_with_defaults(options: PersonalizationOptions) -> PersonalizationOp
 
 def _halves_of(held_out: HeldOut, user: int, max_examples: int) -> _Halves:
     numbers = shuffled_examples(held_out.split, user, _PUBLIC_SEED, "halves")[:max_examples].tolist()
-    examples = held_out.task.first_windows(held_out.split.read([(user, number) for number in numbers]))
+    examples = held_out.task.first_windows(held_out.split.stream_user(user, numbers))
     middle = len(examples) // 2
     return _Halves(examples[:middle], examples[middle:])
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from pipelines.dataset import Message, Split
-from trainer.data.feed import EXAMPLES_AT_ONCE
+from trainer.data.long_records import last_turns
 from trainer.data.tasks import ChatTask, ClassificationTask
 from trainer.data.usability import evenly_spaced
 from trainer.errors import TrainingError
@@ -55,7 +55,8 @@ def _predict_responses(held_out: HeldOut, task: ChatTask, limit: int, search: De
     max_prompt_length = max(task.length // 4, 1, held_out.release.architecture.sizes.positions - search.max_new_tokens)
     # A conversation too long for the model loses its beginning. One that the template refuses loses everything.
     empty_prompt = np.array([task.tokenizer.begin])
-    prompts = [tokens[-max_prompt_length:] if len(tokens) else empty_prompt for tokens in task.prompts(conversations)]
+    endings = [last_turns(turns, max_prompt_length) for turns in conversations]
+    prompts = [tokens[-max_prompt_length:] if len(tokens) else empty_prompt for tokens in task.prompts(endings)]
 
     def respond(model: Model) -> list[str]:
         return [task.tokenizer.decode(tokens).strip() for tokens in decode(model, prompts, search)]
@@ -74,11 +75,9 @@ def _predict_with_both(
 def _distinct_prompts(split: Split) -> dict[tuple[Message, ...], int]:
     """Maps the turns before an example's last response to the number of the first example that has them."""
     prompts: dict[tuple[Message, ...], int] = {}
-    numbers = range(split.examples)
-    for start in range(0, split.examples, EXAMPLES_AT_ONCE):
-        for number, example in enumerate(split.read_flat(numbers[start : start + EXAMPLES_AT_ONCE]), start):
-            turns = example.messages or ()
-            responses = [index for index, turn in enumerate(turns) if turn.role == ASSISTANT]
-            if responses:
-                prompts.setdefault(turns[: responses[-1]], number)
+    for number, example in enumerate(split.stream(range(split.examples))):
+        turns = example.messages or ()
+        responses = [index for index, turn in enumerate(turns) if turn.role == ASSISTANT]
+        if responses:
+            prompts.setdefault(turns[: responses[-1]], number)
     return prompts

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from trainer.errors import TrainingError
 from trainer.models import attention
 from trainer.models.encoded import EncodedExample
 from trainer.models.loss import cross_entropy
@@ -42,8 +43,8 @@ class Scorer:
     Examples share rows, so each one's rounding may depend on the others in the same call.
     """
 
-    def __init__(self, network: Network, length: int) -> None:
-        self._device = jax.local_devices()[0]
+    def __init__(self, network: Network, length: int, on_cpu: bool = False) -> None:
+        self._device = jax.local_devices(backend="cpu" if on_cpu else None)[0]
         self._row_capacity = max(length, _TOKENS_IN_A_ROW)
         tactics = Tactics(
             attention=lambda positions, causal: attention.within_examples(positions, length, causal),
@@ -94,7 +95,10 @@ def scores_of(model: Model, examples: Sequence[EncodedExample], length: int, tit
     scorer = _scorers[key]
     scores = scorer(scorer.place(model.weights), examples)
     quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
-    return list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))
+    results = list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))
+    if not all(math.isfinite(score.loss) for score in results):
+        raise TrainingError("The model's loss is not finite, so its training diverged. Lower the learning rate.")
+    return results
 
 
 def mean_loss(scores: Sequence[Score]) -> float:

@@ -69,6 +69,8 @@ class Architecture(BaseModel):
     TRANSFORMERS_CLASS: ClassVar[str]
     # What transformers puts before the names of all weights but the head's.
     PREFIX: ClassVar[str]
+    # The name of a language model's token embeddings, to which its output layer may be tied.
+    TOKEN_EMBEDDINGS: ClassVar[str]
     # The projections that LoRA tunes by default, by the ends of their names.
     LORA_TARGETS: ClassVar[tuple[str, ...]]
     # The last projection of the attention and that of the feed-forward network, likewise. Adapters go after them.

@@ -1,12 +1,14 @@
 """Finds the files behind a model's name: in a folder, in an earlier run, or on the Hugging Face hub."""
 
+import errno
 from dataclasses import dataclass
 from functools import partialmethod
 
 from upath import UPath
 
+from pipelines.dataset.errors import printable
+from pipelines.dataset.paths import locate as locate_path
 from trainer.errors import TrainingError
-from trainer.files import is_local
 from trainer.run_paths import STATEMENT_FILE, RunPaths
 
 # Patterns of the files to download. A release's privacy statement is among them, since a run that starts from that
@@ -19,7 +21,9 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     STATEMENT_FILE,
 ]
-MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.safetensors.index.json"]
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIG_FILES = ["config.json", ADAPTER_CONFIG]
+MODEL_FILES = [*TOKENIZER_FILES, *CONFIG_FILES, "model*.safetensors", "model.safetensors.index.json"]
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,17 @@ def locate(name: str, patterns: list[str], revision: str | None = None) -> Locat
 
     From the hub, it first downloads the files that match `patterns`, at `revision`.
     """
-    path = UPath(name)
-    if is_local(path):
-        path = path.expanduser().absolute()
-    if path.is_dir():
-        return Location(_model_folder_in(path, name))
-    if _is_plainly_a_path(name, path):
+    if folder := local_folder(name):
+        return Location(folder)
+    if _is_plainly_a_path(name, locate_path(name)):
         raise TrainingError(f"{name} is not a folder. Give a model folder, a finished run or a hub name.")
     return _download(name, patterns, revision)
+
+
+def local_folder(name: str) -> UPath | None:
+    """Returns the folder of a model's files on a disk or in a bucket, or None if the name is not that of a folder."""
+    path = locate_path(name)
+    return _model_folder_in(path, name) if path.is_dir() else None
 
 
 def _model_folder_in(folder: UPath, name: str) -> UPath:
@@ -69,7 +76,6 @@ def _is_plainly_a_path(name: str, path: UPath) -> bool:
 
 def _download(name: str, patterns: list[str], revision: str | None) -> Location:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import tqdm
 
     # The hub draws progress bars even for files that it has cached, so every command would begin with them.
@@ -80,10 +86,36 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Location:
 
     try:
         folder = UPath(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar))
-    except (HfHubHTTPError, OSError, ValueError) as error:
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library and of Xet's.
         raise TrainingError(
-            f"{name} is not a folder, and the model hub did not supply it ({type(error).__name__}). "
-            "Check the name and the connection, or download the model and give its folder."
+            f"{name} is not a folder, and the model hub did not supply it. {_explain_hub_error(name, error)} "
+            "You can also download the model yourself, and give its folder."
         ) from error
     # The hub's cache names each folder after its commit.
     return Location(folder, name, revision=folder.name)
+
+
+def _explain_hub_error(name: str, error: BaseException) -> str:
+    """Returns the cause of a failed download, with its remedy."""
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return (
+            f"It is gated: accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to an access token "
+            "of that account."
+        )
+    if any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in causes):
+        return "Check the name. For a private model, set HF_TOKEN to an access token."
+    if statuses & {401, 403}:
+        return "Access was refused. Check HF_TOKEN, and whether the model has a licence to accept on its page."
+    if getattr(causes[-1], "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return f"Its cache cannot be written ({causes[-1]}). Free some space, or set HF_HOME to another folder."
+    detail = printable(str(causes[-1]).partition("\n")[0][:200])
+    return (
+        f"The download failed ({type(causes[-1]).__name__}: {detail}). Check the name, the connection and any proxy "
+        "(HTTPS_PROXY). If only large files fail, set HF_HUB_DISABLE_XET=1."
+    )

@@ -2,9 +2,10 @@
 
 from trainer.config import CoreConfig, ModelConfig
 from trainer.errors import TrainingError
+from trainer.limits import check_fits_host
 from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.family import Architecture
-from trainer.models.locate import MODEL_FILES, TOKENIZER_FILES, Location, locate
+from trainer.models.locate import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, Location, locate
 from trainer.models.network import Network
 from trainer.models.storage import Model, read_architecture, read_model, with_labels
 from trainer.models.tokenizer import Tokenizer
@@ -24,6 +25,11 @@ def load_base_model(config: CoreConfig, revision: str | None = None) -> tuple[Mo
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES, revision)
     tokenizer = Tokenizer(location.folder)
     architecture = _new_architecture(config, tokenizer.size)
+    layers, width, _, positions = architecture.sizes
+    check_fits_host(
+        (architecture.vocab_size + positions) * width + 12 * layers * width**2,  # all but the biases and the norms
+        "`model.width`, `model.layers`, `model.vocabulary_size` or `model.sequence_length`",
+    )
     network = Network(architecture)
     return Model(architecture, tokenizer, network.initial_weights(network.base_names, seed)), location
 
@@ -43,7 +49,7 @@ def architecture_of(config: CoreConfig) -> Architecture:
 
 def _read_pretrained_architecture(config: CoreConfig, revision: str | None = None) -> Architecture:
     """Reads only the model's config.json, and checks it against the config."""
-    location = locate(str(config.model.name), ["config.json"], revision)
+    location = locate(str(config.model.name), CONFIG_FILES, revision)
     architecture = read_architecture(location.folder)
     _check_sizes(config.model, architecture)
     _check_task(config, architecture)

@@ -19,6 +19,7 @@ from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.families.llama import LlamaArchitecture
 from trainer.models.families.roberta import RobertaArchitecture
 from trainer.models.family import CLASSIFIER_PREFIX, Architecture
+from trainer.models.locate import ADAPTER_CONFIG
 from trainer.models.network import Network
 from trainer.models.new_head import initialise_head
 from trainer.models.tokenizer import Tokenizer
@@ -31,6 +32,7 @@ FAMILIES: dict[str, type[Architecture]] = {
 }
 # Ends the `model_type` of a model with adapters. Otherwise transformers would load it, and quietly leave them out.
 _ADAPTERS_SUFFIX = "-with-adapters"
+_OUTPUT = "lm_head.weight"
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
@@ -68,7 +70,12 @@ def read_model(folder: UPath, labels: Sequence[str] | None = None, seed: int = 0
             f"{architecture.vocab_size:,}. Use the tokenizer that the model was trained with."
         )
     network = Network(architecture)
-    weights = _read_weights(folder, architecture, network.shapes)
+    output_shape = {} if architecture.is_classifier else {_OUTPUT: (architecture.vocab_size, architecture.sizes.width)}
+    weights = _read_weights(folder, architecture, output_shape | network.shapes)
+    if _OUTPUT in weights and _OUTPUT not in network.shapes:
+        architecture = _untied_if_distinct(folder, architecture, weights)
+        network = Network(architecture)
+        weights = {name: weight for name, weight in weights.items() if name in network.shapes}
 
     head_names = frozenset(name for name in network.shapes if name.startswith(CLASSIFIER_PREFIX))
     has_suitable_head = stored_architecture == architecture and head_names.issubset(weights)
@@ -80,6 +87,23 @@ def read_model(folder: UPath, labels: Sequence[str] | None = None, seed: int = 0
     return Model(architecture, tokenizer, weights, derived_names)
 
 
+def _untied_if_distinct(folder: UPath, tied: Architecture, weights: Mapping[str, np.ndarray]) -> Architecture:
+    """Returns the architecture of a model whose config ties the output layer, and whose files hold one all the same.
+
+    If that layer differs from the token embeddings, transformers unties the two, and so do we.
+    """
+    embeddings = weights.get(tied.TOKEN_EMBEDDINGS)
+    if embeddings is None or np.array_equal(embeddings, weights[_OUTPUT]):
+        return tied
+    try:
+        return type(tied).model_validate(tied.model_dump() | {"tie_word_embeddings": False})
+    except ValidationError:
+        raise TrainingError(
+            f"{folder}: {_OUTPUT} differs from the token embeddings, and a {tied.model_type} model with an output "
+            "layer of its own is not supported. Start from another model."
+        ) from None
+
+
 def with_labels(architecture: Architecture, labels: Sequence[str] | None) -> Architecture:
     """Returns a classifier's architecture with these labels, if any are given. A language model's is unchanged."""
     if labels and architecture.is_classifier:
@@ -89,6 +113,11 @@ def with_labels(architecture: Architecture, labels: Sequence[str] | None) -> Arc
 
 def read_architecture(folder: UPath) -> Architecture:
     """Reads a folder's config.json, and refuses a model that we would not compute as transformers does."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise TrainingError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which transformers would apply and we do not. Merge it "
+            "with PEFT's merge_and_unload and save the result, or move the adapter's files out to start without it."
+        )
     path = folder / "config.json"
     config = read_json(path)
     family = str(config.get("model_type")).removesuffix(_ADAPTERS_SUFFIX)

@@ -99,10 +99,7 @@ def _population(method: SamplingMethod, privacy: PrivacyConfig, split: Split, gr
 
 
 def _delta(privacy: PrivacyConfig, split: Split) -> float:
-    delta = privacy.delta or accounting.default_delta(round(split.users * privacy.population_factor))
-    if delta * split.users >= 1:
-        log.warning("Warning: δ = %g is not below 1 / users, so it allows some users to leak outright.", delta)
-    return delta
+    return privacy.delta or accounting.default_delta(round(split.users * privacy.population_factor))
 
 
 def _noise_draws(mechanism: Mechanism, privacy: PrivacyConfig, delta: float) -> int:

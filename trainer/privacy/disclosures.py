@@ -3,9 +3,11 @@
 They follow from the run's settings alone. A sentence that appeared only for some data would itself leak that data.
 """
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from accounting import SamplingMethod
+from pipelines.dataset.disclosures import EARLIER_READERS, without_data_dependent
 from trainer.config import Level, PlanningConfig, PrivacyConfig
 from trainer.privacy.calibration import stated_group_size
 
@@ -26,6 +28,9 @@ _NEVER_COVERED = (
     "Choosing this run, or its settings, by scores on private data is not charged.",
     "The pretrained model, its vocabulary and any data declared public are taken to hold no private text.",
 )
+OTHER_RELEASES = (
+    "This ε and δ are for this release alone. Those of other releases that were trained on the same people add to them."
+)
 _UNCHARGED_PLANNING = {
     "data": "The method, its sizes and the clip norm were chosen from an uncharged read of the data.",
     "counts": "The method and its sizes were chosen from counts of the data that were taken to be public.",
@@ -39,8 +44,18 @@ def not_covered_by(privacy: PrivacyConfig) -> list[str]:
     if privacy.sampling:
         sentences += _uncharged_counts(privacy.sampling, privacy)
         sentences += _PEOPLE_NOT_COVERED[privacy.level]
-        sentences += _NEVER_COVERED
+        sentences += [*_NEVER_COVERED, OTHER_RELEASES]
     return sentences + _uncharged_planning(privacy.planning)
+
+
+def up_to_date(sentences: Sequence[str]) -> list[str]:
+    """Returns the sentences of a run or a release as this version words them. An earlier one may have stored them.
+
+    Earlier versions stored some sentences for some data only. One that holds for any data takes their place.
+    """
+    current = without_data_dependent(sentences)
+    is_from_earlier_version = _NEVER_COVERED[0] in sentences and OTHER_RELEASES not in sentences
+    return [*current, EARLIER_READERS, OTHER_RELEASES] if is_from_earlier_version else current
 
 
 def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[str]:

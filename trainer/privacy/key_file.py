@@ -8,6 +8,7 @@ import json
 import os
 from typing import Any
 
+from pipelines.dataset.file_operations import is_file, remove_file
 from trainer.errors import TrainingError
 from trainer.files import is_local, read_json, write_atomically
 from trainer.privacy.secret import Secret
@@ -30,7 +31,7 @@ class KeyFile:
     def read(self) -> Secret:
         """Returns the key. It is refused if it, or the run's spec, has been changed since it was written."""
         key_file, spec_file = self._run.key_file, self._run.spec_file
-        if not key_file.is_file():
+        if not is_file(key_file):
             raise TrainingError(f"{key_file} is gone, so the run cannot be replayed. Train into a new --out.")
         stored = read_json(key_file)
         try:
@@ -56,8 +57,7 @@ class KeyFile:
 
     def destroy(self) -> None:
         """Deletes the key, after which nobody can compute the run's noise."""
-        if self._run.key_file.exists():
-            self._run.key_file.unlink()
+        remove_file(self._run.key_file)
 
     def _folder_identity(self) -> str | None:
         """Returns a value that survives renaming the folder, and differs in any copy of it.

@@ -6,6 +6,8 @@ import time
 from typing import Any
 
 from pipelines.dataset import field_header, tfrecord
+from pipelines.dataset.file_operations import make_folder
+from trainer.errors import TrainingError
 from trainer.files import files_under, write_atomically
 from trainer.run_paths import RunPaths
 
@@ -22,19 +24,22 @@ def write_metrics(run: RunPaths, steps: list[StepMetrics]) -> None:
         run.tensorboard / f"events.out.tfevents.{name}.usertune": _tensorboard_events(steps),
     }
     for path, content in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         # It is written in another folder and then moved, because TensorBoard would read a half-written file.
         write_atomically(path, content, staging_folder=run.metrics)
 
 
 def read_metrics(run: RunPaths) -> list[StepMetrics]:
     """Returns the figures of every saved step, in order. A step that was replayed counts once."""
-    by_step = {}
+    by_step: dict[int, StepMetrics] = {}
     for name, file in files_under(run.metrics).items():
         if name.endswith(".jsonl"):
-            for line in file.read_text().splitlines():
-                metrics = json.loads(line)
-                by_step[metrics["step"]] = metrics
+            try:
+                by_step |= {metrics["step"]: metrics for metrics in map(json.loads, file.read_bytes().splitlines())}
+            except (ValueError, KeyError, TypeError):
+                raise TrainingError(
+                    f"{file} is truncated or damaged. Restore it, or delete it to go on without those steps' figures."
+                ) from None
     return [by_step[step] for step in sorted(by_step)]
 
 

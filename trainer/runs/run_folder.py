@@ -5,8 +5,9 @@ from typing import Any
 
 from upath import UPath
 
+from pipelines.dataset.file_operations import is_file, make_folder
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local, read_json, read_versioned, write_json
+from trainer.files import PathLike, is_local, read_json, read_versioned, sha256_of, write_atomically, write_json
 from trainer.privacy.key_file import KeyFile
 from trainer.privacy.secret import Secret
 from trainer.run_paths import HeldOutResult, RunPaths
@@ -27,14 +28,22 @@ class RunFolder(RunPaths):
     def read_spec(self) -> RunSpec | None:
         """Returns the run's spec, or None if no run has begun here."""
         self.root.fs.invalidate_cache()
-        if not self.spec_file.is_file():
+        if not is_file(self.spec_file):
             return None
         return read_versioned(self.spec_file, RunSpec, FORMAT_VERSION)
 
     def check_own_release(self, spec: RunSpec) -> None:
-        """Refuses a release that another run made."""
-        if read_statement(self.release).charges[-1].id != spec.charge.id:
+        """Refuses a release that another run made, or whose files are no longer as they were written."""
+        statement = read_statement(self.release)
+        if statement.charges[-1].id != spec.charge.id:
             raise TrainingError(f"{self.release} belongs to another run than {self.private}. Train into a new --out.")
+        for name, expected_hash in statement.files.items():
+            file = self.release / name
+            if not is_file(file) or sha256_of(file) != expected_hash:
+                raise TrainingError(
+                    f"The run is finished, but {file} is missing or has changed. Restore it, or delete "
+                    f"{self.release} and repeat this command, which writes it again from the last checkpoint."
+                )
 
     def check_vacant(self) -> None:
         """Refuses a place for a new run that holds anything but the remains of one that never began."""
@@ -74,6 +83,15 @@ class RunFolder(RunPaths):
         """Deletes the key, if there is one."""
         self._key.destroy()
 
+    def abandon(self) -> None:
+        """Ends a run that has diverged. It can no longer be resumed or released."""
+        write_atomically(self.diverged_mark, b"")
+        self.destroy_key()
+
+    def has_diverged(self) -> bool:
+        """Returns whether the run was abandoned."""
+        return is_file(self.diverged_mark)
+
     def write_held_out(self, kind: HeldOutResult, split: str, result: dict[str, Any], fingerprint: str) -> UPath:
         """Stores a result on a split of the dataset with this fingerprint, and returns its file."""
         path = self.held_out_file(kind, split)
@@ -91,7 +109,7 @@ class RunFolder(RunPaths):
 
 def make_private_folder(folder: UPath) -> None:
     """Makes a folder that only its owner can open. In a bucket, the bucket's permissions apply."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     if is_local(folder):
         os.chmod(folder.path, 0o700)
 

@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict
 
 from accounting import epsilon_of
 from pipelines.dataset import Dataset
+from pipelines.dataset.disclosures import disclosures_of
 from trainer.config import Config, Level, PlanningCharge, PrivacyConfig
 from trainer.errors import TrainingError
 from trainer.privacy.calibration import calibrate_mechanism
 from trainer.privacy.charges import Charge, Cost, total_cost
-from trainer.privacy.disclosures import not_covered_by
+from trainer.privacy.disclosures import not_covered_by, up_to_date
 from trainer.runs.starting_point import StartingPoint
 
 log = logging.getLogger("usertune")
@@ -81,9 +82,9 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint) -> RunSpec
     charges = [*_earlier_charges(config.privacy, start), own_charge]
     total_cost(charges)  # Refuses an ancestor with another privacy unit.
     not_covered = [
-        *(start.ancestor.not_covered if start.ancestor else ()),
+        *up_to_date(start.ancestor.not_covered if start.ancestor else ()),
         *start.model.tokenizer.not_covered,
-        *dataset.not_covered,
+        *disclosures_of(dataset.manifest),
         *not_covered_by(config.privacy),
     ]
     location = start.location
@@ -102,6 +103,12 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint) -> RunSpec
         charges=charges,
         not_covered=list(dict.fromkeys(not_covered)),
     )
+
+
+def with_current_disclosures(spec: RunSpec, dataset: Dataset) -> RunSpec:
+    """Returns a stored spec with the sentences that its release must have, whichever version began the run."""
+    sentences = [*up_to_date(spec.not_covered), *disclosures_of(dataset.manifest)]
+    return spec.model_copy(update={"not_covered": list(dict.fromkeys(sentences))})
 
 
 def check_level(level: Level, dataset: Dataset, name: str) -> None:

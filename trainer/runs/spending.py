@@ -18,8 +18,15 @@ def spent(path: PathLike) -> dict[str, Any]:
         raise TrainingError(f"{path} is not a run. Give the --out of a train command.")
     charge, steps = spec.charge, spec.config.training.steps
     steps_done = steps if run.is_finished() else checkpoints.latest(run.checkpoints, charge.id).step
-    if charge.mechanism and charge.delta:
+    # When a diverged run stopped depends on its noised weights, so only the bound for all its steps holds.
+    has_diverged = run.has_diverged()
+    if charge.mechanism and charge.delta and not has_diverged:
         epsilon = composed_epsilon(charge.mechanism.segments(steps_done), charge.delta) if steps_done else 0.0
         charge = charge.model_copy(update={"epsilon": epsilon})
     cost = total_cost([*spec.charges[:-1], charge])
-    return cost.model_dump() | {"steps_done": steps_done, "steps": steps, "final_epsilon": spec.cost.epsilon}
+    return cost.model_dump() | {
+        "steps_done": steps_done,
+        "steps": steps,
+        "final_epsilon": spec.cost.epsilon,
+        "diverged": has_diverged,
+    }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipelines.dataset.file_operations import is_file
 from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.files import read_json
@@ -35,7 +36,7 @@ def open_starting_point(config: CoreConfig) -> StartingPoint:
 def _read_ancestor(location: Location) -> Statement | None:
     """Returns a pretrained model's statement. A model that usertune did not train has none, and counts as public."""
     folder = location.folder
-    if (folder / STATEMENT_FILE).is_file():
+    if is_file(folder / STATEMENT_FILE):
         # From the hub come only the files that training reads.
         statement, _ = check_release(folder, complete=location.hub_name is None)
         return statement

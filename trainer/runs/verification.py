@@ -6,8 +6,9 @@ from typing import Any
 
 from upath import UPath
 
+from pipelines.dataset.file_operations import is_file
 from trainer.errors import TrainingError
-from trainer.files import PathLike, files_under, sha256_of
+from trainer.files import PathLike, as_path, files_under, sha256_of
 from trainer.privacy.charges import Charge, total_cost
 from trainer.run_paths import STATEMENT_FILE, RunPaths
 from trainer.runs.statement import Statement, read_statement
@@ -63,8 +64,8 @@ def check_release(release: UPath, complete: bool = True) -> tuple[Statement, lis
 
 def release_folder(run: PathLike) -> UPath:
     """Returns the release of a run, or the path itself if it is a release that was copied elsewhere."""
-    for folder in (RunPaths(run).release, UPath(run)):
-        if (folder / STATEMENT_FILE).is_file():
+    for folder in (RunPaths(run).release, as_path(run)):
+        if is_file(folder / STATEMENT_FILE):
             return folder
     raise TrainingError(
         f"{run} has no release/{STATEMENT_FILE}. Give a finished run; repeating its train command resumes it."

@@ -1,6 +1,5 @@
 """Fits the step into the devices' memory, by smaller microbatches and by recomputing activations."""
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from jax.sharding import Mesh
 
 from trainer.config import CoreConfig
 from trainer.errors import TrainingError
+from trainer.limits import host_memory
 from trainer.models.network import Network
 from trainer.step.averaging import Averaging
 from trainer.step.step import Step
@@ -29,7 +29,7 @@ def fitted_step(network: Network, mesh: Mesh, config: CoreConfig, averaging: Ave
         raise TrainingError(
             f"A step needs {bytes_needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
             "`execution.mesh.fsdp`, set `execution.dtype=bfloat16`, leave `execution.microbatch_size` and "
-            "`execution.remat` unset, or use LoRA or shorter sequences."
+            "`execution.remat` unset, or use LoRA, shorter sequences or a smaller `privacy.group_size`."
         )
     return step
 
@@ -39,7 +39,7 @@ def capacity(mesh: Mesh) -> int:
     statistics = mesh.local_devices[0].memory_stats()
     if statistics:
         return statistics["bytes_limit"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+    return host_memory() // len(mesh.local_devices)
 
 
 def fastest_within(network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging, limit: int) -> Step:

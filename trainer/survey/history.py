@@ -32,6 +32,8 @@ class SurveyHistory(BaseModel):
     spent: PlanningConfig = PlanningConfig()
     # The SHA-256 of the plan as it was last written, which shows whether someone has edited it since.
     written: str | None = None
+    # That of the file that it replaced, which is still there if `plan` was killed at that moment.
+    replaced: str | None = None
 
     def with_charges(self, more: PlanningConfig) -> "SurveyHistory":
         """Returns the history with `more` added to what was spent. Nothing counts twice."""

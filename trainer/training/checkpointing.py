@@ -12,7 +12,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import numpy as np
 
-from trainer.errors import TrainingError
 from trainer.hardware import hosts
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
@@ -20,7 +19,9 @@ from trainer.runs.checkpoints import Progress
 from trainer.runs.claim import ConfirmClaim
 from trainer.runs.metrics import StepMetrics, write_metrics
 from trainer.runs.run_folder import RunFolder
+from trainer.runs.spec import RunSpec
 from trainer.step.step import TrainState
+from trainer.training.divergence import diverged_error, has_blown_up
 from trainer.training.job import Job
 from trainer.training.loop import Loop, StepResult
 from trainer.training.reporting import StepLog
@@ -37,22 +38,26 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
     # A private run takes exactly the steps that were accounted.
     steps = mechanism.steps if mechanism else job.config.training.steps
     loop = Loop(job, job.step, _saved_state(job, run, progress))
-    results = loop.run(job.batches(secret, progress), secret, range(progress.step, steps))
+    with hosts.fail_together():
+        batches = job.batches(secret, progress)
+    results = loop.run(batches, secret, range(progress.step, steps))
     with (
         _catching_sigterm() as sigterm,
         contextlib.closing(results),
         contextlib.closing(StepLog(progress.step, steps, is_private=mechanism is not None)) as step_log,
         ThreadPoolExecutor(1, thread_name_prefix="usertune-save") as writer,
     ):
-        saver = _Saver(run, confirm_claim, writer)
+        saver = _Saver(run, job.spec, confirm_claim, writer)
         for result in results:
             steps_done = result.number + 1
             # A private run's loss is exact, so it must not decide anything.
             if not mechanism and not math.isfinite(result.statistics.loss):
-                raise TrainingError(f"Training diverged at step {steps_done}. Lower `training.learning_rate`.")
+                raise diverged_error(job.spec)
             step_log.add(result)
             is_overdue = time.monotonic() - saver.last_began >= execution.checkpoint_seconds
-            is_overdue, must_stop = _on_any_host(is_overdue, sigterm.is_set())
+            is_overdue, must_stop, save_failed = _on_any_host(is_overdue, sigterm.is_set(), saver.has_failed())
+            if save_failed:
+                break
             is_scheduled = steps_done == steps or steps_done % (execution.checkpoint_steps or steps) == 0
             if is_overdue or is_scheduled or must_stop:
                 progress = _progress_after(result, progress.run)
@@ -60,6 +65,8 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
             if must_stop:
                 break
         saver.wait()
+    # The signal may also have come while the last checkpoint was being written.
+    (must_stop,) = _on_any_host(sigterm.is_set())
     if must_stop:
         log.warning("Stopped and saved after step %d. The same command resumes.", progress.step)
         raise SystemExit(128 + signal.SIGTERM)
@@ -86,8 +93,9 @@ def _progress_after(result: StepResult, run_id: str) -> Progress:
 class _Saver:
     """Writes one checkpoint at a time, while the next steps run."""
 
-    def __init__(self, run: RunFolder, confirm_claim: ConfirmClaim, writer: ThreadPoolExecutor) -> None:
+    def __init__(self, run: RunFolder, spec: RunSpec, confirm_claim: ConfirmClaim, writer: ThreadPoolExecutor) -> None:
         self._run = run
+        self._spec = spec
         self._confirm_claim = confirm_claim
         self._writer = writer
         self._writing: Future[None] | None = None
@@ -101,6 +109,10 @@ class _Saver:
             self._writing = self._writer.submit(self._write, progress, host_copy, metrics)
         self.last_began = time.monotonic()
 
+    def has_failed(self) -> bool:
+        """Returns whether writing the last checkpoint has raised an error, which `wait` will raise again."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
     def wait(self) -> None:
         """Returns once the last checkpoint is written. If writing failed, it raises on every host."""
         with hosts.fail_together():
@@ -110,6 +122,9 @@ class _Saver:
     def _write(self, progress: Progress, state: TrainState, metrics: list[StepMetrics]) -> None:
         self._confirm_claim()
         write_metrics(self._run, metrics)
+        if has_blown_up(state.weights):
+            self._run.abandon()
+            raise diverged_error(self._spec)
         checkpoints.save(self._run.checkpoints, progress, state)
 
 

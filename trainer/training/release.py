@@ -9,10 +9,10 @@ import numpy as np
 from upath import UPath
 
 from accounting import round_up
-from trainer.errors import TrainingError
-from trainer.files import files_under, is_local, remove_folder, sha256_of, write_json
+from pipelines.dataset.file_operations import make_folder, remove_tree
+from trainer.files import files_under, is_local, sha256_of, write_json
 from trainer.models.family import Architecture
-from trainer.models.storage import write_model, write_tensors
+from trainer.models.storage import Model, write_model, write_tensors
 from trainer.models.tuning.lora import LoraTuning
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
@@ -25,15 +25,13 @@ from trainer.training.job import Job
 TASK_MARK = "usertune_task"
 
 
-def write_release(run: RunFolder, job: Job, trained: dict[str, np.ndarray]) -> None:
-    """Writes the release of the `trained` weights. After a crash there is either a complete release or none."""
-    if not all(np.isfinite(weight).all() for weight in trained.values()):
-        raise TrainingError("Training diverged. Lower `training.learning_rate`, and train into a new --out.")
+def write_release(run: RunFolder, job: Job, model: Model, trained: dict[str, np.ndarray]) -> None:
+    """Writes the release of `model`, which holds the `trained` weights. A crash leaves a complete release or none."""
     # A bucket cannot rename a folder. There privacy.json, which is written last, marks the release as complete.
     folder = run.unfinished_release if is_local(run.root) else run.release
-    remove_folder(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    spec, tuning, model = job.spec, job.network.tuning, job.tuned_model(trained)
+    remove_tree(folder)
+    make_folder(folder)
+    spec, tuning = job.spec, job.network.tuning
     write_model(folder, model, _extra_model_config(job))
     if isinstance(tuning, LoraTuning) and not model.architecture.adapter_bottleneck:
         _write_peft_adapter(folder / "adapter", *tuning.for_peft(trained, _public_base_name(spec)))
@@ -44,7 +42,7 @@ def write_release(run: RunFolder, job: Job, trained: dict[str, np.ndarray]) -> N
 
 
 def _write_peft_adapter(folder: UPath, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    folder.mkdir(exist_ok=True)
+    make_folder(folder)
     write_json(folder / "adapter_config.json", config)
     write_tensors(folder / "adapter_model.safetensors", tensors)
 

@@ -6,18 +6,23 @@ With several hosts, all run this code. Only the leader writes, and a failure on 
 import contextlib
 import dataclasses
 import logging
+import shutil
 from typing import Any
+
+import jax
 
 from trainer.config import Config
 from trainer.errors import TrainingError
-from trainer.files import PathLike
+from trainer.files import PathLike, is_local
 from trainer.hardware import devices, hosts
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.checkpoints import Progress
 from trainer.runs.claim import ConfirmClaim, claim
+from trainer.runs.mistakes import run_warnings
 from trainer.runs.run_folder import RunFolder
 from trainer.training.checkpointing import run_steps
+from trainer.training.divergence import diverged_error, is_ruined
 from trainer.training.job import Job, open_job
 from trainer.training.release import write_release
 from trainer.training.reporting import announce
@@ -34,6 +39,9 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
     with contextlib.ExitStack() as ownership:
         job, confirm_claim = _claim_and_open(run, config, ownership)
         with hosts.fail_together():
+            warnings = run_warnings(job.spec, job.dataset)
+            for warning in warnings:
+                log.warning("Warning: %s", warning)
             is_finished = run.is_finished()
             if is_finished:
                 run.check_own_release(job.spec)
@@ -47,6 +55,7 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
         "method": config.privacy.method,
         "noise_multiplier": mechanism.noise_multiplier if mechanism else None,
         "release": str(run.release),
+        "warnings": warnings,
     }
 
 
@@ -98,16 +107,38 @@ def _facts_that_hosts_share(job: Job) -> dict[str, Any]:
 
 def _train_and_release(job: Job, run: RunFolder, confirm_claim: ConfirmClaim, only_copy: bool) -> None:
     with hosts.fail_together():
+        if run.has_diverged():
+            raise diverged_error(job.spec)
         progress = checkpoints.latest(run.checkpoints, job.spec.charge.id)
     hosts.check_agreement({"the run and its last checkpoint": progress.model_dump()})
     if progress.step < job.config.training.steps:
         secret = _shared_secret(job, run, only_copy)
+        with hosts.fail_together():
+            if hosts.is_leader():
+                _check_work_can_be_saved(job, run, progress)
         devices.warn_of_unused_gpu()
         announce(job, progress.step)
         progress = run_steps(job, run, progress, secret, confirm_claim)
     with hosts.fail_together():
         if hosts.is_leader():
             _release(job, run, progress, confirm_claim)
+
+
+def _check_work_can_be_saved(job: Job, run: RunFolder, progress: Progress) -> None:
+    """Raises unless a checkpoint can be written and read back, and the disk has room for one and for the release."""
+    checkpoints.check_round_trip(run.checkpoints)
+    if not is_local(run.root):
+        return
+    checkpoint_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(job.step.abstract_state))
+    release_bytes = sum(weight.nbytes for weight in job.base.weights.values())
+    # After a resume, the new checkpoint takes the room of the old one by the time that the release is written.
+    needed = max(checkpoint_bytes, release_bytes) if progress.step else checkpoint_bytes + release_bytes
+    free = shutil.disk_usage(run.private.path).free
+    if free < needed:
+        raise TrainingError(
+            f"There is no room for this run: {run.root} has {free / 1e6:,.1f} MB of free space, and its checkpoint "
+            f"and release need at least {needed / 1e6:,.1f}. Free some space, and repeat the command."
+        )
 
 
 def _shared_secret(job: Job, run: RunFolder, only_copy: bool) -> Secret:
@@ -126,4 +157,8 @@ def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: Confir
     # The weights come from the last checkpoint, so the key can be destroyed before anything is released.
     trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.optimized_names)
     run.destroy_key()
-    write_release(run, job, trained)
+    model = job.tuned_model(trained)
+    if is_ruined(model, job.base, job.task.length):
+        run.abandon()
+        raise diverged_error(job.spec)
+    write_release(run, job, model, trained)

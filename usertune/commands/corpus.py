@@ -12,6 +12,7 @@ _DECONTAMINATE_OPTIONS = [
     ("--text-field", str, "NAME", "the field that holds the text (default: text)"),
     ("--url-field", str, "NAME", "the field that holds the URL (default: url)"),
     ("--encoding", str, "NAME", "the text encoding of JSON lines and CSV (default: utf-8)"),
+    ("--tsv-quotes", str, "HOW", "text or syntax: whether a TSV's quotes are part of the text or enclose fields"),
     ("--validation-share", float, "SHARE", "held out for validation (default: 0.02)"),
     ("--test-share", float, "SHARE", "held out for test (default: 0.02)"),
     ("--max-bad-share", float, "SHARE", "fail above this share of malformed records (default: 0.01)"),

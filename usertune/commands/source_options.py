@@ -50,6 +50,9 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
     ("table", "stackexchange", "news", "tfds", "grouper"): [
         value("--date-order", "ORDER", "day-first or month-first: how to read 01/02/2024"),
     ],
+    ("table", "stackexchange", "task"): [
+        value("--tsv-quotes", "HOW", "text or syntax: whether a TSV's quotes are part of the text or enclose fields"),
+    ],
     ("stackexchange",): [
         value("--site", "NAME", "take all the files as this one site (default: by path)"),
         switch("--sentences", "make each sentence an example"),

@@ -60,6 +60,8 @@ def _show_training(result: Result) -> str:
 def _show_spending(result: Result) -> str:
     from accounting import round_up
 
+    if result["diverged"]:
+        return f"The run diverged, and all of its budget counts as spent. {describe_guarantee(result)}"
     text = f"Saved after {result['steps_done']:,} of {result['steps']:,} steps. {describe_guarantee(result)}"
     if result["guarantee"] and result["steps_done"] < result["steps"]:
         text += f" At the end ε will be {round_up(result['final_epsilon']):g}."

@@ -9,11 +9,11 @@ import io
 from typing import Any
 
 from ruamel.yaml import YAML
-from upath import UPath
 
+from pipelines.dataset.file_operations import make_folder
 from trainer.config_file import planning_in
 from trainer.errors import TrainingError
-from trainer.files import read_versioned, write_atomically, write_json
+from trainer.files import as_path, read_versioned, write_atomically, write_json
 from trainer.survey.history import FORMAT_VERSION, SurveyHistory
 
 _SECTION_ORDER = ("data", "model", "task", "tuning", "privacy", "training", "execution")
@@ -24,7 +24,7 @@ class PlanFile:
     """The config at `path`, and the history file that belongs to it. Neither need exist yet."""
 
     def __init__(self, path: str) -> None:
-        self.path = UPath(path)
+        self.path = as_path(path)
         if self.path.is_dir():
             raise TrainingError(f"{path} is a folder. Give --out a file, such as plan.yaml.")
         self._history_path = self.path.with_name(f"{self.path.name}.survey.json")
@@ -37,7 +37,7 @@ class PlanFile:
         history = self._read_history_file()
         if not self.path.exists():
             return history
-        if not overwrite and _sha256(self.path.read_bytes()) != history.written:
+        if not overwrite and _sha256(self.path.read_bytes()) not in (history.written, history.replaced):
             raise TrainingError(
                 f"{self.path} is not a plan as it was written. Choose another --out, or pass --overwrite."
             )
@@ -48,15 +48,19 @@ class PlanFile:
     def save_history(self, history: SurveyHistory) -> SurveyHistory:
         """Stores the history and returns it, after adding what another `plan` on this file has spent meanwhile."""
         history = history.with_charges(self._read_history_file().spent)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path.parent)
         write_json(self._history_path, history.model_dump(mode="json"), mode=0o600)
         return history
 
     def write_config(self, settings: dict[str, Any], history: SurveyHistory) -> None:
-        """Writes the config, and then stores its hash in the history, so that a later edit can be detected."""
+        """Stores the config's hash in the history, so that a later edit can be detected, and then writes the config.
+
+        A kill between the two leaves the old config, so the history keeps that one's hash too.
+        """
         content = _HEADER + _as_yaml(settings)
+        replaced = _sha256(self.path.read_bytes()) if self.path.exists() else None
+        self.save_history(history.model_copy(update={"written": _sha256(content), "replaced": replaced}))
         write_atomically(self.path, content)
-        self.save_history(history.model_copy(update={"written": _sha256(content)}))
 
     def _read_history_file(self) -> SurveyHistory:
         if not self._history_path.exists():

@@ -1,24 +1,29 @@
 """Runs `usertune plan`: gets the facts about the data, compares the sampling methods, and writes the config."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
-
-from upath import UPath
 
 import accounting
 from accounting import SamplingMethod
 from accounting.planner import Choice, Facts
 from pipelines.dataset import open_dataset
+from pipelines.dataset.manifest import MANIFEST_FILE
+from pipelines.dataset.paths import locate
 from trainer.config import PlanningConfig, SurveyConfig
 from trainer.config_file import ConfigSource, check_settings, read_settings, set_value
 from trainer.errors import TrainingError
+from trainer.models.locate import local_folder
+from trainer.runs.mistakes import data_warnings
 from trainer.survey.history import SurveyHistory
 from trainer.survey.workflow import SurveyRequest, ensure_survey
 from usertune.planning.advice import plan_warnings
 from usertune.planning.comparison import compare_methods
 from usertune.planning.options import WHAT_IF_COMPUTE_FACTOR, WHAT_IF_USERS_FACTOR, PlanOptions
 from usertune.planning.plan_file import PlanFile
+
+log = logging.getLogger("usertune")
 
 _DEFAULT_CONFIG = {
     "data": "data/private",
@@ -49,6 +54,7 @@ def make_plan(
 
     plan_file = PlanFile(out)
     history = plan_file.load_history(overwrite).with_charges(config.privacy.planning)
+    mistakes = _warn_of_mistakes(options, config)
     history, facts = _gather_facts(history, options, config)
     # The survey's charge is stored before anything that depends on its answers is written or shown, even in an error.
     history = plan_file.save_history(history)
@@ -72,6 +78,7 @@ def make_plan(
         "facts": _describe_facts(facts),
         "what_if": _describe_what_ifs(facts, options, training_epsilon, population_factor),
         "warnings": [
+            *mistakes,
             *plan_warnings(history, options, facts, chosen, population_factor),
             *_ignored_key_warnings(source),
         ],
@@ -126,6 +133,18 @@ def _check_accountable(options: PlanOptions) -> None:
     accounting.epsilon(method=SamplingMethod.ULS, rate=1, steps=options.steps, noise_multiplier=1e3, delta=delta)
 
 
+def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig) -> list[str]:
+    """Logs and returns the warnings about the private dataset, if it exists, before a survey spends anything."""
+    if not (locate(config.data) / MANIFEST_FILE).is_file():
+        return []
+    base_folder = local_folder(str(config.model.name or config.model.tokenizer))
+    proxies = [options.proxy] if options.proxy else []
+    warnings = data_warnings(open_dataset(config.data), str(base_folder) if base_folder else None, proxies)
+    for warning in warnings:
+        log.warning("Warning: %s", warning)
+    return warnings
+
+
 def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyConfig) -> tuple[SurveyHistory, Facts]:
     """Returns the history with the cost of the facts added, and the facts. The caller must store that history."""
     if options.users:
@@ -134,6 +153,7 @@ def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyCo
         return history, options.facts_from_counts()
     if options.proxy:
         _check_proxy_differs(options.proxy, config.data)
+        history = history.with_charges(PlanningConfig(proxies=(str(locate(options.proxy)),)))
     request = SurveyRequest(
         data=options.proxy if options.proxy else config.data,
         reading=options.reading,
@@ -153,7 +173,7 @@ def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyCo
 
 def _check_proxy_differs(proxy: str, private_data: str) -> None:
     """Refuses a proxy that is the private dataset. With a proxy that dataset need not exist, and nothing is checked."""
-    if UPath(private_data).exists() and open_dataset(proxy).fingerprint == open_dataset(private_data).fingerprint:
+    if locate(private_data).exists() and open_dataset(proxy).fingerprint == open_dataset(private_data).fingerprint:
         raise TrainingError("--proxy is the private dataset itself. Give public data, or pass --uncharged.")
 
 

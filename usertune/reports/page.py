@@ -10,9 +10,10 @@ import numpy as np
 from upath import UPath
 
 from accounting import round_up
+from pipelines.dataset.file_operations import make_folder
 from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local, write_atomically
+from trainer.files import PathLike, as_path, is_local, write_atomically
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
@@ -34,11 +35,11 @@ PageContent = dict[str, Any]
 
 def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) -> dict[str, Any]:
     """Writes the page about one sweep, or about one or more runs. With `public` it shows only what they released."""
-    sweep_states = [SweepFolder(path).read() if UPath(path).is_dir() else None for path in paths]
+    sweep_states = [SweepFolder(path).read() if as_path(path).is_dir() else None for path in paths]
     if len(paths) > 1 and (any(sweep_states) or out is None):
         raise TrainingError("A report on several paths takes runs alone, and needs --out FILE.")
     sweep_state = sweep_states[0]
-    target = UPath(out) if out else RunFolder(paths[0]).report_file(public)
+    target = as_path(out) if out else RunFolder(paths[0]).report_file(public)
     with matplotlib.rc_context(STYLE):
         if sweep_state is None:
             content = _content_of_runs(paths, public)
@@ -47,7 +48,7 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
         else:
             content = _content_of_sweep(SweepFolder(paths[0]), sweep_state)
     _check_target(target, public)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     write_atomically(target, _render(content, public).encode(), mode=0o666 if public else 0o600)
     return {"report": str(target), "public": public, "models": len(content["models"])}
 

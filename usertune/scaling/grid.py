@@ -15,11 +15,12 @@ from accounting import SamplingMethod
 from trainer.config import Config, Count, Positive, Section
 from trainer.config_file import ConfigSource, load_config, read_settings
 from trainer.errors import TrainingError
-from trainer.files import write_json
+from trainer.files import as_path, write_json
 from trainer.models.network import Network
 from trainer.models.starting import architecture_of
 from trainer.runs.metrics import read_metrics
 from trainer.runs.run_folder import RunFolder, names_in
+from trainer.training.divergence import Diverged
 from trainer.training.workflow import train
 from usertune.scaling.surface import CURVES_FILE, LossCurves, left_out_errors
 
@@ -46,7 +47,7 @@ def run_grid(source: ConfigSource, overrides: Sequence[str], out: str) -> dict[s
     Every run has the same fixed seed, so that all see the same batches. None of them has a privacy guarantee.
     """
     settings = read_settings(source, overrides)
-    folder = UPath(out)
+    folder = as_path(out)
     scaling = _pop_scaling_section(settings)
     ratios = sorted(scaling.noise_batch_ratios)
 
@@ -64,8 +65,11 @@ def run_grid(source: ConfigSource, overrides: Sequence[str], out: str) -> dict[s
         log.info("%s parameters, noise-batch ratio %g, learning rate %g", f"{size:,}", ratio, learning_rate)
         config = _config_for(settings, scaling, model_by_size[size], ratio)
         training = config.training.model_copy(update={"learning_rate": learning_rate})
-        train(config.model_copy(update={"training": training}), run.root)
-        return _read_loss_curve(run)
+        try:
+            train(config.model_copy(update={"training": training}), run.root)
+        except Diverged:  # A grid of learning rates is meant to include some that are too high.
+            log.warning("Warning: %s diverged. From there on, it counts with its highest loss.", run.root.name)
+        return _read_loss_curve(run, training.steps)
 
     losses = []
     for size in sizes:
@@ -134,10 +138,9 @@ def _check_vacant_or_grid(folder: UPath) -> None:
         raise TrainingError(f"{folder} holds something that is not a grid. Choose a new or empty --out.")
 
 
-def _read_loss_curve(run: RunFolder) -> list[float]:
+def _read_loss_curve(run: RunFolder, steps: int) -> list[float]:
     """Returns the training loss at every step. A step that drew no users has none, so its loss is interpolated."""
-    metrics = read_metrics(run)
-    loss_by_step = {row["step"]: row["loss"] for row in metrics if row["loss"] is not None}
-    steps_with_loss = sorted(loss_by_step)
-    all_steps = range(1, max(row["step"] for row in metrics) + 1)
-    return np.interp(all_steps, steps_with_loss, [loss_by_step[step] for step in steps_with_loss]).tolist()
+    loss_by_step = {row["step"]: row["loss"] for row in read_metrics(run) if row["loss"] is not None}
+    steps_with_loss, losses = zip(*sorted(loss_by_step.items()), strict=True)
+    after_the_last = max(losses) if run.has_diverged() else None
+    return np.interp(range(1, steps + 1), steps_with_loss, losses, right=after_the_last).tolist()

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from upath import UPath
 
 import accounting
 from accounting import SamplingMethod
 from accounting.validation import check_count, check_delta, check_positive
 from trainer.errors import TrainingError
+from trainer.files import as_path
 from usertune.scaling.surface import LossCurves, LossSurface, left_out_errors, read_curves
 
 # The usual estimate of what a forward and a backward pass cost.
@@ -57,7 +57,7 @@ def best_use_of(
     if delta is None:
         delta = accounting.default_delta(users)
     check_delta(delta)
-    curves = read_curves(UPath(grid))
+    curves = read_curves(as_path(grid))
     surface = LossSurface.fit(curves)
     max_steps = surface.steps[-1] * (_MAX_EXTRAPOLATION_FACTOR if extrapolate else 1)
     constraints = _Constraints(compute, epsilon, delta, users, curves.sequence_length, max_steps)

@@ -6,12 +6,12 @@ Whenever the process is killed, the stored state therefore covers every run that
 
 import json
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accounting import AccountingError
 from pipelines.dataset import open_dataset
+from pipelines.dataset.bucket import is_storage_failure
 from trainer.config import Config
 from trainer.errors import TrainingError
 from trainer.evaluation.loss import loss_of
@@ -171,6 +171,8 @@ class SweepJob:
             self._store_attempt(entry, config)
             self._train_and_validate(entry, config)
         except Exception as error:  # Whatever stops one run, the others may still work.
+            if is_storage_failure(error):  # A full disk would stop them all, and is no fault of this run's.
+                raise
             entry.error = _first_line_of(error)
             log.warning("Warning: %s failed, and the sweep goes on. %s", entry.name, entry.error)
         finally:
@@ -197,8 +199,6 @@ class SweepJob:
         run = self._folder_of(entry)
         train(config, run.root)
         loss = loss_of(run.root, "validation", self._max_examples)
-        if not math.isfinite(loss):
-            raise TrainingError("Its validation loss is not finite. Lower the learning rate.")
         metrics = read_metrics(run)
         tokens = sum(row["tokens"] for row in metrics)
         seconds = sum(row["seconds"] for row in metrics)

@@ -8,11 +8,11 @@ import statistics
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
-from upath import UPath
 
 from accounting import AccountingError, joint_epsilon
+from pipelines.dataset.file_operations import is_file
 from trainer.errors import TrainingError
-from trainer.files import PathLike, read_versioned, write_json
+from trainer.files import PathLike, as_path, read_versioned, write_json
 from trainer.privacy.charges import Charge, Cost, total_cost
 from trainer.runs.run_folder import RunFolder, names_in
 from usertune.sweeps.grid_point import GridPoint, ResultCategory
@@ -137,7 +137,7 @@ class SweepFolder:
     """The folder of one sweep, which may not have begun yet. It holds the runs, and a private folder of its own."""
 
     def __init__(self, path: PathLike) -> None:
-        self.root = UPath(path)
+        self.root = as_path(path)
         self.private = self.root / "private"
         self.table_file = self.private / "results.csv"
         self._state_file = self.private / "sweep.json"
@@ -157,7 +157,7 @@ class SweepFolder:
 
     def read(self) -> SweepState | None:
         """Returns the stored state, or None if no sweep has begun here."""
-        if not self._state_file.is_file():
+        if not is_file(self._state_file):
             return None
         return read_versioned(self._state_file, SweepState, FORMAT_VERSION)
 

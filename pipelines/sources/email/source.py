@@ -18,6 +18,7 @@ from pipelines.formats.fields import Field, MissingField, is_unicode
 from pipelines.formats.inputs import RecordRange, find_files, open_bytes, plain_name
 from pipelines.formats.mbox import MAX_MESSAGE_SIZE, is_mbox, read_messages
 from pipelines.formats.spans import FileBatch, FileSpan, batch_files, cut_into_spans, separate_large_files
+from pipelines.formats.tsv_quotes import QUOTES_ARE_SYNTAX
 from pipelines.records.record import (
     BOT,
     MALFORMED,
@@ -82,7 +83,7 @@ class EmailSource(Source):
 
     def _cut_csv(self, file: UPath) -> list[MailCsvPart]:
         with _explain_missing_column(file):
-            row_spans = cut_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding)
+            row_spans = cut_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding, QUOTES_ARE_SYNTAX)
         if not row_spans:
             return [MailCsvPart(file, None)]
         return [MailCsvPart(file, span) for span in row_spans]
@@ -115,7 +116,7 @@ class EmailSource(Source):
 
     def _read_csv(self, file: UPath, span: RecordRange | None) -> Iterator[Record | Dropped]:
         with _explain_missing_column(file):
-            for row in read_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding, span):
+            for row in read_delimited(file, [_MESSAGE_COLUMN], self.cells.encoding, span, QUOTES_ARE_SYNTAX):
                 if isinstance(row, Dropped):
                     yield row._replace(file=str(file))
                     continue

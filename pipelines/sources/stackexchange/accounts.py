@@ -13,6 +13,7 @@ import numpy as np
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.file_operations import remove_file
 from pipelines.formats.archives import PackedFile, scratch_file, unpack
 from pipelines.formats.spans import FileSpan
 from pipelines.formats.xml_rows import check_start, read_rows
@@ -69,7 +70,7 @@ def build_account_table(users_files: Sequence[PackedFile], scratch: UPath) -> by
             if user_id is not None and account is not None:
                 unsorted_rows.append(user_id << _ID_BITS | account)
         if not packed.is_plain:
-            xml_file.unlink()  # the unpacked copy
+            remove_file(xml_file)  # the unpacked copy
     rows = np.frombuffer(unsorted_rows, np.uint64)
     rows.sort()
     halves = rows.astype(_ROW_DTYPE, copy=False).view("<u4")

@@ -1,6 +1,6 @@
 """Posts and comments in CSV exports of Stack Exchange's Data Explorer and of BigQuery's Stack Overflow tables."""
 
-import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellReader
-from pipelines.formats.delimited import QUOTES_NOT_COVERED, cut_delimited, quoting_overruled, read_delimited
-from pipelines.formats.fields import Field, MissingField, Row
-from pipelines.formats.inputs import RecordRange
-from pipelines.records.dates import ORDER_NOT_COVERED, depends_on_order, order_proven_by
+from pipelines.formats.delimited import cut_delimited, header_line, read_delimited
+from pipelines.formats.fields import Field, Row
+from pipelines.formats.inputs import RecordRange, read_lines
+from pipelines.records.dates import infer_date_order
 from pipelines.records.record import Dropped, malformed
 from pipelines.sources.stackexchange.posts import Post
 
@@ -37,31 +37,31 @@ class ExportSpan(NamedTuple):
     span: RecordRange | None
     fields: tuple[Field, ...]  # those of posts, or those of comments
     cells: CellReader
-    not_covered: tuple[str, ...]  # what a release must disclose because one row decided how others are read
+    tsv_quotes: str | None
 
 
-def cut_export(file: UPath, encoding: str, date_order: str | None) -> list[ExportSpan]:
-    """Returns the file as ranges of rows that workers can read apart. Without a `date_order`, the file's dates tell."""
-    fields = find_layout(file, encoding)
-    inferred_order = None if date_order else _infer_date_order(file, fields, encoding)
-    cells = CellReader(encoding, date_order or inferred_order)
-    spans = cut_delimited(file, fields, encoding)
-    not_covered: tuple[str, ...] = ()
-    if quoting_overruled(file, fields, encoding, spans):
-        not_covered += (QUOTES_NOT_COVERED,)
-    if inferred_order and any(depends_on_order(inferred_order, date) for date in _read_dates(file, fields, encoding)):
-        not_covered += (ORDER_NOT_COVERED,)
-    if not spans:
-        return [ExportSpan(file, None, fields, cells, not_covered)]
-    return [ExportSpan(file, span, fields, cells, not_covered) for span in spans]
+def cut_export(file: UPath, cells: CellReader, tsv_quotes: str | None) -> list[ExportSpan]:
+    """Returns the file as ranges of rows that workers can read apart.
+
+    An export has the year first, but a spreadsheet saves it again in the order of its owner's locale. Without
+    --date-order, the file's own dates tell that order.
+    """
+    whole = ExportSpan(file, None, find_layout(file, cells.encoding), cells, tsv_quotes)
+    if not cells.date_order:
+        inferred_order = infer_date_order(_read_dates(whole))
+        whole = whole._replace(cells=dataclasses.replace(cells, inferred_date_order=inferred_order))
+    spans = cut_delimited(file, whole.fields, cells.encoding, tsv_quotes)
+    return [whole._replace(span=span) for span in spans] or [whole]
 
 
 def find_layout(file: UPath, encoding: str) -> tuple[Field, ...]:
-    """Returns the fields of posts if the file has their columns, or else those of comments."""
-    for fields in (_POST_FIELDS, _COMMENT_FIELDS):
-        with contextlib.suppress(MissingField):
-            next(read_delimited(file, fields, encoding), None)
-            return fields
+    """Returns the fields of posts or of comments, whichever the file names first. A later line is someone's text."""
+    layouts = (_POST_FIELDS, _COMMENT_FIELDS)
+    lines = {fields: line for fields in layouts if (line := header_line(file, fields, encoding))}
+    if lines:
+        return min(lines, key=lines.__getitem__)
+    if not any(line.strip() for line in read_lines(file, encoding)):
+        return _POST_FIELDS  # an empty file has no rows in either layout
     raise DataError(
         f"{file} has neither the columns of posts (OwnerUserId and Body) nor those of comments (UserId and Text). "
         "Export them under those names, or use the source table."
@@ -70,7 +70,7 @@ def find_layout(file: UPath, encoding: str) -> tuple[Field, ...]:
 
 def read_export(export: ExportSpan) -> Iterator[Post | Dropped]:
     """Yields the post or comment in each row, or why the row is dropped."""
-    for row in read_delimited(export.file, export.fields, export.cells.encoding, export.span):
+    for row in _read_rows(export):
         try:
             yield row if isinstance(row, Dropped) else _to_post(export, row)
         except BadRow as error:
@@ -82,6 +82,7 @@ def read_export(export: ExportSpan) -> Iterator[Post | Dropped]:
 def _to_post(export: ExportSpan, row: Row) -> Post:
     cells = export.cells
     values = dict(zip(export.fields, row.values, strict=True))
+    cells.check_inferred_order(values[_DATE])
     date = cells.date(_DATE, values[_DATE])
     if _COMMENT_TEXT in values:
         owner = cells.id(_COMMENT_OWNER, values[_COMMENT_OWNER])
@@ -94,23 +95,14 @@ def _to_post(export: ExportSpan, row: Row) -> Post:
     return Post(row.line, owner or "", date, text=title, html=cells.text(_POST_BODY, values[_POST_BODY]))
 
 
-def _read_dates(file: UPath, fields: tuple[Field, ...], encoding: str) -> Iterator[str]:
-    """Yields every date cell of the file, as it is written."""
-    for row in read_delimited(file, fields, encoding):
+def _read_rows(export: ExportSpan) -> Iterator[Row | Dropped]:
+    return read_delimited(export.file, export.fields, export.cells.encoding, export.span, export.tsv_quotes)
+
+
+def _read_dates(export: ExportSpan) -> Iterator[str]:
+    """Yields each date of the export that is not empty, as it is written."""
+    for row in _read_rows(export):
         if isinstance(row, Row):
-            yield from map(str, row.values[0])
-
-
-def _infer_date_order(file: UPath, fields: tuple[Field, ...], encoding: str) -> str | None:
-    """Returns whether the day or the month comes first, as the first date such as 31/01/2024 shows, or None.
-
-    An export has the year first, but a spreadsheet saves it again in the order of its owner's locale.
-    """
-    for row in read_delimited(file, fields, encoding):
-        if isinstance(row, Row):
-            dates = [str(value).strip() for value in row.values[0]]
-            if not dates or dates[0][:4].isdecimal():
-                return None  # no dates, or the year first as exported
-            if order := order_proven_by(dates[0]):
-                return order
-    return None
+            if not row.values[0]:
+                return  # there is no column of dates
+            yield from map(str, filter(None, row.values[0]))

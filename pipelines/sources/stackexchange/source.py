@@ -23,6 +23,7 @@ from pipelines.formats.cells import CellReader
 from pipelines.formats.html_text import MAX_TAGS, html_to_text
 from pipelines.formats.inputs import find_files, open_bytes, plain_name
 from pipelines.formats.spans import FileSpan, cut_into_spans
+from pipelines.formats.tsv_quotes import quotes_option
 from pipelines.formats.xml_rows import check_start
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import BOT, NO_OWNER, Dropped, Record, Source, clean_text, make_record, malformed
@@ -81,11 +82,6 @@ class StackExchangePart(NamedTuple):
         """The input file that the span is from."""
         return self.span.file
 
-    @property
-    def not_covered(self) -> tuple[str, ...]:
-        """What a release must disclose about how the file was read. Only an export can have any."""
-        return self.span.not_covered if isinstance(self.span, ExportSpan) else ()
-
 
 @dataclass(frozen=True, kw_only=True)
 class StackExchangeSource(Source):
@@ -95,6 +91,7 @@ class StackExchangeSource(Source):
     users_files: Mapping[str, Sequence[PackedFile]]  # by site; empty unless accounts are followed across sites
     sentences: bool  # each sentence is an example
     cells: CellReader  # the exports' encoding and date order
+    tsv_quotes: str | None
 
     def parts(self) -> list[SiteFile | str]:
         """Returns the name of each site whose account table must be built, and then the files of posts and comments."""
@@ -122,7 +119,7 @@ class StackExchangeSource(Source):
         """Returns the file's spans, after unpacking it into `scratch` if it is archived, or gzipped and large."""
         packed, kind, _ = site_file
         if kind == EXPORT:
-            return cut_export(packed.file, self.cells.encoding, self.cells.date_order)
+            return cut_export(packed.file, self.cells, self.tsv_quotes)
         is_small = packed.member is None and packed.file.stat().st_size <= _GZIP_READ_WHOLE_BYTES
         if is_small and not packed.is_plain:
             return [FileSpan(packed.path, packed.file)]
@@ -309,6 +306,7 @@ def open_stackexchange(
     sentences: bool = False,
     encoding: str = "utf-8",
     date_order: str | None = None,
+    tsv_quotes: str | None = None,
 ) -> StackExchangeSource:
     """Returns the source for the dumps and exports. The keywords are the flags of `prepare stackexchange`."""
     kinds = _find_inputs(inputs, out)
@@ -333,8 +331,10 @@ def open_stackexchange(
         users_files=users_files,
         sentences=sentences,
         cells=CellReader(encoding, date_order),
+        tsv_quotes=tsv_quotes,
         files=sorted(files_read, key=str),
-        options={"site": site, "sentences": sentences, "encoding": encoding, "date_order": date_order},
+        options={"site": site, "sentences": sentences, "encoding": encoding, "date_order": date_order}
+        | quotes_option(tsv_quotes),
         unit=privacy_unit,
         not_covered=not_covered,
     )

@@ -3,25 +3,12 @@
 import hashlib
 
 from pipelines.dataset.example import Example, encode_example
-from pipelines.formats.delimited import QUOTES_NOT_COVERED
-from pipelines.records.dates import ORDER_NOT_COVERED
 from pipelines.records.record import Dropped, Record
 
 EXAMPLES_NOT_COVERED = (
     "The data was prepared without users, so each example is protected alone. "
     "A person who wrote several examples, or appears in several, is not protected as a whole.",
 )
-# The disclosures that one row decided how others were read, each reworded to speak of examples and not of users.
-EXAMPLE_LEVEL_WORDING = {
-    QUOTES_NOT_COVERED: (
-        "Quotes in a TSV file were kept as text because of some of its rows, so one example's row "
-        "may have changed how others were read."
-    ),
-    ORDER_NOT_COVERED: (
-        "The order of day and month was taken from other rows of a file, so one example's row "
-        "may have changed other examples' dates, and with them their splits or the order of their turns."
-    ),
-}
 
 
 def with_example_as_user(result: Record | Dropped) -> Record | Dropped:

@@ -1,89 +1,200 @@
-"""Works out a table's layout from the first rows of a file, where the options leave it open."""
+"""Works out a table's layout from the first rows of a file, where the options leave it open.
+
+No user's row may change how another's is read. So a layout that was worked out comes with a `LayoutCheck`, which stops
+the job at any row of any file that another layout would have read differently.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.formats.cells import BadFile, BadRow
+from pipelines.formats.cells import BadFile, BadRow, CellValues
+from pipelines.formats.delimited import header_line
 from pipelines.formats.fields import Field, MissingField, Row, name_key
+from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.records.record import Dropped
 from pipelines.sources.table.chats import Roles, read_turns
 from pipelines.sources.table.columns import CONTENT_PURPOSES, DEFAULT_LAYOUTS, choose_fields
-from pipelines.sources.table.file_formats import read_table
+from pipelines.sources.table.file_formats import TableFiles, is_delimited
 
 _ROWS_SAMPLED_FOR_LAYOUT = 1000
-_ROWS_SAMPLED_FOR_CHATS = 100
+_ROWS_SAMPLED_FOR_FIELDS = 100
+_CHAT_FIELD_NAMES = ("messages", "conversations")
+_PERSON_FIELD_NAMES = (
+    *("user", "user_id", "user_name", "customer", "customer_id", "client_id", "account_id", "author_id"),
+    *("member_id", "person_id", "patient_id", "sender", "sender_id", "email", "email_address"),
+)
+
+Layout = Mapping[str, str]  # the names of the fields that hold the content, by purpose
 
 
-def detect_fields(file: UPath, requested: dict[str, str], encoding: str) -> dict[str, Field]:
-    """Returns the field for each purpose, given the names that the options have `requested`.
+@dataclass(frozen=True)
+class LayoutCheck(ABC):
+    """Confirms, row by row, a layout that the options did not name."""
+
+    fields: tuple[Field, ...]  # those that it needs to see
+
+    @abstractmethod
+    def check(self, values: Sequence[CellValues]) -> None:
+        """Raises BadFile if a row with these values for the `fields` calls for another layout."""
+
+
+@dataclass(frozen=True)
+class _DefaultLayoutCheck(LayoutCheck):
+    """Confirms that `chosen` is the first of the default layouts that each row has."""
+
+    chosen: Layout
+    candidates: tuple[Layout, ...]
+
+    def check(self, values: Sequence[CellValues]) -> None:
+        present = {field.name: cells for field, cells in zip(self.fields, values, strict=True) if cells}
+        own_layout = next((layout for layout in self.candidates if present.keys() >= set(layout.values())), None)
+        if own_layout == self.chosen:
+            return
+        filled = {name for name, cells in present.items() if _has_content(name, cells)}
+        if own_layout is None:
+            unread = filled.difference(self.chosen.values())
+            own_layout = next((layout for layout in self.candidates if unread.intersection(layout.values())), None)
+        if own_layout and filled:
+            raise BadFile(_unclear_layout(self.chosen, own_layout))
+
+
+@dataclass(frozen=True)
+class _ChatsOrTextsCheck(LayoutCheck):
+    """Confirms that a --text-field with a name like `messages` holds only chats, or only texts."""
+
+    holds_chats: bool
+
+    def check(self, values: Sequence[CellValues]) -> None:
+        for value in values[0]:
+            if self.holds_chats:
+                disagrees = isinstance(value, str) and bool(value.strip()) and not _is_chat(value)
+            else:
+                disagrees = _is_chat(value)
+            if disagrees:
+                name = self.fields[0].name
+                raise BadFile(
+                    f"{name!r} holds a chat in some rows and plain text in others. To read the chats, pass "
+                    f"--messages-field {name} in place of --text-field. To read it all as text, rename the field."
+                )
+
+
+def detect_fields(
+    file: UPath, requested: dict[str, str], files: TableFiles
+) -> tuple[dict[str, Field], LayoutCheck | None]:
+    """Returns the field for each purpose, given the names that the options have `requested`, and what to check.
 
     If no option names the content, it is the first of the `DEFAULT_LAYOUTS` that the file has. A --text-field called
     `messages` or `conversations` is read as chats if it holds lists of turns.
     """
     content_purposes = requested.keys() & CONTENT_PURPOSES
     if not content_purposes:
-        return choose_fields(requested | _detect_layout(file, encoding))
-    may_be_chats = content_purposes == {"text"} and name_key(requested["text"]) in ("messages", "conversations")
-    if may_be_chats and _holds_chats(file, requested["text"], encoding):
+        layout = _detect_layout(file, requested, files)
+        return choose_fields(requested | dict(layout)), _check_for_default_layout(layout, requested)
+    if content_purposes != {"text"} or name_key(requested["text"]) not in _CHAT_FIELD_NAMES:
+        return choose_fields(requested), None
+    field = Field(requested["text"], "--text-field")
+    holds_chats = _holds_chats(file, field, files)
+    if holds_chats:
         requested = {("messages" if purpose == "text" else purpose): name for purpose, name in requested.items()}
-    return choose_fields(requested)
+    return choose_fields(requested), _ChatsOrTextsCheck((field,), holds_chats)
 
 
-def _detect_layout(file: UPath, encoding: str) -> dict[str, str]:
+def find_person_fields(file: UPath, fields: Mapping[str, Field], encoding: str) -> tuple[str, ...]:
+    """Returns those names, of fields that identify people, which the file's first rows have and no option reads."""
+    read_keys = {field.key for field in fields.values()}
+    candidates = [Field(name, "", optional=True) for name in _PERSON_FIELD_NAMES if name_key(name) not in read_keys]
+    # Only the names matter here, and this reading of quotes needs no scan of the file.
+    rows = TableFiles(encoding, QUOTES_ARE_TEXT).read(file, [*candidates, *fields.values()])
+    found = set()
+    with contextlib.suppress(DataError):  # reading the file reports it
+        for row in itertools.islice(rows, _ROWS_SAMPLED_FOR_FIELDS):
+            if isinstance(row, Row):
+                found |= {field.name for field, cells in zip(candidates, row.values, strict=False) if cells}
+    return tuple(sorted(found))
+
+
+def _check_for_default_layout(chosen: Layout, requested: Mapping[str, str]) -> LayoutCheck:
+    # A layout cannot be chosen if an option gives one of its fields another purpose.
+    taken_keys = set(map(name_key, requested.values()))
+    candidates = tuple(layout for layout in DEFAULT_LAYOUTS if taken_keys.isdisjoint(layout.values()))
+    names = dict.fromkeys(name for layout in candidates for name in layout.values())
+    return _DefaultLayoutCheck(tuple(Field(name, "", optional=True) for name in names), chosen, candidates)
+
+
+def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles) -> Layout:
     """Returns the first default layout whose fields the file has.
 
     If it has none, this is the first of all, and reading the file then reports the missing field.
     """
-    for layout in DEFAULT_LAYOUTS:
+    layouts = _layouts_in_header(file, requested, files.encoding) if is_delimited(file) else DEFAULT_LAYOUTS
+    for layout in layouts:
         with contextlib.suppress(MissingField):
-            _check_layout(file, layout, encoding)
+            _check_first_rows(file, layout, files)
             return layout
     return DEFAULT_LAYOUTS[0]
 
 
-def _check_layout(file: UPath, layout: Mapping[str, str], encoding: str) -> None:
-    """Raises MissingField if the file lacks the layout's fields, and DataError if it mixes it with a later layout.
+def _layouts_in_header(file: UPath, requested: Mapping[str, str], encoding: str) -> Sequence[Layout]:
+    """Returns the default layouts that the file's earliest possible header has. A later line is someone's text."""
+    lines = []
+    for layout in DEFAULT_LAYOUTS:
+        fields = [Field(name, "") for name in (*requested.values(), *layout.values())]
+        lines.append(header_line(file, fields, encoding))
+    earliest = min(filter(None, lines), default=None)  # if None, all stay, and reading reports what is missing
+    return [layout for layout, line in zip(DEFAULT_LAYOUTS, lines, strict=True) if line == earliest]
 
-    Without the second check, one row with `text` among chats would decide that all the chats are empty texts.
+
+def _check_first_rows(file: UPath, layout: Layout, files: TableFiles) -> None:
+    """Raises MissingField if the file lacks the layout's fields, and DataError if it fills a later layout instead.
+
+    Without the second check, an empty column `text` beside the chats would make all the chats empty texts.
     """
     later_layouts = DEFAULT_LAYOUTS[DEFAULT_LAYOUTS.index(layout) + 1 :]
     fields: dict[str, Field] = {}
     for candidate in (layout, *later_layouts):
         for name in candidate.values():
             fields[name] = Field(name, "", optional=name not in layout.values())
-    for row in itertools.islice(read_table(file, fields.values(), encoding), _ROWS_SAMPLED_FOR_LAYOUT):
+    for row in itertools.islice(files.read(file, fields.values()), _ROWS_SAMPLED_FOR_LAYOUT):
         if isinstance(row, Dropped):
             continue
-        filled_names = {name for name, values in zip(fields, row.values, strict=True) if any(map(_is_content, values))}
-        empty_purposes = [purpose for purpose, name in layout.items() if name not in filled_names]
-        if not empty_purposes:
+        filled = {name for name, cells in zip(fields, row.values, strict=True) if _has_content(name, cells)}
+        if filled.issuperset(layout.values()):
             continue
         for other_layout in later_layouts:
-            if filled_names.issuperset(other_layout.values()):
-                empty_purpose = empty_purposes[0]
-                empty_name = layout[empty_purpose]
-                other_purpose, other_name = list(other_layout.items())[-1]
-                raise DataError(
-                    f"{file}, line {row.line}: this row has {other_name!r} in place of {empty_name!r}, so the layout "
-                    f"is not clear. Say what to read, with --{other_purpose}-field {other_name} or "
-                    f"--{empty_purpose}-field {empty_name}."
-                )
+            if filled.issuperset(other_layout.values()):
+                raise DataError(f"{file}, line {row.line}: {_unclear_layout(layout, other_layout)}")
 
 
-def _is_content(value: object) -> bool:
-    """Returns whether a cell is neither empty nor only digits, since a column `messages` may also be a count."""
-    return bool(value) and not (isinstance(value, str) and value.isdecimal())
+def _unclear_layout(chosen: Layout, other: Layout) -> str:
+    """Returns the message for a row that has the `other` layout. Each layout's last field tells it from the rest."""
+    chosen_purpose, chosen_name = list(chosen.items())[-1]
+    other_purpose, other_name = list(other.items())[-1]
+    return (
+        f"this row could be read from {other_name!r} and others from {chosen_name!r}, so the layout is not clear. "
+        f"Say what to read, with --{other_purpose}-field {other_name} or --{chosen_purpose}-field {chosen_name}."
+    )
 
 
-def _holds_chats(file: UPath, name: str, encoding: str) -> bool:
-    """Returns whether the named field is a list of turns in any of the file's first rows."""
-    rows = read_table(file, [Field(name, "--text-field")], encoding)
-    for row in itertools.islice(rows, _ROWS_SAMPLED_FOR_CHATS):
-        with contextlib.suppress(BadRow, BadFile):
-            if isinstance(row, Row) and any(read_turns(value, Roles(), None) for value in row.values[0]):
-                return True
-    return False
+def _has_content(name: str, cells: CellValues) -> bool:
+    """Returns whether any cell is filled. Digits in a column such as `messages` are a count, and no content."""
+    may_be_count = name in _CHAT_FIELD_NAMES
+    return any(value and not (may_be_count and isinstance(value, str) and value.isdecimal()) for value in cells)
+
+
+def _holds_chats(file: UPath, field: Field, files: TableFiles) -> bool:
+    """Returns whether the field is a list of turns in any of the file's first rows."""
+    rows = itertools.islice(files.read(file, [field]), _ROWS_SAMPLED_FOR_FIELDS)
+    return any(isinstance(row, Row) and any(map(_is_chat, row.values[0])) for row in rows)
+
+
+def _is_chat(value: object) -> bool:
+    try:
+        return bool(read_turns(value, Roles(), None))
+    except (BadRow, BadFile):
+        return False

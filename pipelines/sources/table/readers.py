@@ -10,21 +10,20 @@ from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues, agreed_value
-from pipelines.formats.delimited import QUOTES_NOT_COVERED, quoting_overruled
 from pipelines.formats.fields import Field, Row, is_unicode
 from pipelines.formats.inputs import RecordRange
-from pipelines.records.dates import ORDER_NOT_COVERED, depends_on_order, needs_order, order_proven_by
+from pipelines.records.dates import infer_date_order
 from pipelines.records.record import NO_OWNER, Dropped, Fragment, JoinedSource, Record, Source, make_record, malformed
 from pipelines.sources.table.chats import AGENT, CUSTOMER, Roles, chat_record, read_turns
 from pipelines.sources.table.columns import KEPT_PREFIX, with_metadata, with_pair
 from pipelines.sources.table.conversations import Turn, assemble_conversations
-from pipelines.sources.table.example_level import EXAMPLE_LEVEL_WORDING, with_example_as_user
-from pipelines.sources.table.file_formats import cut_table, is_delimited, read_table
+from pipelines.sources.table.example_level import with_example_as_user
+from pipelines.sources.table.file_formats import TableFiles
+from pipelines.sources.table.layout_detection import LayoutCheck
 from pipelines.sources.table.pieces import cut_into_pieces
 
 DATE_PURPOSES = frozenset({"date", "order"})  # of the fields that may hold a date
 
-_DATES_SAMPLED = 1000
 _NUMBER_OR_UUID = re.compile(r"-?\d+|[0-9a-f]{32}")  # as they look once normalised
 
 
@@ -33,8 +32,7 @@ class TablePart(NamedTuple):
 
     file: UPath
     span: RecordRange | None
-    date_order: str | None  # settled once for the whole file
-    not_covered: tuple[str, ...]  # what a release must disclose because one row decided how others are read
+    inferred_date_order: str | None  # as a date anywhere in the file proves it
 
 
 @dataclass(frozen=True)
@@ -42,50 +40,37 @@ class TableSource(Source):
     """Reads a table in which each row is one record: a text, a list of turns, or a prompt with its response."""
 
     fields: Mapping[str, Field]  # by purpose
-    encoding: str
+    layout_check: LayoutCheck | None  # None if the options name the layout, or there are no users to keep apart
+    table_files: TableFiles
     date_order: str | None  # as --date-order gives it
     roles: Roles
     piece_chars: int | None  # if set, texts are cut into examples of at most this many characters
 
     def unpack(self, part: UPath, scratch: UPath) -> list[TablePart]:
         """Returns the file as ranges of rows, each with what had to be settled from the file as a whole."""
-        spans = cut_table(part, self.fields.values(), self.encoding)
-        date_order = self._find_date_order(part)
-        not_covered = self._file_not_covered(part, spans, date_order)
-        if not spans:
-            return [TablePart(part, None, date_order, not_covered)]
-        return [TablePart(part, span, date_order, not_covered) for span in spans]
-
-    def _file_not_covered(self, file: UPath, spans: list[RecordRange], date_order: str | None) -> tuple[str, ...]:
-        """Returns a sentence to disclose for each way in which one of the file's rows decided how others are read.
-
-        The guarantee assumes that no user affects another's data. A public corpus has no guarantee to qualify.
-        """
-        if self.unit is None:
-            return ()
-        sentences = []
-        inferred_order = None if self.date_order else date_order
-        if inferred_order and any(depends_on_order(inferred_order, text) for text in self._read_dates(file)):
-            sentences.append(ORDER_NOT_COVERED)
-        if is_delimited(file) and quoting_overruled(file, list(self.fields.values()), self.encoding, spans):
-            sentences.append(QUOTES_NOT_COVERED)
-        if self.unit == EXAMPLE_UNIT:
-            return tuple(EXAMPLE_LEVEL_WORDING[sentence] for sentence in sentences)
-        return tuple(sentences)
+        spans = self.table_files.cut(part, self.fields.values())
+        date_order = self._infer_date_order(part)
+        return [TablePart(part, span, date_order) for span in spans] or [TablePart(part, None, date_order)]
 
     def read(self, part: TablePart | UPath) -> Iterator[Any]:
         """Yields a result for each row. It also takes a whole file that was not unpacked, as `check` gives it."""
         if not isinstance(part, TablePart):
-            part = TablePart(part, None, self._find_date_order(part), not_covered=())
-        cells = CellReader(self.encoding, part.date_order)
+            part = TablePart(part, None, self._infer_date_order(part))
+        cells = CellReader(self.table_files.encoding, self.date_order, part.inferred_date_order)
         purposes = list(self.fields)
+        date_purposes = [purpose for purpose in purposes if purpose in DATE_PURPOSES]
+        fields_to_read = [*self.fields.values(), *(self.layout_check.fields if self.layout_check else ())]
         file_name = str(part.file)
-        for row in read_table(part.file, self.fields.values(), self.encoding, part.span):
+        for row in self.table_files.read(part.file, fields_to_read, part.span):
             if isinstance(row, Dropped):
                 yield row
                 continue
             try:
-                values_by_purpose = dict(zip(purposes, row.values, strict=True))
+                values_by_purpose = dict(zip(purposes, row.values, strict=False))
+                if self.layout_check:
+                    self.layout_check.check(row.values[len(purposes) :])
+                for purpose in date_purposes:
+                    cells.check_inferred_order(values_by_purpose[purpose])
                 yield self._convert_row(cells, values_by_purpose, file_name, row.line)
             except BadRow as error:
                 yield malformed(row.line, str(error))
@@ -146,27 +131,16 @@ class TableSource(Source):
         # No option named this field, so a bad value in it is passed over and does not make the row malformed.
         return next((value.strip() for value in values if isinstance(value, str) and is_unicode(value)), "")
 
-    def _find_date_order(self, file: UPath) -> str | None:
-        """Returns whether the day or the month comes first, as --date-order says or the file shows, or None.
-
-        A file that holds 31/01/2024 shows how to read its 01/02/2024. The search goes past the first dates only if
-        one of them needs an order.
-        """
+    def _infer_date_order(self, file: UPath) -> str | None:
+        """Returns whether the file's own dates put the day or the month first, unless --date-order has said."""
         if self.date_order or DATE_PURPOSES.isdisjoint(self.fields):
-            return self.date_order
-        order_is_needed = False
-        for count, text in enumerate(self._read_dates(file)):
-            if order := order_proven_by(text):
-                return order
-            order_is_needed = order_is_needed or needs_order(text)
-            if count >= _DATES_SAMPLED and not order_is_needed:
-                break
-        return None
+            return None
+        return infer_date_order(self._read_dates(file))
 
     def _read_dates(self, file: UPath) -> Iterator[str]:
         """Yields each cell of the file's date and order fields that is not empty, as it is written."""
         date_indices = [index for index, purpose in enumerate(self.fields) if purpose in DATE_PURPOSES]
-        for row in read_table(file, self.fields.values(), self.encoding):
+        for row in self.table_files.read(file, self.fields.values()):
             if not isinstance(row, Row):
                 continue
             for index in date_indices:

@@ -13,11 +13,12 @@ from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import CellReader
 from pipelines.formats.fields import Field
 from pipelines.formats.inputs import find_files
+from pipelines.formats.tsv_quotes import LIKELIER_READING, quotes_option
 from pipelines.sources.table.chats import CHATS_NOT_COVERED, Roles
 from pipelines.sources.table.columns import kept_fields
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED
-from pipelines.sources.table.file_formats import TABLE_EXTENSIONS, is_table_file
-from pipelines.sources.table.layout_detection import detect_fields
+from pipelines.sources.table.file_formats import TABLE_EXTENSIONS, TableFiles, is_table_file
+from pipelines.sources.table.layout_detection import detect_fields, find_person_fields
 from pipelines.sources.table.readers import DATE_PURPOSES, TableSource, TurnTableSource
 
 _MIN_PIECE_CHARS = 20
@@ -50,10 +51,11 @@ def open_table(
     example_level: bool = False,
     unit: str | None = None,
     encoding: str = "utf-8",
+    tsv_quotes: str | None = None,
 ) -> TableSource:
     """Returns the source for the table files among the inputs. The keywords are the flags of `prepare table`.
 
-    Where they leave the layout open, the first file settles it.
+    Where they leave the layout open, the first file shows it, and every row of private data must agree.
     """
     if example_level:
         _check_example_level_options(user_field, unit, public, piece_chars)
@@ -64,7 +66,9 @@ def open_table(
     if not public and not example_level:
         user_field = "user" if user_field is None else user_field
         unit = _privacy_unit(unit, user_field)
-    cells = CellReader(encoding, date_order)  # checks both
+    CellReader(encoding, date_order)  # checks both
+    quotes = quotes_option(tsv_quotes)
+    table_files = TableFiles(encoding, tsv_quotes or (LIKELIER_READING if public else None))
     if piece_chars is not None and piece_chars < _MIN_PIECE_CHARS:
         raise DataError(f"--piece-chars is {piece_chars}. Set it to {_MIN_PIECE_CHARS} or more.")
 
@@ -85,7 +89,7 @@ def open_table(
         "pair": pair_field,
     }
     requested = {purpose: name for purpose, name in names_by_purpose.items() if name is not None}
-    fields = detect_fields(files[0], requested, encoding)
+    fields, layout_check = detect_fields(files[0], requested, table_files)
     if "user" in fields:
         fields["user"] = fields["user"]._replace(remedy=_NO_USER_FIELD_REMEDY)
     customer_roles = _as_list(customer_role)
@@ -101,19 +105,22 @@ def open_table(
         "public": public,
         "unit": unit,
         "encoding": encoding,
+        **quotes,
     }
     if example_level:
         options["example_level"] = True
     source_class = TurnTableSource if "conversation" in fields else TableSource
     return source_class(
         fields=fields | kept_fields(kept_names, fields),
-        encoding=cells.encoding,
-        date_order=cells.date_order,
+        layout_check=None if public else layout_check,
+        table_files=table_files,
+        date_order=date_order,
         roles=Roles(customer_roles),
         piece_chars=piece_chars,
         files=files,
         unit=EXAMPLE_UNIT if example_level else unit,
         not_covered=_not_covered(fields, public, example_level),
+        person_fields=find_person_fields(files[0], fields, encoding),
         options=options,
     )
 

@@ -19,6 +19,7 @@ from pipelines.formats.fields import Field, Row
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.json_lines import read_json_lines
 from pipelines.formats.parquet import read_parquet
+from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT, quotes_option
 from pipelines.records.record import NO_LABEL, NO_REFERENCE, Dropped, Record, Source, make_record, malformed
 from pipelines.sources.table.columns import with_metadata, with_pair
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED, with_example_as_user
@@ -104,7 +105,8 @@ class BenchmarkSource(Source):
     def _read_rows(self, file: UPath, fields: Sequence[Field]) -> Iterator[Row | Dropped]:
         file_format = _parse_file_name(file)["format"]
         if file_format in ("csv", "tsv"):
-            return read_delimited(file, fields, self.cells.encoding, bare_tabs=file_format == "tsv")
+            tsv_quotes = self.options.get("tsv_quotes", QUOTES_ARE_TEXT if file_format == "tsv" else None)
+            return read_delimited(file, fields, self.cells.encoding, tsv_quotes=tsv_quotes)
         if file_format == "parquet":
             return read_parquet(file, fields, self.cells.encoding)
         return read_json_lines(file, fields, self.cells.encoding)
@@ -203,7 +205,12 @@ _SOURCE_BY_TASK: dict[str, type[GlueBenchmark | E2eBenchmark | DartBenchmark]] =
 
 
 def open_task(
-    inputs: Sequence[PathLike], out: UPath, *, task: str | None = None, encoding: str = "utf-8"
+    inputs: Sequence[PathLike],
+    out: UPath,
+    *,
+    task: str | None = None,
+    encoding: str = "utf-8",
+    tsv_quotes: str | None = None,
 ) -> BenchmarkSource:
     """Returns the source for one benchmark's files. The keywords are the flags of `prepare task`."""
     name = (task or "").lower().replace("-", "")  # GLUE's folder is SST-2
@@ -223,7 +230,7 @@ def open_task(
         task=name,
         cells=cells,
         files=files,
-        options={"task": name, "encoding": encoding},
+        options={"task": name, "encoding": encoding, **quotes_option(tsv_quotes)},
         unit=EXAMPLE_UNIT,
         not_covered=EXAMPLES_NOT_COVERED,
         comes_split=True,

@@ -1,8 +1,6 @@
 """Fixtures for the stand-ins on loopback, which the folders cloud, fetching and runners share."""
 
 import os
-import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -42,9 +40,8 @@ def publisher(no_network, monkeypatch):
 
 @pytest.fixture
 def service(store, monkeypatch):
-    """A Dataflow whose jobs do nothing until a test sets `execute`, and which Beam polls without long waits."""
-    from apache_beam.runners.dataflow import dataflow_runner
-
-    monkeypatch.setattr(dataflow_runner, "time", SimpleNamespace(time=time.time, sleep=lambda s: time.sleep(s / 100)))
+    """A Dataflow whose jobs do nothing until a test sets `execute`, and which is polled without long waits."""
+    monkeypatch.setattr("pipelines.runners.dataflow_job.FIRST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("pipelines.runners.dataflow_job.LONGEST_POLL_SECONDS", 0.05)
     with DataflowService(store, lambda staged: None) as running:
         yield running

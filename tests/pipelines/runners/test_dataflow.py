@@ -1,7 +1,10 @@
 """Dataflow's options, and a job's fate as Beam's real client learns it from a stand-in for the service."""
 
 import importlib.metadata
+import signal
 import threading
+import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -100,16 +103,40 @@ def test_a_failed_job_gives_its_last_words_and_its_page_and_leaves_nothing(servi
         submit()
 
 
-def test_ctrl_c_cancels_the_job(service, submit, monkeypatch):
-    def interrupt(result):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(
-        "apache_beam.runners.dataflow.dataflow_runner.DataflowPipelineResult.wait_until_finish", interrupt
-    )
+def test_ctrl_c_cancels_the_job_and_waits_until_it_has_stopped(service, submit, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous_handler))
     over = threading.Event()
-    service.execute = lambda staged: over.wait(10)
+
+    def interrupt_and_run_on(staged):
+        time.sleep(0.5)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        over.wait(10)
+
+    service.execute, service.polls_while_cancelling = interrupt_and_run_on, 5
     with pytest.raises(KeyboardInterrupt):
         submit()
     over.set()
-    assert service.cancelled == {0}
+    assert service.cancelled == {0} and service.polls_while_cancelling == 0
+
+
+def test_the_job_is_followed_to_its_end_through_refused_polls(service, submit):
+    def execute(staged):
+        raise RuntimeError("MemoryError: no more")
+
+    service.execute, service.poll_failures = execute, [429, 401, 403, 429]
+    with pytest.raises(DataError, match=r"FAILED \(MemoryError: no more\)"):
+        submit()
+    assert service.poll_failures == []
+
+
+def test_a_job_that_may_still_run_keeps_its_folder(service, store, monkeypatch):
+    monkeypatch.setattr("pipelines.runners.dataflow_job.MAX_REFUSED_SECONDS", 0.3, raising=False)
+    monkeypatch.setattr("uuid.uuid4", lambda: uuid.UUID(int=0))
+    written_by_a_worker = UPath(f"gs://bucket/out/.unfinished-{'0' * 32}/shard")
+    service.execute, service.poll_failures = lambda staged: written_by_a_worker.write_text("half"), [403] * 1000
+    UPath("gs://bucket/in.csv").write_text("user,text\nann,hello\n")
+    with pytest.raises(DataError, match=r"may still be running.*/us-central1/0\?project"):
+        prepare("table", "gs://bucket/in.csv", "gs://bucket/out", beam_options=[*service.options, *QUICK])
+    assert store.names("out") == [written_by_a_worker.path.removeprefix("bucket/")]

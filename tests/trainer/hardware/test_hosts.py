@@ -7,11 +7,11 @@ import pytest
 from upath import UPath
 
 import usertune
+from pipelines.dataset import claim
 from tests import object_store, tiny
 from tests.trainer.processes import endings, launched, wait_until
 from trainer.files import copy_folder
 from trainer.privacy.secret import Secret
-from trainer.runs import claim
 
 
 def assert_as_on_one_host(run, folder, config, *overrides, key=None):

@@ -7,7 +7,7 @@ from huggingface_hub.utils._http import default_client_factory, hf_request_event
 
 from tests.hub import hub_folder
 from trainer.errors import TrainingError
-from trainer.models.locate import MODEL_FILES
+from trainer.models.locate import MODEL_FILES, locate
 
 NAME = "nobody/no-model"
 
@@ -66,3 +66,25 @@ def test_an_error_of_our_own_fails_even_when_offline(mock_hub, monkeypatch, name
 def test_a_model_that_is_found_gives_its_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: str(tmp_path))
     assert str(hub_folder(NAME, MODEL_FILES)) == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "remedy"),
+    [(401, "GatedRepo", "accept its licence.*HF_TOKEN"), (404, "RepoNotFound", "Check the name.*HF_TOKEN")],
+)
+def test_a_refusal_names_the_remedy(mock_hub, status, code, remedy):
+    mock_hub(lambda request: httpx2.Response(status, headers={"X-Error-Code": code}))
+    with pytest.raises(TrainingError, match=remedy):
+        locate(NAME, MODEL_FILES)
+
+
+@pytest.mark.parametrize(
+    "error", [httpx2.ProxyError("407"), httpx2.ReadTimeout("timed out"), RuntimeError("CAS service error")]
+)
+def test_a_failed_download_is_a_message(monkeypatch, error):
+    def fail(name, **options):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    with pytest.raises(TrainingError, match=f"{error}.*proxy.*HF_HUB_DISABLE_XET"):
+        locate(NAME, MODEL_FILES)

@@ -15,13 +15,15 @@ import pytest
 from upath import UPath
 
 import usertune
+from pipelines.dataset import claim
 from tests import tiny
 from tests.trainer import combinations
 from tests.trainer.interruption import interrupt
 from trainer.errors import TrainingError
 from trainer.files import copy_folder, files_under
 from trainer.privacy.secret import Secret
-from trainer.runs import checkpoints, claim
+from trainer.runs import checkpoints
+from trainer.runs.claim import claim as claim_run
 
 ELS = ("privacy={method: els, epsilon: 5, batch_size: 12, group_size: 2}",)
 
@@ -228,8 +230,8 @@ def test_a_crash_after_the_last_step_needs_no_key(tmp_path, config):
 
 def test_a_damaged_checkpoint_is_named(tmp_path, config):
     run = interrupt(config, out=tmp_path / "run")
-    for path in run.glob("private/checkpoints/2/state/ocdbt.process_0/d/*"):
-        path.write_bytes(path.read_bytes()[:10])
+    arrays = run / "private/checkpoints/2/state.npz"
+    arrays.write_bytes(arrays.read_bytes()[:10])
     with pytest.raises(TrainingError, match="checkpoints/2 is damaged"):
         usertune.train(config, out=run)
 
@@ -264,12 +266,12 @@ def test_a_copy_in_a_bucket_does_not_resume(config, bucket):
 
 def test_a_live_lease_blocks_and_a_dead_one_lapses(bucket, monkeypatch):
     monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
-    with claim.claim(bucket) as confirm:
-        with pytest.raises(TrainingError, match="Another job"), claim.claim(bucket):
+    with claim_run(bucket) as confirm:
+        with pytest.raises(TrainingError, match="Another job"), claim_run(bucket):
             pass
         confirm()
     monkeypatch.setattr(claim, "_send_heartbeats", lambda *_: None)
-    with claim.claim(bucket) as confirm_stalled, claim.claim(bucket) as confirm_successor:
+    with claim_run(bucket) as confirm_stalled, claim_run(bucket) as confirm_successor:
         confirm_successor()
         with pytest.raises(TrainingError, match="Another job"):
             confirm_stalled()

@@ -18,6 +18,7 @@ class Gpt2Architecture(family.Architecture):
 
     TRANSFORMERS_CLASS = "GPT2LMHeadModel"
     PREFIX = "transformer."
+    TOKEN_EMBEDDINGS = "wte.weight"
     LORA_TARGETS = ("c_attn",)
     BLOCK_OUTPUTS = ("c_proj",)
 

@@ -50,6 +50,7 @@ class LlamaArchitecture(Architecture):
 
     TRANSFORMERS_CLASS = "LlamaForCausalLM"
     PREFIX = "model."
+    TOKEN_EMBEDDINGS = "embed_tokens.weight"
     LORA_TARGETS = ("q_proj", "v_proj")
     BLOCK_OUTPUTS = ("o_proj", "down_proj")
 

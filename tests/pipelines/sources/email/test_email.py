@@ -298,3 +298,12 @@ def test_aliases_are_found_whatever_stands_around_them(save, line):
 def test_aliases_that_run_together_are_refused(save):
     with pytest.raises(DataError, match=r"line 2: .*commas"):
         read_aliases(UPath(save("aliases.txt", "b@x.com, b@y.com\nann@x.com+ann@y.com\n")))
+
+
+def test_a_mailboxs_dotted_folders_are_read_and_other_hidden_files_are_named(read, save, tmp_path, caplog):
+    for folder in ("cur", ".Sent/cur", ".Archive.2024/new", ".notes"):
+        save(f"Maildir/{folder}/1", f"From: ann@example.com\n\nWritten in {folder}\n")
+    save("Maildir/.DS_Store", b"\0")
+    texts = {record.text for record in read("email", tmp_path / "Maildir")}
+    assert texts == {"Written in cur", "Written in .Sent/cur", "Written in .Archive.2024/new"}
+    assert ".notes is hidden, so it is not read. " in caplog.text

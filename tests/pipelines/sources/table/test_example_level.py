@@ -70,14 +70,6 @@ def test_a_conversation_is_one_unit_in_any_layout(save, tmp_path):
     assert not any("customer" in sentence for sentence in second["not_covered"])
 
 
-def test_what_a_whole_file_decided_is_disclosed_without_speaking_of_users(save, tmp_path):
-    file = save("a.tsv", 'text\tday\n"quoted"\t01/02/2024\n"open\t31/01/2024\n')
-    first, *inferred = prepare("table", file, tmp_path / "out", example_level=True, date_field="day")["not_covered"]
-    assert "each example is protected alone" in first
-    assert [sentence.split()[:2] for sentence in inferred] == [["Quotes", "in"], ["The", "order"]]
-    assert "user" not in " ".join(inferred)
-
-
 def test_a_pair_is_stored_as_written_beside_kept_fields(read, save):
     file = save("a.csv", 'user,text,other,n\n1,a,True,1.0\n1,b," two\r\nlines ",2\n1,c,,3\n')
     assert [result.fields for result in read("table", file, pair_field="other", keep_field="n")] == [

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines.dataset import DataError
-from pipelines.prepare import prepare
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record
 
 CLEAN = 'user,text,note\n17,"Two\nlines, ""quoted""",a\n5,café,\n'
@@ -115,7 +114,10 @@ def test_a_databases_row_number_is_never_taken_for_the_users_id(read, save):
 
 
 def test_a_row_without_the_field_does_not_fall_back_on_a_similar_one(read, save):
-    path = save("a.jsonl", '{"id": 7, "ID": "row1", "text": "a"}\n{"ID": "row2", "text": "b"}\n')
+    first = '{"id": 7, "ID": "row1", "text": "a"}\n'
+    with pytest.raises(DataError, match=r"line 2: cannot tell whether 'ID'.*--user-field"):
+        read("table", save("a.jsonl", first + '{"ID": "row2", "text": "b"}\n'), user_field="id")
+    path = save("b.jsonl", first + '{"id": null, "ID": "row2", "text": "b"}\n')
     assert read("table", path, user_field="id") == [Record("7", "a"), Dropped("no_owner")]
 
 
@@ -240,20 +242,6 @@ def test_indented_lines_in_a_quoted_tsv_field_are_not_taken_for_rows(read, save)
     assert read("table", save("b.tsv", 'text\tuser\n"two\nlines"\t1\n')) == [Record("1", "two\nlines")]
 
 
-@pytest.mark.parametrize(
-    ("source", "rows", "options", "disclosed"),
-    [
-        ("table", '1\t"say ""hi"""\t\n2\t"Hi" she said\t\n', {}, ["Quotes"]),
-        ("table", '1\t"say ""hi"""\t\n', {}, []),
-        ("table", '1\thi\t\n2\t"Hi" she said\t\n', {}, []),
-        ("table", "1\ta\t01/31/2024\n2\tb\t01.02.2024\n", {}, ["The"]),
-        ("table", "1\ta\t31.01.2024\n2\tb\t01.02.2024\n", {}, []),
-        ("table", "1\ta\t31/01/2024\n2\tb\t01/02/2024\n", {"date_order": "day-first"}, []),
-        ("stackexchange", '1\t"a"\t31/01/2024\n2\t"b" c\t01/02/2024\n', {}, ["Quotes", "The"]),
-    ],
-)
-def test_a_reading_that_other_rows_decided_is_disclosed(save, tmp_path, source, rows, options, disclosed):
-    if source == "table":
-        options = options | {"user_field": "UserId", "date_field": "CreationDate"}
-    result = prepare(source, save("a.tsv", "UserId\tText\tCreationDate\n" + rows), tmp_path / "out", **options)
-    assert [sentence.split()[0] for sentence in result["not_covered"]] == disclosed
+def test_a_pattern_works_in_a_folder_with_brackets(read, save, tmp_path, monkeypatch):
+    monkeypatch.chdir(save("proj [old]/a.csv", CLEAN).parent)
+    assert read("table", "*.csv") == EXPECTED

@@ -1,0 +1,59 @@
+"""What a release must say about the dataset that it was trained on.
+
+Each sentence follows from the dataset's settings alone. One that appeared only for some data would leak that data.
+"""
+
+from collections.abc import Iterable
+
+from pipelines.dataset.manifest import READERS_VERSION, Manifest
+
+EARLIER_READERS = (
+    "The data was prepared by an earlier version of usertune. If it came from tables, one row may have changed how "
+    "others were read: their quotes, the order of day and month in their dates, or which field held their text."
+)
+_STACK_EXCHANGE_EDITS = (
+    "Anyone can edit a Stack Exchange post. Its text counts as its owner's, so the people who edited it are not "
+    "protected there."
+)
+_STACK_EXCHANGE_SOURCES = ("stackexchange", "tff")
+# The sources that read tables, or can read a dataset that was made from tables.
+_TABLE_SOURCES = ("table", "stackexchange", "tfds", "grouper")
+# How the sentences begin that version 1 of the readers stored only if some row needed them.
+_QUOTES_OPENING = "Quotes in a TSV file were kept as text because of some of its rows"
+_DATES_OPENING = "The order of day and month was taken from other rows of a file"
+
+
+def disclosures_of(manifest: Manifest) -> list[str]:
+    """Returns the sentences for the `not_covered` of a release that was trained on this dataset."""
+    sentences = inheritable_disclosures(manifest)
+    if manifest.job.source in _STACK_EXCHANGE_SOURCES:
+        sentences.append(_STACK_EXCHANGE_EDITS)
+    return sentences
+
+
+def inheritable_disclosures(manifest: Manifest) -> list[str]:
+    """Returns the sentences that pass to a dataset which is made from this one's shards."""
+    sentences = without_data_dependent(manifest.not_covered)
+    if manifest.readers_version < READERS_VERSION and manifest.job.source in _TABLE_SOURCES and not manifest.public:
+        sentences.append(EARLIER_READERS)
+    return sentences
+
+
+def without_data_dependent(sentences: Iterable[str]) -> list[str]:
+    """Returns the sentences, without those that version 1 of the readers stored for some data only."""
+    return [sentence for sentence in sentences if not sentence.startswith((_QUOTES_OPENING, _DATES_OPENING))]
+
+
+def kept_quotes_as_text(manifest: Manifest) -> bool:
+    """Returns whether version 1 of the readers took a TSV's quotes as text, where --tsv-quotes must now say so."""
+    return any(sentence.startswith(_QUOTES_OPENING) for sentence in manifest.not_covered)
+
+
+def is_same_dataset(first: Manifest, second: Manifest) -> bool:
+    """Returns whether the two have one fingerprint, apart from what either says about earlier readers."""
+
+    def fingerprint(manifest: Manifest) -> str:
+        sentences = [text for text in without_data_dependent(manifest.not_covered) if text != EARLIER_READERS]
+        return manifest.model_copy(update={"not_covered": sentences}).fingerprint
+
+    return fingerprint(first) == fingerprint(second)

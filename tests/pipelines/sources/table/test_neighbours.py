@@ -1,0 +1,153 @@
+"""If two inputs differ by one user and both can be read, every other user's records are the same in both."""
+
+import csv
+import io
+import json
+import random
+
+import pytest
+
+from pipelines.dataset import DataError
+from pipelines.prepare import prepare
+from pipelines.records.record import Record
+
+TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+DATES = ["31/01/2024", "01/31/2024", "01/02/2024", "01.02.2024", "31.01.2024", "03/03/2024", "2024-01-02", "", "x"]
+
+
+def phrase(rng, bits):
+    return "".join(rng.choices(bits, k=rng.randint(1, 4)))
+
+
+def unquoted_tsv(rng, users):
+    """As most programs write it: the text as it is, which may hold quotes and tabs."""
+    columns = rng.choice([["user", "text"], ["user", "text", "note"], ["text", "user"], ["user", "text", ""]])
+    bits = ['"', '"', '"q"', "word", "word", " ", "\t"] if columns[0] == "user" else ['"', '"q"', "word", " "]
+    rows = [{"user": user, "text": phrase(rng, bits), "note": "n", "": ""} for user in users]
+    lines = ["\t".join(row[column] for column in columns) + "\n" for row in rows]
+    return {"a.tsv": ("\t".join(columns) + "\n", list(zip(users, lines, strict=True)))}, {}
+
+
+def quoted_file(rng, users):
+    """As a CSV library writes it. A line of someone's text may look like another header."""
+    name, delimiter = rng.choice([("a.csv", ","), ("a.tsv", "\t")])
+    bits = ['"', "word", "\n", delimiter, f"\nuser{delimiter}text\n", "\ntext\n"]
+
+    def line(*cells):
+        csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(cells)
+        return text.getvalue()
+
+    rows = [(user, line(user, phrase(rng, bits), "answer")) for user in users]
+    return {name: (line("user", "prompt", "response"), rows)}, {}
+
+
+def dated_csv(rng, users):
+    rows = [(user, f"{rng.choice([user, user, ''])},word,{rng.choice(DATES)}\n") for user in users]
+    return {"a.csv": ("user,text,day\n", rows)}, {"date_field": "day"}
+
+
+def json_layouts(rng, users):
+    """A file for each user, so that any of them may be the first."""
+    values = {"text": ["word", "42", ""], "messages": [TURNS, None, "3"], "prompt": ["ask"], "response": ["say"]}
+    values["completion"] = ["end"]
+    usual = rng.sample(list(values), rng.randint(1, 3))
+    files = {}
+    for user in users:
+        names = usual if rng.random() < 0.6 else rng.sample(list(values), rng.randint(1, 3))
+        line = json.dumps({"user": user} | {name: rng.choice(values[name]) for name in names}) + "\n"
+        files.setdefault(f"{user}.jsonl", ("", []))[1].append((user, line))
+    return files, {}
+
+
+def json_spellings(rng, users):
+    rows = []
+    for user in users:
+        ids = dict.fromkeys(rng.sample(["id", "ID", "Id"], rng.choice([1, 1, 2])), user)
+        rows.append((user, json.dumps(ids | {"text": "word"}) + "\n"))
+    return {"a.jsonl": ("", rows)}, {"user_field": "id"}
+
+
+def chats_or_texts(rng, users):
+    rows = [(user, json.dumps({"user": user, "messages": rng.choice([TURNS, "word"])}) + "\n") for user in users]
+    return {"a.jsonl": ("", rows)}, {"text_field": "messages"}
+
+
+@pytest.mark.parametrize("make", [unquoted_tsv, quoted_file, dated_csv, json_layouts, json_spellings, chats_or_texts])
+def test_removing_a_user_changes_nobody_elses_records(read, save, make):
+    rng, compared = random.Random(0), 0
+
+    def records(files, options, without=None):
+        kept = {name: [line for user, line in rows if user != without] for name, (_, rows) in files.items()}
+        paths = [save(name, files[name][0] + "".join(lines)) for name, lines in kept.items() if lines]
+        try:
+            return [result for result in read("table", *paths, **options) if isinstance(result, Record)]
+        except DataError:
+            return None
+
+    for _ in range(250):
+        users = ["u1", "u2", *rng.choices(["u1", "u2", "u3"], k=rng.randint(0, 2))]
+        rng.shuffle(users)
+        files, options = make(rng, users)
+        everyone = records(files, options)
+        for user in sorted(set(users)):
+            others = None if everyone is None else records(files, options, without=user)
+            if others is not None:
+                assert others == [record for record in everyone if record.user != user], (files, user)
+                compared += 1
+    assert compared > 50
+
+
+def test_a_text_that_ends_in_a_tab_costs_nobody_their_quotation(read, save):
+    rows = 'user\ttext\n1\t"Hi" she said\n2\tplain\n'
+    expected = [Record("1", '"Hi" she said'), Record("2", "plain")]
+    assert read("table", save("a.tsv", rows + "3\tends in a tab\t\n")) == [*expected, Record("3", "ends in a tab")]
+
+
+def test_a_tsv_with_both_kinds_of_quotes_asks_and_either_answer_works(read, save):
+    path = save("a.tsv", 'user\ttext\n1\t"whole"\n2\t"Hi" she said\n')
+    with pytest.raises(DataError, match=r"line 3: .* line 2 .*--tsv-quotes text.*--tsv-quotes syntax"):
+        read("table", path)
+    as_text = [Record("1", '"whole"'), Record("2", '"Hi" she said')]
+    assert read("table", path, tsv_quotes="text") == as_text
+    first, second = read("table", path, tsv_quotes="syntax")
+    assert (first, second.reason) == (Record("1", "whole"), "malformed")
+    assert [record.text for record in read("table", path, public=True)] == [record.text for record in as_text]
+    with pytest.raises(DataError, match="no --tsv-quotes 'yes'"):
+        read("table", path, tsv_quotes="yes")
+
+
+def test_a_quoted_header_or_the_option_lets_a_field_hold_what_looks_like_a_row(read, save):
+    row, expected = '1\t"a table:\nx\ty"\n', [Record("1", "a table:\nx\ty")]
+    assert read("table", save("a.tsv", '"user"\t"text"\n' + row)) == expected
+    assert read("table", save("b.tsv", "user\ttext\n" + row), tsv_quotes="syntax") == expected
+
+
+@pytest.mark.parametrize("source", ["table", "stackexchange"])
+def test_a_date_that_proves_the_other_order_stops_the_job_even_without_an_owner(read, save, source):
+    options = {"user_field": "UserId", "date_field": "CreationDate"} if source == "table" else {}
+    rows = "UserId,Text,CreationDate\n1,a,31/01/2024\n2,b,01/02/2024\n"
+    assert [record.date.month for record in read(source, save("a.csv", rows), **options)] == [1, 2]
+    with pytest.raises(DataError, match=r"line 4: .*--date-order"):
+        read(source, save("b.csv", rows + ",c,01/31/2024\n"), **options)
+
+
+def test_a_comment_that_holds_the_header_of_posts_is_only_a_comment(read, save):
+    rows = 'UserId,Text\n1,"see\nOwnerUserId,Body\n7,forged"\n2,mine\n'
+    assert [record.text for record in read("stackexchange", save("a.csv", rows))][-1] == "mine"
+
+
+def test_a_later_file_with_another_layout_asks(read, save):
+    first = save("a.jsonl", json.dumps({"user": 1, "messages": TURNS}))
+    second = save("b.jsonl", json.dumps({"user": 2, "messages": TURNS, "text": "word"}))
+    with pytest.raises(DataError, match=r"b.jsonl, line 1: .*--text-field text or --messages-field messages"):
+        read("table", first, second)
+    assert len(read("table", first, second, messages_field="messages")) == 2
+
+
+@pytest.mark.parametrize("source", ["table", "stackexchange"])
+def test_what_is_not_covered_does_not_tell_whether_a_user_is_in_the_data(save, tmp_path, source):
+    options = {"user_field": "UserId", "date_field": "CreationDate"} if source == "table" else {}
+    rows = "UserId\tText\tCreationDate\n1\ta\t31/01/2024\n"
+    without = prepare(source, save("a.tsv", rows), tmp_path / "a", **options)
+    with_user = prepare(source, save("b.tsv", rows + "2\tb\t01/02/2024\n"), tmp_path / "b", **options)
+    assert with_user["not_covered"] == without["not_covered"]
