@@ -45,7 +45,7 @@ def cut_delimited(
     header = _find_header(file, fields, encoding)
     if header is None:
         return []
-    if not _uses_quoting(file, header, encoding, tsv_quotes):
+    if not _uses_quoting(file, header, fields, encoding, tsv_quotes):
         line_ranges = text_cuts.cut_between_records(file, text_cuts.whole_lines_length)
         return [line_range._replace(quoting=False) for line_range in line_ranges]
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
@@ -95,7 +95,8 @@ def read_delimited(
     columns_by_field = [matching_indices(field, header.names) for field in fields]
     width = header.width
     header_keys = [name_key(name) for name in header.names[:width]]
-    quoting = record_range.quoting if record_range else _uses_quoting(file, header, encoding, tsv_quotes)
+    quoting = record_range.quoting if record_range else _uses_quoting(file, header, fields, encoding, tsv_quotes)
+    shiftable_ids = _ids_that_a_tab_can_shift(header, fields, columns_by_field, tsv_quotes)
     for row in _parse_rows(file, header, encoding, quoting, record_range):
         if isinstance(row, Dropped):
             yield row
@@ -103,12 +104,14 @@ def read_delimited(
         line, cells, ends_in_newline = row
         if not any(map(str.strip, cells)):
             continue
-        is_short = len(cells) < width
+        is_short, surplus = len(cells) < width, len(cells) - len(header.names)
         if is_short and not ends_in_newline:
             raise truncated_error(file, line, f"its last row has {len(cells)} of {width} fields")
         # In a row of another width the cells have shifted, and its user column may hold anything.
         if is_short or any(map(str.strip, cells[len(header.names) :])):
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
+        elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in shiftable_ids):
+            yield malformed(line, "a tab in its text may have moved its id; if not, pass --tsv-quotes syntax")
         elif not _repeats_header(file, line, cells[:width], header_keys):
             yield Row(line, [[cells[column] for column in columns] for columns in columns_by_field])
 
@@ -236,14 +239,34 @@ def _parse_rows(
         yield row_start, cells, last_line.endswith("\n")
 
 
-def _uses_quoting(file: UPath, header: _HeaderRow, encoding: str, tsv_quotes: str | None) -> bool:
+def _uses_quoting(
+    file: UPath, header: _HeaderRow, fields: Sequence[Field], encoding: str, tsv_quotes: str | None
+) -> bool:
     """Returns whether quotes enclose the file's fields, as they always do unless tabs divide them."""
     if header.delimiter != "\t":
         return True
     if tsv_quotes in TSV_QUOTES:
         return tsv_quotes == QUOTES_ARE_SYNTAX
-    if header.is_quoted or len(header.names) == 1:
+    may_guess = tsv_quotes == LIKELIER_READING
+    if header.is_quoted or (may_guess and len(header.names) == 1):
         return True
-    read_body = functools.partial(_read_body, file, header, encoding)
-    body = TsvBody(file, read_body, header.line + 1, header_tabs=len(header.names) - 1, fewest_tabs=header.width - 1)
-    return quotes_are_syntax(body, may_guess=tsv_quotes == LIKELIER_READING)
+    body = TsvBody(
+        file,
+        functools.partial(_read_body, file, header, encoding),
+        first_line=header.line + 1,
+        header_tabs=len(header.names) - 1,
+        fewest_tabs=header.width - 1,
+        one_cell_makes_a_row=not may_guess and not any(field.is_id for field in fields),
+    )
+    return quotes_are_syntax(body, may_guess)
+
+
+def _ids_that_a_tab_can_shift(
+    header: _HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
+) -> list[int]:
+    """Returns the columns of ids that follow a text in a TSV file, unless its writer is known to quote tabs."""
+    if header.delimiter != "\t" or header.is_quoted or tsv_quotes == QUOTES_ARE_SYNTAX:
+        return []
+    columns = [(column, field.is_id) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
+    first_text = min((column for column, is_id in columns if not is_id), default=len(header.names))
+    return [column for column, is_id in columns if is_id and column > first_text]

@@ -21,6 +21,7 @@ class Field(NamedTuple):
     option: str  # the command-line option that sets the name
     optional: bool = False  # whether a file may lack it
     remedy: str = ""  # what to tell the user if a file lacks it; by default, to use the option
+    is_id: bool = False  # whether it says whose the row is: it names a user or a conversation
 
     @property
     def key(self) -> str:

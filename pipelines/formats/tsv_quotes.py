@@ -34,6 +34,7 @@ class TsvBody(NamedTuple):
     first_line: int
     header_tabs: int
     fewest_tabs: int  # that a row can have; fewer than the header's if its last columns have no names
+    one_cell_makes_a_row: bool  # as in data without users; otherwise a row needs both an id and a text
 
 
 class _QuotedParse(NamedTuple):
@@ -113,8 +114,9 @@ def _swallows_a_row(row_lines: list[str], body: TsvBody) -> bool:
 
 
 def _could_be_a_row(line: str, body: TsvBody) -> bool:
-    """Returns whether the line has tabs enough for a row, and they do more than indent it."""
-    return line.count("\t") >= body.fewest_tabs and "\t" in line.lstrip("\t")
+    """Returns whether the line has tabs enough for a row. Tabs that only indent it count if one cell is enough."""
+    has_cells_enough = bool(line.strip()) if body.one_cell_makes_a_row else "\t" in line.lstrip("\t")
+    return has_cells_enough and line.count("\t") >= body.fewest_tabs
 
 
 def _find_sign_of_quoting(body: TsvBody) -> int | None:

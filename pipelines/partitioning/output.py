@@ -109,13 +109,17 @@ def claim_output(out: UPath) -> Iterator[ConfirmClaim]:
         if_taken=DataError(f"Another job is writing to {out}. Wait for it, or choose another --out."),
         if_moved=DataError(f"{out} was moved or deleted during the job. Repeat the command."),
     )
-    was_claimed = False
+    is_ours = False
     try:
         with claim as confirm:
-            was_claimed = True
-            yield confirm
+            try:
+                yield confirm
+            finally:
+                with contextlib.suppress(DataError):  # another job has taken it over, and still needs it
+                    confirm()
+                    is_ours = True
     finally:
-        if was_claimed:
+        if is_ours:
             remove_tree(out / _CLAIM_NAME)
 
 

@@ -52,6 +52,8 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
             steps_done = result.number + 1
             # A private run's loss is exact, so it must not decide anything.
             if not mechanism and not math.isfinite(result.statistics.loss):
+                if hosts.is_leader():
+                    run.abandon()
                 raise diverged_error(job.spec)
             step_log.add(result)
             is_overdue = time.monotonic() - saver.last_began >= execution.checkpoint_seconds

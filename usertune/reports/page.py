@@ -28,6 +28,10 @@ _GENERATOR_TAGS = {
     False: '<meta name="generator" content="usertune report, private">',
 }
 _BYTES_SEARCHED_FOR_TAG = 1024
+_UNRELEASED_RUNS_NOT_COVERED = (
+    "A run of the sweep that failed or diverged is neither shown nor counted here, "
+    "though a gap in the grid can show that it did."
+)
 
 # The variables of the page's templates. Under "charts" are the figures by name, or None where there is nothing to draw.
 PageContent = dict[str, Any]
@@ -45,6 +49,7 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
             content = _content_of_runs(paths, public)
         elif public:
             content = _content_of_runs(_publishable_runs(SweepFolder(paths[0]), sweep_state), public)
+            content["not_covered"] = [_UNRELEASED_RUNS_NOT_COVERED]
         else:
             content = _content_of_sweep(SweepFolder(paths[0]), sweep_state)
     _check_target(target, public)

@@ -17,12 +17,12 @@ from pipelines.sources.stackexchange.posts import Post
 
 # Data Explorer's names. BigQuery's, such as owner_user_id, match them.
 _DATE = Field("CreationDate", "", optional=True)
-_POST_OWNER = Field("OwnerUserId", "")
+_POST_OWNER = Field("OwnerUserId", "", is_id=True)
 _POST_BODY = Field("Body", "")
 _POST_TITLE = Field("Title", "", optional=True)
 _POST_TYPE = Field("PostTypeId", "", optional=True)
 _POST_PARENT = Field("ParentId", "", optional=True)
-_COMMENT_OWNER = Field("UserId", "")
+_COMMENT_OWNER = Field("UserId", "", is_id=True)
 _COMMENT_TEXT = Field("Text", "")
 # The date comes first in both layouts, so that a row's `values[0]` is its date.
 _POST_FIELDS = (_DATE, _POST_OWNER, _POST_BODY, _POST_TITLE, _POST_TYPE, _POST_PARENT)

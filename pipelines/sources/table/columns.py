@@ -45,7 +45,9 @@ def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
     fields = {}
     for purpose, name in names.items():
         is_default_url = purpose == "url" and "url" not in requested  # stored only where a file has it
-        fields[purpose] = Field(name, _flag(purpose), optional=is_default_url)
+        fields[purpose] = Field(
+            name, _flag(purpose), optional=is_default_url, is_id=purpose in ("user", "conversation")
+        )
     return fields
 
 

@@ -99,7 +99,7 @@ def detect_fields(
     if content_purposes != {"text"} or name_key(requested["text"]) not in _CHAT_FIELD_NAMES:
         return choose_fields(requested), None
     field = Field(requested["text"], "--text-field")
-    holds_chats = _holds_chats(file, field, files)
+    holds_chats = _holds_chats(file, [field, *_id_fields(requested)], files)
     if holds_chats:
         requested = {("messages" if purpose == "text" else purpose): name for purpose, name in requested.items()}
     return choose_fields(requested), _ChatsOrTextsCheck((field,), holds_chats)
@@ -135,7 +135,7 @@ def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles)
     layouts = _layouts_in_header(file, requested, files.encoding) if is_delimited(file) else DEFAULT_LAYOUTS
     for layout in layouts:
         with contextlib.suppress(MissingField):
-            _check_first_rows(file, layout, files)
+            _check_first_rows(file, layout, requested, files)
             return layout
     return DEFAULT_LAYOUTS[0]
 
@@ -150,7 +150,7 @@ def _layouts_in_header(file: UPath, requested: Mapping[str, str], encoding: str)
     return [layout for layout, line in zip(DEFAULT_LAYOUTS, lines, strict=True) if line == earliest]
 
 
-def _check_first_rows(file: UPath, layout: Layout, files: TableFiles) -> None:
+def _check_first_rows(file: UPath, layout: Layout, requested: Mapping[str, str], files: TableFiles) -> None:
     """Raises MissingField if the file lacks the layout's fields, and DataError if it fills a later layout instead.
 
     Without the second check, an empty column `text` beside the chats would make all the chats empty texts.
@@ -160,15 +160,21 @@ def _check_first_rows(file: UPath, layout: Layout, files: TableFiles) -> None:
     for candidate in (layout, *later_layouts):
         for name in candidate.values():
             fields[name] = Field(name, "", optional=name not in layout.values())
-    for row in itertools.islice(files.read(file, fields.values()), _ROWS_SAMPLED_FOR_LAYOUT):
+    rows = files.read(file, [*fields.values(), *_id_fields(requested)])
+    for row in itertools.islice(rows, _ROWS_SAMPLED_FOR_LAYOUT):
         if isinstance(row, Dropped):
             continue
-        filled = {name for name, cells in zip(fields, row.values, strict=True) if _has_content(name, cells)}
+        filled = {name for name, cells in zip(fields, row.values, strict=False) if _has_content(name, cells)}
         if filled.issuperset(layout.values()):
             continue
         for other_layout in later_layouts:
             if filled.issuperset(other_layout.values()):
                 raise DataError(f"{file}, line {row.line}: {_unclear_layout(layout, other_layout)}")
+
+
+def _id_fields(requested: Mapping[str, str]) -> list[Field]:
+    """Returns the user's field, if there is one. With it, a TSV file is sampled just as the job reads it."""
+    return [Field(requested["user"], "--user-field", optional=True, is_id=True)] if "user" in requested else []
 
 
 def _unclear_layout(chosen: Layout, other: Layout) -> str:
@@ -187,9 +193,9 @@ def _has_content(name: str, cells: CellValues) -> bool:
     return any(value and not (may_be_count and isinstance(value, str) and value.isdecimal()) for value in cells)
 
 
-def _holds_chats(file: UPath, field: Field, files: TableFiles) -> bool:
-    """Returns whether the field is a list of turns in any of the file's first rows."""
-    rows = itertools.islice(files.read(file, [field]), _ROWS_SAMPLED_FOR_FIELDS)
+def _holds_chats(file: UPath, fields: Sequence[Field], files: TableFiles) -> bool:
+    """Returns whether the first of the fields is a list of turns in any of the file's first rows."""
+    rows = itertools.islice(files.read(file, fields), _ROWS_SAMPLED_FOR_FIELDS)
     return any(isinstance(row, Row) and any(map(_is_chat, row.values[0])) for row in rows)
 
 

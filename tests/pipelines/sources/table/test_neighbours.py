@@ -21,9 +21,9 @@ def phrase(rng, bits):
 
 def unquoted_tsv(rng, users):
     """As most programs write it: the text as it is, which may hold quotes and tabs."""
-    columns = rng.choice([["user", "text"], ["user", "text", "note"], ["text", "user"], ["user", "text", ""]])
-    bits = ['"', '"', '"q"', "word", "word", " ", "\t"] if columns[0] == "user" else ['"', '"q"', "word", " "]
-    rows = [{"user": user, "text": phrase(rng, bits), "note": "n", "": ""} for user in users]
+    columns = rng.choice([["user", "text"], ["user", "text", "note"], ["text", "user", ""], ["text", "user", "blank"]])
+    bits = ['"', '"', '"q"', "word", "word", " ", "\t", "\tu1"]
+    rows = [{"user": user, "text": phrase(rng, bits), "note": "n", "": "", "blank": ""} for user in users]
     lines = ["\t".join(row[column] for column in columns) + "\n" for row in rows]
     return {"a.tsv": ("\t".join(columns) + "\n", list(zip(users, lines, strict=True)))}, {}
 
@@ -95,6 +95,18 @@ def test_removing_a_user_changes_nobody_elses_records(read, save, make):
                 assert others == [record for record in everyone if record.user != user], (files, user)
                 compared += 1
     assert compared > 50
+
+
+@pytest.mark.parametrize("content", ['text\n"first\nsecond\nsix feet 2"\n', 'id\ttext\n\t"first\n\tsecond\n\tthird"\n'])
+def test_one_example_does_not_swallow_others(read, save, content):
+    with pytest.raises(DataError, match="--tsv-quotes text"):
+        read("table", save("a.tsv", content), example_level=True)
+    assert len(read("table", save("a.tsv", content), example_level=True, tsv_quotes="text")) == 3
+
+
+def test_a_tab_in_a_text_does_not_give_it_to_another_user(read, save):
+    forged, honest = read("table", save("a.tsv", "text\tuser\tnote\nforged\t1\t3\t\nmine\t2\t\t\n"))
+    assert (forged.reason, honest) == ("malformed", Record("2", "mine"))
 
 
 def test_a_text_that_ends_in_a_tab_costs_nobody_their_quotation(read, save):
