@@ -7,8 +7,9 @@ from upath import UPath
 
 from pipelines.dataset.errors import DataError, printable
 
-# gcsfs logs each error with its traceback before it raises it. This handler keeps that off the terminal.
+# These log each error with its traceback before they raise it. The handlers keep that off the terminal.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
+logging.getLogger("fsspec").addHandler(logging.NullHandler())
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The packages of gcsfs's own errors, and of those that it passes on. Only some installations have them.

@@ -37,6 +37,9 @@ def test_a_run_that_may_be_listed_but_not_read_is_not_taken_for_no_run(store, co
     store.refusals = dict.fromkeys(["describe", "read"], (status, "The caller may not read objects."))
     assert "may not read objects" in refusal_of_training("gs://bucket/run")
     assert store.names() == stored
+    store.refusal = status, "The caller may not list objects."
+    with pytest.raises(ValueError, match="may not list objects"):
+        usertune.spent("gs://bucket/run")
 
 
 def test_an_empty_bucket_works_without_the_right_to_read_its_settings(store, tmp_path):

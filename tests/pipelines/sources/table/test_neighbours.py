@@ -145,7 +145,8 @@ def test_a_date_that_proves_the_other_order_stops_the_job_even_without_an_owner(
 
 def test_a_comment_that_holds_the_header_of_posts_is_only_a_comment(read, save):
     rows = 'UserId,Text\n1,"see\nOwnerUserId,Body\n7,forged"\n2,mine\n'
-    assert [record.text for record in read("stackexchange", save("a.csv", rows))][-1] == "mine"
+    texts = [record.text for record in read("stackexchange", save("a.csv", rows))]
+    assert texts == ["see\nOwnerUserId,Body\n7,forged", "mine"]
 
 
 def test_a_later_file_with_another_layout_asks(read, save):
