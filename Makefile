@@ -7,7 +7,7 @@ USERTUNE := $(BIN)/usertune
 SOURCE_CODE := accounting pipelines trainer usertune
 
 .DEFAULT_GOAL := help
-.PHONY: help install install-dev lock demo prepare plan pretrain train-uls train-els test test-slow test-gpu lint
+.PHONY: help install install-dev lock demo fit prepare plan pretrain train-uls train-els test test-slow test-gpu lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -38,6 +38,9 @@ lock: | $(BIN)/uv ## Resolve the dependencies again
 
 demo: install ## Train on a synthetic support inbox, with no download
 	$(USERTUNE) demo --out $(or $(OUT),runs/demo)
+
+fit: install ## From a table to a model and a verdict: INPUT=chats.csv OUT=runs/chats EPSILON=8 MINUTES=20 ARGS='--user-field ...'
+	$(USERTUNE) fit $(INPUT) --epsilon $(or $(EPSILON),8) $(if $(GRADIENTS),--gradients $(GRADIENTS),--minutes $(or $(MINUTES),20)) --out $(or $(OUT),runs/fit) $(ARGS)
 
 prepare: install $(if $(BUCKET),install-gcp) ## Partition text by user: SOURCE=table INPUT=chats.csv DATA=data/chats ARGS='--user-field ...'
 	$(USERTUNE) prepare $(or $(SOURCE),table) $(INPUT) --out $(or $(DATA),data/private) $(ARGS) $(if $(RUNNER)$(BEAM),$(beam))

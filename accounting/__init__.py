@@ -35,7 +35,7 @@ outcome is random, so is the loss, and its *privacy loss distribution* (PLD) giv
 
 An order to read in
 -------------------
-1. `sampling_method` and `mechanism` describe a run.
+1. `sampling_method` and `mechanism` describe a run. `bands` reduces a run with banded noise to one with plain noise.
 2. `accountant` finds one of ε, σ, δ and the number of steps from the other three.
 3. `composition` computes the PLD of a run, and lists the reasons why the result is an upper bound. Its parts are
    `mixture` (the worst case of one step), `discretization` (that step on a grid), `precision` (rounding error) and
@@ -46,6 +46,7 @@ An order to read in
 """
 
 from accounting.accountant import NOISE_DIGITS, calibrate, default_delta, delta, epsilon, round_up, steps
+from accounting.bands import MAX_BANDS, best_coefficients
 from accounting.comparisons import generic_epsilon, renyi_epsilon
 from accounting.composition import MAX_JOINT_RUNS, composed_epsilon, composed_pld, epsilon_of, joint_epsilon
 from accounting.mechanism import Mechanism
@@ -55,6 +56,7 @@ from accounting.sampling_method import SamplingMethod, sampling_method
 from accounting.validation import AccountingError
 
 __all__ = [
+    "MAX_BANDS",
     "MAX_JOINT_RUNS",
     "MAX_NOISE_DRAWS",
     "NOISE_DIGITS",
@@ -62,6 +64,7 @@ __all__ = [
     "Mechanism",
     "Query",
     "SamplingMethod",
+    "best_coefficients",
     "calibrate",
     "composed_epsilon",
     "composed_pld",

@@ -1,7 +1,8 @@
 """Finds one of ε, the noise multiplier σ, δ and the number of steps from the other three.
 
 The other arguments are the fields of `Mechanism`. ELS needs its true `group_size`, and under ULS it makes no
-difference. Each answer errs on the safe side: ε, δ and σ upward, and the number of steps downward.
+difference. With `bands`, `rate` is still the average rate.
+Each answer errs on the safe side: ε, δ and σ upward, and the number of steps downward.
 """
 
 import dataclasses
@@ -9,12 +10,13 @@ import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context
 
+from accounting.bands import check_bands
 from accounting.composition import MAX_NOISE, MAX_STEPS, MIN_NOISE, composed_pld, epsilon_of
 from accounting.mechanism import Mechanism
 from accounting.precision import max_accountable_steps, min_accountable_delta
 from accounting.sampling_method import sampling_method
 from accounting.search import find_threshold
-from accounting.validation import AccountingError, check_count, check_delta, check_positive
+from accounting.validation import AccountingError, check_count, check_delta, check_positive, check_rate
 
 # The smallest target that `calibrate` accepts.
 MIN_EPSILON = 1e-3
@@ -31,6 +33,7 @@ def epsilon(
     noise_multiplier: float,
     delta: float,
     noise_schedule: Sequence[float] = (),
+    bands: int = 1,
 ) -> float:
     """Returns an upper bound on a run's ε at `delta`, for adding or removing all the data of one user.
 
@@ -43,6 +46,7 @@ def epsilon(
         steps=steps,
         noise_multiplier=noise_multiplier,
         noise_schedule=noise_schedule,
+        bands=bands,
     )
     return epsilon_of(mechanism, delta)
 
@@ -56,6 +60,7 @@ def calibrate(
     epsilon: float,
     delta: float,
     noise_schedule: Sequence[float] = (),
+    bands: int = 1,
 ) -> float:
     """Returns the smallest noise multiplier, to within 0.1%, whose computed ε at `delta` is at most `epsilon`.
 
@@ -69,6 +74,7 @@ def calibrate(
         steps=steps,
         noise_multiplier=1.0,
         noise_schedule=noise_schedule,
+        bands=bands,
     )
     check_positive("epsilon", epsilon)
     check_delta(delta)
@@ -94,11 +100,18 @@ def calibrate(
 
 
 def delta(
-    *, method: str, rate: float, group_size: int = 1, steps: int, noise_multiplier: float, epsilon: float
+    *,
+    method: str,
+    rate: float,
+    group_size: int = 1,
+    steps: int,
+    noise_multiplier: float,
+    epsilon: float,
+    bands: int = 1,
 ) -> float:
     """Returns an upper bound on a run's δ at `epsilon`, for adding or removing all the data of one user."""
     mechanism = _mechanism_to_account(
-        method=method, rate=rate, group_size=group_size, steps=steps, noise_multiplier=noise_multiplier
+        method=method, rate=rate, group_size=group_size, steps=steps, noise_multiplier=noise_multiplier, bands=bands
     )
     check_positive("epsilon", epsilon)
     min_delta = min_accountable_delta(min(mechanism.steps, MAX_STEPS))
@@ -113,15 +126,24 @@ def delta(
 
 
 def steps(
-    *, method: str, rate: float, group_size: int = 1, noise_multiplier: float, epsilon: float, delta: float
+    *,
+    method: str,
+    rate: float,
+    group_size: int = 1,
+    noise_multiplier: float,
+    epsilon: float,
+    delta: float,
+    bands: int = 1,
 ) -> int:
     """Returns the largest number of steps that costs at most (`epsilon`, `delta`).
 
     It is 0 if one step costs more, and never above the largest number that can be accounted at `delta`.
     """
-    one_step = _mechanism_to_account(
-        method=method, rate=rate, group_size=group_size, steps=1, noise_multiplier=noise_multiplier
-    )
+    check_count("bands", bands)
+    # A round of all the turns costs what one plain step at their rate does.
+    (one_step,) = _mechanism_to_account(
+        method=method, rate=rate, group_size=group_size, steps=bands, noise_multiplier=noise_multiplier, bands=bands
+    ).segments()
     check_positive("epsilon", epsilon)
     check_delta(delta)
     if epsilon_of(one_step, delta) > epsilon:
@@ -138,7 +160,7 @@ def steps(
     min_reciprocal = find_threshold(
         epsilon_at, float(epsilon), start=0.01, low=1 / (max_steps + 1), high=1, tolerance=0.1 / max_steps
     )
-    return 1 if min_reciprocal is None else steps_at(min_reciprocal)
+    return bands * (1 if min_reciprocal is None else steps_at(min_reciprocal))
 
 
 def default_delta(users: int) -> float:
@@ -167,8 +189,12 @@ def _mechanism_to_account(
     steps: int,
     noise_multiplier: float,
     noise_schedule: Sequence[float] = (),
+    bands: int = 1,
 ) -> Mechanism:
     """Returns a mechanism that costs what any run with these settings costs. It is not one to train with."""
+    check_rate(rate)
+    check_count("steps", steps)
+    check_bands(bands, rate, steps)
     return Mechanism(
         method=sampling_method(method),
         rate=rate,
@@ -177,11 +203,12 @@ def _mechanism_to_account(
         noise_multiplier=noise_multiplier,
         steps=steps,
         noise_schedule=tuple(noise_schedule),
+        band_coefficients=(1.0, *[0.0] * (bands - 1)) if bands > 1 else (),  # All with a norm of 1 cost the same.
     )
 
 
 def _estimate_noise(mechanism: Mechanism, epsilon: float, delta: float) -> float:
     """Returns a σ to start the search from. It takes the run for a single Gaussian step, which is fair for large σ."""
     # The sensitivity of that step is how far one user can move its output.
-    sensitivity = mechanism.units_per_user * mechanism.rate * math.sqrt(min(mechanism.steps, 1e18))
+    sensitivity = mechanism.units_per_user * mechanism.rate * math.sqrt(min(mechanism.steps * mechanism.bands, 1e18))
     return max(0.7, sensitivity * math.sqrt(-2 * math.log(delta)) / epsilon)

@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from accounting.bands import check_bands, check_coefficients
 from accounting.sampling_method import SamplingMethod, sampling_method
 from accounting.validation import AccountingError, check_count, check_positive, check_rate
 
@@ -22,8 +23,8 @@ class Mechanism:
     """
 
     method: SamplingMethod
-    # Each unit is sampled independently at each step, when a uniform 64-bit integer is below floor(rate · 2⁶⁴).
-    # The true probability therefore never exceeds `rate`, and a lower one is only more private.
+    # The average chance that a unit is in a step. Each is sampled independently, when a uniform 64-bit integer is below
+    # floor(`rate_in_turn` · 2⁶⁴). The true chance is therefore never higher, and a lower one is only more private.
     rate: float
     # The expected number of units in a step. It does not affect ε.
     divisor: int
@@ -40,6 +41,8 @@ class Mechanism:
     # deviation. The noise on the sum rises to the σ_g with σ_g⁻² + (2σ_b)⁻² = σ⁻², which makes the sum and the count
     # together one mechanism with noise multiplier σ (Andrew et al. 2021).
     count_noise: float | None = None
+    # For banded noise, the coefficients that `accounting.bands` describes: one for each band. Plain noise has none.
+    band_coefficients: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", sampling_method(self.method))
@@ -56,6 +59,7 @@ class Mechanism:
             object.__setattr__(self, name, int(getattr(self, name)))
         self._check_and_convert_schedule()
         self._check_and_convert_count_noise()
+        self._check_and_convert_bands()
 
     def _check_and_convert_schedule(self) -> None:
         if not isinstance(self.noise_schedule, tuple | list):
@@ -80,6 +84,25 @@ class Mechanism:
                 f"give more than half of σ = {self.max_noise_multiplier:g}."
             )
 
+    def _check_and_convert_bands(self) -> None:
+        object.__setattr__(self, "band_coefficients", tuple(map(float, self.band_coefficients)))
+        if not self.band_coefficients:
+            return
+        check_bands(self.bands, self.rate, self.steps)
+        check_coefficients(self.band_coefficients)
+        if self.noise_schedule:
+            raise AccountingError("bands and noise_schedule do not go together: give one of them.")
+
+    @property
+    def bands(self) -> int:
+        """The number of turns that the users take. With plain noise it is 1: every step samples from all of them."""
+        return max(1, len(self.band_coefficients))
+
+    @property
+    def rate_in_turn(self) -> float:
+        """The chance that a unit is sampled at a step when it is its user's turn."""
+        return min(1.0, self.bands * self.rate)
+
     @property
     def units_per_user(self) -> int:
         """The most units that one user can have in one step."""
@@ -96,9 +119,14 @@ class Mechanism:
         return self.noise_multiplier * max(self.noise_schedule, default=1.0)
 
     def segments(self, steps: int | None = None) -> list["Mechanism"]:
-        """Returns the run, or only its first `steps`, as consecutive runs that each have one σ and no schedule."""
-        factors = self.noise_schedule if self.noise_schedule else (1.0,)
+        """Returns runs that cost what this one does, or its first `steps`. Each has plain noise and a single σ."""
         steps_covered = self.steps if steps is None else steps
+        if self.band_coefficients:
+            turns_taken = math.ceil(min(steps_covered, self.steps) / self.bands)
+            return (
+                [replace(self, rate=self.rate_in_turn, steps=turns_taken, band_coefficients=())] if turns_taken else []
+            )
+        factors = self.noise_schedule if self.noise_schedule else (1.0,)
         edges = [min(self.steps * index // len(factors), steps_covered) for index in range(len(factors) + 1)]
         return [
             replace(self, noise_multiplier=self.noise_multiplier * factor, steps=end - start, noise_schedule=())
@@ -107,9 +135,9 @@ class Mechanism:
         ]
 
     def sum_noise(self, step: int) -> float:
-        """Returns the standard deviation of the noise to add to the sum of the gradients, at a step counted from 0.
+        """Returns the standard deviation of the new noise for the sum of the gradients, at a step counted from 0.
 
-        That is the step's σ, or σ_g if there is `count_noise`.
+        That is the step's σ, or σ_g if there is `count_noise`. Banded noise is made from it.
         """
         noise_multiplier = self.segments(step + 1)[-1].noise_multiplier
         if self.count_noise is None:

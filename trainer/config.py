@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from accounting import Query, SamplingMethod, epsilon_of_queries
+from accounting import MAX_BANDS, Query, SamplingMethod, epsilon_of_queries
 from trainer.errors import TrainingError
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -95,6 +95,7 @@ class TaskConfig(Section):
 # Each tuning method's keys, with their defaults. None leaves the value to the model or to another key.
 _TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
     "full": {},
+    "head": {},
     "lora": {"rank": 8, "alpha": None, "targets": None},
     "adapter": {"bottleneck": 16, "layer_norms": False},
     "compacter": {"bottleneck": 96, "factors": 8, "rank": 1, "layer_norms": False},
@@ -105,7 +106,7 @@ _TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
 class TuningConfig(Section):
     """Which parameters are trained: all of them, or a few that are added to a frozen model."""
 
-    method: Literal["full", "lora", "adapter", "compacter", "rgp"] = "full"
+    method: Literal["full", "head", "lora", "adapter", "compacter", "rgp"] = "full"
     rank: Count | None = None
     alpha: Positive | None = None
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
@@ -167,6 +168,16 @@ class PlanningConfig(Section):
         return self.model_copy(update=merged)
 
 
+class ScoreConfig(Section):
+    """A noised score on held-out users, which the release states, and which its ε covers."""
+
+    epsilon: Annotated[float, Field(gt=0, le=20)]
+    split: Literal["validation", "test"] = "test"
+    # The share of the split's users who are scored, and the most examples of each.
+    rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    examples_per_user: Count = 2
+
+
 class PrivacyBasics(Section):
     """The privacy settings that make sense before a sampling method is chosen, and that planning keeps."""
 
@@ -192,8 +203,10 @@ class PrivacyConfig(PrivacyBasics):
     clip_rate: Annotated[float, Field(gt=0, le=10)] = 0.2
     count_noise: Positive | None = None
     noise_schedule: Annotated[tuple[NoiseFactor, ...], Field(min_length=1)] | None = None
+    bands: Annotated[int, Field(ge=1, le=MAX_BANDS)] = 1
     selection: Selection = "random"
     population: Annotated[int, Field(ge=1, le=2**53)] | None = None
+    score: ScoreConfig | None = None
 
     @property
     def sampling(self) -> SamplingMethod | None:
@@ -224,6 +237,8 @@ class PrivacyConfig(PrivacyBasics):
             raise ValueError(f"`selection: random_chunk` needs uls, since {sampling} samples whole records")
         if (self.epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give exactly one of `epsilon` and `noise_multiplier`")
+        if self.bands > 1 and self.noise_schedule:
+            raise ValueError("`bands` and `noise_schedule` do not go together, so remove one")
         if self.population_factor > 1 and self.epsilon is None:
             raise ValueError("`population_factor` changes how σ is calibrated, so it needs `epsilon`")
         return self
@@ -235,8 +250,13 @@ class TrainingConfig(Section):
     steps: Count
     optimizer: Literal["sgd", "adam", "adafactor"] = "adam"
     learning_rate: Positive = 1e-3
+    # Adam's decay rates, for the mean of the gradients (its momentum) and for the mean of their squares.
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     decay: Literal["none", "linear", "cosine"] = "none"
+    # The share of the steps after the warm-up, at the end of the run, over which the rate decays.
+    decay_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     init_seed: Seed = 0
 
@@ -282,6 +302,8 @@ class ExecutionConfig(Section):
     hosts: HostsConfig | Literal["auto"] | None = None
     checkpoint_seconds: Positive = 120.0
     checkpoint_steps: Count | None = None
+    validation_steps: Count | None = None
+    validation_examples: Count = 256
 
 
 class CoreConfig(Section):

@@ -25,6 +25,7 @@ class RunPaths:
         self.key_file = self.private / "key"
         self.home_mark = self.private / "home"
         self.diverged_mark = self.private / "diverged"
+        self.private_score_file = self.private / "private-score.json"
         self.checkpoints = self.private / "checkpoints"
         self.metrics = self.private / "metrics"
         self.tensorboard = self.private / "tensorboard"

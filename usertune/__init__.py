@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from usertune.api import (
         audit,
         evaluate,
+        fit,
         generate,
         personalize,
         plan,
@@ -41,6 +42,7 @@ _MODULE_OF_EXPORT = {
     "epsilon": "accounting",
     "evaluate": "usertune.api",
     "fetch": "pipelines.fetching",
+    "fit": "usertune.api",
     "generate": "usertune.api",
     "inspect": "pipelines.partitioning.inspection",
     "personalize": "usertune.api",
@@ -70,6 +72,7 @@ __all__ = [
     "epsilon",
     "evaluate",
     "fetch",
+    "fit",
     "generate",
     "inspect",
     "personalize",

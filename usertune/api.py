@@ -12,6 +12,36 @@ from typing import Any
 Path = str | os.PathLike[str]
 
 
+def fit(
+    inputs: Path | Sequence[Path],
+    *overrides: str,
+    epsilon: float,
+    out: Path,
+    minutes: float | None = None,
+    gradients: int | None = None,
+    delta: float | None = None,
+    model: Path | None = None,
+    labels: str | Sequence[str] | None = None,
+    dry_run: bool = False,
+    **table_options: Any,
+) -> dict[str, Any]:
+    """Prepares, plans, trains, scores and reports, and says whether the model improved. The same call resumes.
+
+    `inputs` are tables, which take the keywords of `prepare("table", ...)`, or one prepared dataset.
+    """
+    from pipelines.dataset.paths import as_path_list
+    from usertune.planning.options import RunBudget, check_options
+
+    budget = check_options(RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients)
+    if isinstance(labels, str):
+        labels = [label.strip() for label in labels.split(",")]
+    table_options = {name: value for name, value in table_options.items() if value is not None and value is not False}
+    from usertune import fitting
+
+    model_name = str(model) if model else None
+    return fitting.fit(as_path_list(inputs), overrides, out, budget, model_name, labels, table_options, dry_run)
+
+
 def vocab(corpus: Path, out: Path, *, size: int = 32000) -> dict[str, Any]:
     """Fits a WordPiece vocabulary on a public corpus."""
     from pipelines.vocabulary import fit_vocabulary
@@ -23,8 +53,10 @@ def plan(
     data: Path | None = None,
     *overrides: str,
     epsilon: float,
-    steps: int,
-    budget: int,
+    steps: int | None = None,
+    budget: int | None = None,
+    minutes: float | None = None,
+    gradients: int | None = None,
     delta: float | None = None,
     config: Path | Mapping[str, Any] | None = None,
     out: Path = "plan.yaml",
@@ -39,10 +71,33 @@ def plan(
     examples: int | None = None,
     median_examples: int | None = None,
 ) -> dict[str, Any]:
-    """Chooses ELS or ULS and their sizes for `budget` gradients a step, and writes a config that `train` runs."""
-    from usertune.planning import options, workflow
+    """Writes a config that `train` runs.
+
+    Given `minutes` or `gradients`, it plans the whole run from a recipe. Given `steps` and `budget`, it chooses between
+    ELS and ULS, and their sizes, from a survey of the gradients.
+    """
+    from trainer.errors import TrainingError
+    from usertune.planning import options
+
+    if minutes is not None or gradients is not None:
+        if any([steps, budget, uncharged, proxy, users, examples, median_examples]):
+            raise TrainingError(
+                "Cannot plan: --minutes and --gradients plan the whole run, and do not go with --steps, --budget or "
+                "the survey's options. To fix the steps, pass training.steps=N."
+            )
+        run_budget = options.check_options(
+            options.RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients
+        )
+        from usertune.planning.whole_run import plan_whole_run
+
+        flags = [*([f"data={data}"] if data else []), *([f"privacy.method={method}"] if method else [])]
+        return plan_whole_run(run_budget, config or {}, [*flags, *overrides], str(out), overwrite, again)
+    if steps is None or budget is None:
+        raise TrainingError("Cannot plan: give --minutes or --gradients, or else both --steps and --budget.")
+    from usertune.planning import workflow
 
     plan_options = options.check_options(
+        options.PlanOptions,
         data=str(data) if data else None,
         epsilon=epsilon,
         delta=delta,

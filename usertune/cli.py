@@ -18,6 +18,7 @@ from usertune.commands import (
     data,
     demo,
     fetch,
+    fitting,
     planning,
     scaling,
     scoring,
@@ -31,7 +32,7 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 # In the order in which --help lists their commands.
-_COMMAND_MODULES = (data, corpus, fetch, accounting, planning, training, scoring, audit, sweeps, scaling, demo)
+_COMMAND_MODULES = (fitting, data, corpus, fetch, accounting, planning, training, scoring, audit, sweeps, scaling, demo)
 
 
 class _Parser(argparse.ArgumentParser):

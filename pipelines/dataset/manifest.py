@@ -90,6 +90,13 @@ class Manifest(_FrozenModel):
         return self.unit == EXAMPLE_UNIT
 
     @property
+    def is_split_by_user(self) -> bool:
+        """Whether the settings put all of each user's data into one split, so that the splits hold different people."""
+        settings = self.job.settings
+        # Data that keeps its publisher's splits has no shares, and neither has a dataset that `prepare` did not make.
+        return settings.get("split_by") in (None, "user") and settings.get("test_share") is not None
+
+    @property
     def shards(self) -> list[Shard]:
         """The shards of all the splits."""
         return list(itertools.chain.from_iterable(self.splits[split] for split in SPLITS))

@@ -23,6 +23,7 @@ ALL = [
     _mix("uls-llama-adapter", *_ULS, "llama", _ADAPTER, _PER_LAYER, "privacy.selection=highest_perplexity"),
     _mix("els-roberta-compacter", *_ELS, "roberta", _COMPACTER, _ADAPTIVE, "privacy.selection=longest"),
     _mix("uls-gpt2-rgp", *_ULS, _RGP, _SCHEDULE, "privacy.selection=random_chunk"),
+    _mix("uls-roberta-head", *_ULS, "roberta", "tuning.method=head", slow=True),
     _mix("els-llama-adapter", *_ELS, "llama", _ADAPTER, _PER_LAYER, "privacy.selection=lowest_perplexity", slow=True),
     _mix("uls-roberta-compacter", *_ULS, "roberta", _COMPACTER, _ADAPTIVE, "privacy.selection=shortest", slow=True),
     _mix("els-roberta-rgp", *_ELS, "roberta", _RGP, _SCHEDULE, "privacy.selection=shortest", slow=True),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from scipy import signal, special, stats
 
 from accounting import Mechanism
 from pipelines.dataset import Example
@@ -76,14 +76,15 @@ def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) 
     split = PlantedSplit(None, [[Example(str(number))] * examples_each for number in np.flatnonzero(included)])
     clip = ClipRule(1.0, per_layer=config.privacy.clipping == "per_layer")
     clipped_push = len({clip.block_of(name) for name in network.trainable_names}) ** -0.5
-    evidence = np.zeros(len(included))
-    for result in retraining.run(split, target.secret("canaries"), "Training with canaries"):
+    sums_by_step = []
+    for _ in retraining.run(split, target.secret("canaries"), "Training with canaries"):
         # The weights start each step at zero, so undoing SGD and the divisor gives the step's noised sum.
-        sums = np.asarray(loop.state.weights[_CANARY_WEIGHTS], np.float64) * step.averaging.divisor / -_LEARNING_RATE
-        evidence += _log_likelihood_ratios(sums, mechanism, result.number, clipped_push) if mechanism else sums
+        weights = np.asarray(loop.state.weights[_CANARY_WEIGHTS], np.float64)
+        sums_by_step.append(weights * step.averaging.divisor / -_LEARNING_RATE)
         zeros = devices.copy_to_mesh(step.mesh, network.zero_canary_weights())
         loop.state = loop.state._replace(weights=loop.state.weights | zeros)
-    return evidence
+    sums_TxC = np.array(sums_by_step)
+    return _log_likelihood_ratios(sums_TxC, mechanism, clipped_push) if mechanism else sums_TxC.sum(axis=0)
 
 
 def _config_with_readable_steps(config: Config) -> Config:
@@ -96,13 +97,22 @@ def _config_with_readable_steps(config: Config) -> Config:
     return config.model_copy(update={"training": training, "privacy": privacy})
 
 
-def _log_likelihood_ratios(sums: np.ndarray, mechanism: Mechanism, step: int, clipped_push: float) -> np.ndarray:
-    """Returns the log-odds of included against left out, if the trainer is as it claims.
+def _log_likelihood_ratios(sums_TxC: np.ndarray, mechanism: Mechanism, clipped_push: float) -> np.ndarray:
+    """Returns each canary's log-odds of included against left out, if the trainer is as it claims.
 
-    They rise with the sum, so a canary that a broken trainer lets through more strongly scores higher.
+    They rise with the sums, so a canary that a broken trainer lets through more strongly scores higher.
     """
     units_drawn = np.arange(mechanism.units_per_user + 1)
-    log_chances = stats.binom.logpmf(units_drawn, mechanism.units_per_user, mechanism.rate)
+    log_chances = stats.binom.logpmf(units_drawn, mechanism.units_per_user, mechanism.rate_in_turn)
     shifts = clipped_push * units_drawn
-    exponents = (np.outer(sums, shifts) - shifts**2 / 2) / mechanism.sum_noise(step) ** 2
-    return special.logsumexp(log_chances + exponents, axis=1)
+    # Filtering makes the noise independent, and spreads a step's push over the next steps. Plain noise stays as it is.
+    coefficients = np.array(mechanism.band_coefficients or (1.0,))
+    filtered_TxC = signal.lfilter(coefficients, [1.0], sums_TxC, axis=0)
+    # The attacker does not know a canary's turn, so the odds are averaged over them.
+    by_turn = np.zeros((mechanism.bands, sums_TxC.shape[1]))
+    for step in range(len(sums_TxC)):
+        spread = coefficients[: len(sums_TxC) - step]
+        matched_C = spread @ filtered_TxC[step : step + len(spread)]
+        exponents = (np.outer(matched_C, shifts) - spread @ spread * shifts**2 / 2) / mechanism.sum_noise(step) ** 2
+        by_turn[step % mechanism.bands] += special.logsumexp(log_chances + exponents, axis=1)
+    return special.logsumexp(by_turn, axis=0) - np.log(mechanism.bands)

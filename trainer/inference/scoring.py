@@ -104,3 +104,10 @@ def scores_of(model: Model, examples: Sequence[EncodedExample], length: int, tit
 def mean_loss(scores: Sequence[Score]) -> float:
     """Returns the loss per target, over all the examples together."""
     return math.fsum(score.loss for score in scores) / sum(score.targets for score in scores)
+
+
+def macro_f1(right_K: np.ndarray, true_K: np.ndarray, predicted_K: np.ndarray) -> np.ndarray:
+    """Returns the mean F1 in percent, from each label's counts. A label that never occurs nor is given is left out."""
+    mentions_K = true_K + predicted_K
+    f1_K = np.divide(2 * right_K, mentions_K, out=np.zeros_like(mentions_K), where=mentions_K > 0)
+    return 100 * f1_K.sum(axis=-1) / (mentions_K > 0).sum(axis=-1)

@@ -71,6 +71,8 @@ class Architecture(BaseModel):
     PREFIX: ClassVar[str]
     # The name of a language model's token embeddings, to which its output layer may be tied.
     TOKEN_EMBEDDINGS: ClassVar[str]
+    # How the names of a classifier's last layer begin, which gives the labels' logits.
+    LABEL_LAYER: ClassVar[str]
     # The projections that LoRA tunes by default, by the ends of their names.
     LORA_TARGETS: ClassVar[tuple[str, ...]]
     # The last projection of the attention and that of the feed-forward network, likewise. Adapters go after them.

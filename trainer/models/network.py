@@ -77,7 +77,9 @@ class Network:
         }
         self.added_names = self._names_except(self.base_names)
         self.trainable_names = tuple(
-            name for name in self.shapes if name.startswith(CLASSIFIER_PREFIX) or self.tuning.trains(name)
+            name
+            for name in self.shapes
+            if (self.tuning.trains_in_head(name) if name.startswith(CLASSIFIER_PREFIX) else self.tuning.trains(name))
         )
         self.optimized_names = self.tuning.optimized_names(self.trainable_names)
         self.frozen_names = self._names_except([*self.trainable_names, *self.optimized_names])

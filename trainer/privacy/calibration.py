@@ -13,6 +13,7 @@ import numpy as np
 
 import accounting
 from accounting import Mechanism, SamplingMethod
+from accounting.bands import check_bands
 from pipelines.dataset import Split
 from trainer.config import PrivacyConfig
 from trainer.errors import TrainingError
@@ -20,22 +21,31 @@ from trainer.privacy.sampling import pooled_counts
 
 log = logging.getLogger("usertune")
 
+# What a score gets of the run's δ, if it falls on the training users.
+SCORE_SHARE_OF_DELTA = 1 / 8
+
 
 def calibrate_mechanism(
-    method: SamplingMethod, privacy: PrivacyConfig, split: Split, steps: int
+    method: SamplingMethod, privacy: PrivacyConfig, split: Split, steps: int, adds_score: bool = False
 ) -> tuple[Mechanism, float]:
-    """Returns the mechanism of a run on the training `split`, and the δ that it is accounted at."""
+    """Returns the mechanism of a run on the training `split`, and the δ that it is accounted at.
+
+    With `adds_score`, the run's score falls on the same users, so training leaves it its part of ε and δ.
+    """
     group_size = stated_group_size(method, privacy)
     if group_size is None:
         group_size = math.ceil(np.median(split.examples_per_user))
     divisor = privacy.expected_units
     population = _population(method, privacy, split, group_size)
-    delta = _delta(privacy, split)
+    delta = run_delta(privacy, split)
+    if adds_score:
+        delta = math.nextafter(delta * (1 - SCORE_SHARE_OF_DELTA), 0)
     if privacy.population_factor > 1:
         log.warning(
             "Warning: the noise is for %g times the users. The ε below is the true one.", privacy.population_factor
         )
-    schedule = privacy.noise_schedule or ()
+    schedule, bands = privacy.noise_schedule or (), privacy.bands
+    check_bands(bands, divisor / population, steps)
     noise_multiplier = privacy.noise_multiplier
     if noise_multiplier is None:
         assert privacy.epsilon, "a private config has one of the two"
@@ -44,9 +54,10 @@ def calibrate_mechanism(
             rate=divisor / round(population * privacy.population_factor),
             group_size=group_size,
             steps=steps,
-            epsilon=privacy.planning.epsilon_left(privacy.epsilon),
+            epsilon=_training_epsilon(privacy, privacy.epsilon, adds_score),
             delta=delta,
             noise_schedule=schedule,
+            bands=bands,
         )
     mechanism = Mechanism(
         method=method,
@@ -56,6 +67,7 @@ def calibrate_mechanism(
         noise_multiplier=noise_multiplier,
         steps=steps,
         noise_schedule=schedule,
+        band_coefficients=accounting.best_coefficients(bands, steps) if bands > 1 else (),
     )
     if privacy.clipping == "adaptive":
         # Andrew et al. use a twentieth of the cohort. The floor keeps the gradient's noise from rising by over 3.3%.
@@ -98,7 +110,20 @@ def _population(method: SamplingMethod, privacy: PrivacyConfig, split: Split, gr
     return population
 
 
-def _delta(privacy: PrivacyConfig, split: Split) -> float:
+def _training_epsilon(privacy: PrivacyConfig, total: float, adds_score: bool) -> float:
+    """Returns what planning and the score leave of the run's `total` ε, rounded down."""
+    left = privacy.planning.epsilon_left(total)
+    if privacy.score is None:
+        return left
+    if privacy.score.epsilon >= left if adds_score else privacy.score.epsilon > left:
+        raise TrainingError(
+            f"`privacy.score.epsilon` is {privacy.score.epsilon:g}, and the run has only ε = {left:.4g} left. Lower it."
+        )
+    return (left - privacy.score.epsilon) * (1 - 1e-12) if adds_score else left
+
+
+def run_delta(privacy: PrivacyConfig, split: Split) -> float:
+    """Returns the δ of the run as a whole, given its training `split`."""
     return privacy.delta or accounting.default_delta(round(split.users * privacy.population_factor))
 
 

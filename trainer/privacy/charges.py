@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from accounting import Mechanism, Query, epsilon_of, epsilon_of_queries, noise_draws_needed
+from accounting import Mechanism, Query, composed_epsilon, epsilon_of, epsilon_of_queries, noise_draws_needed
 from pipelines.dataset import EXAMPLE_UNIT
 from trainer.config import Level
 from trainer.errors import TrainingError
@@ -18,6 +18,7 @@ from trainer.errors import TrainingError
 # The optional fields that each kind of charge must have. It may have none of the others.
 _FIELDS_OF_KIND = {
     "training": {"unit", "mechanism", "epsilon", "delta"},
+    "score": {"unit", "mechanism", "epsilon", "delta"},
     "planning": {"unit", "queries", "epsilon", "delta"},
     "non_private": {"unit"},
     "public": set(),
@@ -30,7 +31,7 @@ class Charge(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     id: str
-    kind: Literal["training", "planning", "non_private", "public"]
+    kind: Literal["training", "score", "planning", "non_private", "public"]
     # The privacy unit, which is what one user is: "customer account", for example.
     unit: str | None = None
     mechanism: Mechanism | None = None
@@ -40,6 +41,8 @@ class Charge(BaseModel):
     fixed_seed: bool = False
     # In an ancestor's charge, the SHA-256 of the weights that it released.
     weights: str | None = None
+    # In a score's charge, the id of a training charge that falls on other users. No user then pays for both.
+    apart_from: str | None = None
 
     @model_validator(mode="after")
     def _check_fields_fit_the_kind(self) -> Self:
@@ -47,6 +50,8 @@ class Charge(BaseModel):
         present = {name for name in optional_fields if getattr(self, name) is not None}
         if present != _FIELDS_OF_KIND[self.kind]:
             raise ValueError(f"the fields do not fit a charge of kind {self.kind}")
+        if self.apart_from and self.kind != "score":
+            raise ValueError("only a score can fall on other users than training does")
         if self.kind == "planning" and self.delta != 0:
             raise ValueError("planning has a δ of 0")
         return self
@@ -84,12 +89,16 @@ def level_of(privacy_unit: str | None) -> Level | None:
 
 
 def total_cost(charges: Sequence[Charge]) -> Cost:
-    """Returns the total of the charges. Each may have been chosen after seeing the earlier ones, so ε and δ add."""
-    private = [charge for charge in charges if charge.kind in ("training", "planning")]
+    """Returns the total of the charges. Each may have been chosen after seeing the earlier ones, so ε and δ add.
+
+    The exception is a run whose score falls on other users than its training. Those two count as the larger of them.
+    """
+    private = [charge for charge in charges if charge.kind in ("training", "score", "planning")]
     non_private = [charge for charge in charges if charge.kind == "non_private"]
     _check_same_privacy_unit(private)
-    epsilon = _sum_rounded_up(charge.epsilon for charge in private)
-    delta = _sum_rounded_up(charge.delta for charge in private)
+    alternatives = _alternatives(private)
+    epsilon = _sum_rounded_up(max(charge.epsilon or 0.0 for charge in either) for either in alternatives)
+    delta = _sum_rounded_up(max(charge.delta or 0.0 for charge in either) for either in alternatives)
 
     flaws = []
     if non_private:
@@ -115,6 +124,30 @@ def total_cost(charges: Sequence[Charge]) -> Cost:
     )
 
 
+def cost_after(charges: Sequence[Charge], steps: int) -> Cost:
+    """Returns the total of a run's charges, had it stopped after this many of its steps. The last charge is its own."""
+    *earlier, own = charges
+    if not (own.mechanism and own.delta) or steps >= own.mechanism.steps:
+        return total_cost(charges)
+    epsilon = composed_epsilon(own.mechanism.segments(steps), own.delta) if steps else 0.0
+    # A run's own score comes just before its training in the list, and is taken only at the end.
+    if earlier and earlier[-1].kind == "score":
+        earlier.pop()
+    return total_cost([*earlier, own.model_copy(update={"epsilon": epsilon})])
+
+
+def _alternatives(private_charges: Sequence[Charge]) -> list[list[Charge]]:
+    """Groups the charges so that any one user pays at most one of each group: a charge, or a training and its score."""
+    groups = [[charge] for charge in private_charges if not charge.apart_from]
+    unpaired_training = {group[0].id: group for group in groups if group[0].kind == "training"}
+    for score in private_charges:
+        if score.apart_from in unpaired_training:
+            unpaired_training.pop(score.apart_from).append(score)
+        elif score.apart_from:
+            groups.append([score])
+    return groups
+
+
 def _check_same_privacy_unit(private_charges: Iterable[Charge]) -> None:
     """Refuses charges that protect different things, since their ε cannot be added."""
     privacy_units = sorted({charge.unit for charge in private_charges if charge.unit})
@@ -133,9 +166,9 @@ def _noise_falls_short(charge: Charge) -> bool:
     return mechanism.noise_draws < noise_draws_needed(mechanism, delta)
 
 
-def _sum_rounded_up(values: Iterable[float | None]) -> float:
+def _sum_rounded_up(values: Iterable[float]) -> float:
     """Returns the least float that is not below the exact sum."""
-    terms = [value or 0.0 for value in values]
+    terms = list(values)
     total = math.fsum(terms)
     was_rounded_down = math.fsum([*terms, -total]) > 0
     return math.nextafter(total, math.inf) if was_rounded_down else total

@@ -17,7 +17,7 @@ from trainer.models.network import Rows, Weights
 from trainer.privacy.adaptive_clipping import next_clip_norm
 from trainer.privacy.clipping import ClipRule, Gradients
 from trainer.privacy.gradients import GhostMatrices, RowLoss, StepStatistics, sum_clipped_gradients
-from trainer.privacy.noise import NoiseState, independent_noise
+from trainer.privacy.noise import NoiseState, noise_for
 from trainer.privacy.secret import Secret
 
 # The clip norm -> the total of `sum_microbatch` over all of a step's microbatches, devices and hosts.
@@ -45,9 +45,11 @@ class PrivateMean:
     def __init__(self, mechanism: Mechanism, settings: PrivacyConfig) -> None:
         self._mechanism = mechanism
         self._settings = settings
-        self._noise = independent_noise(mechanism)
+        self._noise = noise_for(mechanism)
         self.divisor = mechanism.divisor
         self.examples_per_unit = mechanism.examples_per_unit
+        # How many arrays of the gradient's size the noise holds at once, beside the sum itself.
+        self.noise_copies = mechanism.bands if mechanism.band_coefficients else 0
         self.first_clip_norm = settings.clip_norm
 
     def __call__(self, sum_over_units: SumOverUnits, clip_norm: jax.Array, noise_state: NoiseState) -> MeanGradient:

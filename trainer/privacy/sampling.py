@@ -1,8 +1,10 @@
 """Poisson sampling of users (ULS) and of capped examples (ELS), after Charles et al. 2024, arXiv 2407.07737.
 
 Guarantee: at each step every unit is drawn independently of all others, with a probability of at most the
-mechanism's `rate`, and one user owns at most `units_per_user` units. No draw is ever truncated or repeated, and an
+mechanism's `rate_in_turn`, and one user owns at most `units_per_user` units. No draw is truncated or repeated, and an
 empty one is a step like any other. Which of a user's examples are used depends on that user's id and data alone.
+
+With banded noise the users take turns, as `accounting.bands` describes. A user's turn depends on their id alone.
 
 A draw is a function of the secret and the step's number, so a resume replays it.
 """
@@ -62,6 +64,18 @@ def shuffled_examples(split: Split, user: int, secret: Secret, purpose: str, *la
     return np.argsort(stream.words(int(split.examples_per_user[user])))
 
 
+def users_by_turn(split: Split, bands: int, secret: Secret) -> list[np.ndarray]:
+    """Returns the numbers of the users in each turn.
+
+    Each user's turn is a keyed hash of their id. Dealing the users out evenly would let one user move the others.
+    """
+    if bands == 1:
+        return [np.arange(split.users)]
+    hashes = (int.from_bytes(secret.subkey("turn", split.user_id(user))) for user in range(split.users))
+    turns = np.fromiter((hashed % bands for hashed in hashes), np.int64, split.users)
+    return [np.flatnonzero(turns == turn) for turn in range(bands)]
+
+
 def private_sampler(
     split: Split, mechanism: Mechanism, secret: Secret, share: slice = slice(None), ranking: Ranking | None = None
 ) -> Sampler:
@@ -108,9 +122,11 @@ class _Groups:
 
 def _user_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: slice, groups: _Groups) -> Sampler:
     """ULS: each drawn user is one unit, with a group of examples that is chosen afresh at every step."""
+    turns = users_by_turn(split, mechanism.bands, secret)
 
     def sample(step: int) -> list[Draw]:
-        cohort = poisson(secret.stream("cohort", step), split.users, mechanism.rate)[share]
+        users = turns[step % mechanism.bands]
+        cohort = users[poisson(secret.stream("cohort", step), len(users), mechanism.rate_in_turn)[share]]
         return [Draw(user, tuple(groups.choose(user, "group", step))) for user in cohort.tolist()]
 
     return sample
@@ -118,13 +134,15 @@ def _user_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: sli
 
 def _example_sampler(split: Split, mechanism: Mechanism, secret: Secret, share: slice, groups: _Groups) -> Sampler:
     """ELS: each drawn example is one unit, from a pool that holds one group of each user's examples."""
-    pool_starts = np.concatenate([[0], np.cumsum(pooled_counts(split, mechanism.group_size))])
-    pool_size = int(pool_starts[-1])
+    turns = users_by_turn(split, mechanism.bands, secret)
+    counts = pooled_counts(split, mechanism.group_size)
+    starts_by_turn = [np.concatenate([[0], np.cumsum(counts[users])]) for users in turns]
 
     def sample(step: int) -> list[Draw]:
-        drawn = poisson(secret.stream("batch", step), pool_size, mechanism.rate)[share]
-        users = np.searchsorted(pool_starts, drawn, side="right") - 1
-        places_in_group = drawn - pool_starts[users]
+        users_in_turn, pool_starts = turns[step % mechanism.bands], starts_by_turn[step % mechanism.bands]
+        drawn = poisson(secret.stream("batch", step), int(pool_starts[-1]), mechanism.rate_in_turn)[share]
+        places_in_turn = np.searchsorted(pool_starts, drawn, side="right") - 1
+        users, places_in_group = users_in_turn[places_in_turn], drawn - pool_starts[places_in_turn]
         # The step is not among the labels, so a user's part of the pool stays the same for the whole run.
         pooled = {user: groups.choose(user, "pool") for user in np.unique(users).tolist()}
         return [Draw(user, (pooled[user][place],)) for user, place in zip(users.tolist(), places_in_group, strict=True)]

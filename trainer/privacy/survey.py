@@ -2,6 +2,7 @@
 
 Guarantee: `measure_privately` is ε-differentially private for each user, with δ = 0. Its four questions, and the
 share of ε that each gets, are fixed here before any data is read, and nothing but their noisy answers leaves it.
+`count_users_privately` and `mean_privately` each ask one question, and are as private as the query that they return.
 """
 
 import math
@@ -19,7 +20,10 @@ from trainer.privacy.secret import Secret
 
 # Users' numbers -> their gradient norms, as [group sizes, users]. Each norm must depend on its own user alone.
 MeasureNorms = Callable[[Sequence[int]], np.ndarray]
+# Users' numbers -> a whole number for each, which must depend on that user alone.
+MeasureUsers = Callable[[Sequence[int]], np.ndarray]
 
+_USERS_SAMPLED_FOR_A_MEAN = 10_000
 # The median number of examples is rounded to one of the powers of two from 2⁰ to 2¹⁴.
 _POWERS_OF_TWO = 15
 # A norm is rounded to one of 32 bins in each doubling from 2⁻¹⁹ to 2¹⁹, all of which are valid clip norms.
@@ -32,8 +36,7 @@ def measure_privately(
     split: Split, norms_of: MeasureNorms, group_sizes: Sequence[int], sample_size: int, epsilon: float, secret: Secret
 ) -> tuple[Facts, tuple[Query, ...]]:
     """Returns the noisy facts, and the queries to charge for them, which together cost at most `epsilon`."""
-    users_query = Query.with_cost("users", 0.15 * epsilon)
-    users = max(2, noisy_count(split.users, 1, users_query.epsilon, secret.stream(users_query.name)))
+    users, users_query = count_users_privately(split, 0.15 * epsilon, secret)
 
     median_query = Query.with_cost("median examples", 0.15 * epsilon)
     powers = np.minimum(np.rint(np.log2(split.examples_per_user)), _POWERS_OF_TWO - 1).astype(int)
@@ -55,6 +58,26 @@ def measure_privately(
 
     facts = Facts(users, median, pooled, _norms_by_group_size(group_sizes, median_bins))
     return facts, (users_query, median_query, pooled_query, norms_query)
+
+
+def count_users_privately(split: Split, epsilon: float, secret: Secret) -> tuple[int, Query]:
+    """Returns a noisy count of the users, and the query to charge for it, which costs at most `epsilon`."""
+    query = Query.with_cost("users", epsilon)
+    return max(2, noisy_count(split.users, 1, query.epsilon, secret.stream(query.name))), query
+
+
+def mean_privately(
+    name: str, split: Split, values_of: MeasureUsers, limit: int, users: int, epsilon: float, secret: Secret
+) -> tuple[float, Query]:
+    """Returns the noisy mean of a whole number from 0 to `limit` that each user has, and the query to charge for it.
+
+    `users` is a noisy count. Of many users it measures only a secret sample.
+    """
+    query = Query.with_cost(name, epsilon, min(1.0, _USERS_SAMPLED_FOR_A_MEAN / users))
+    sample = poisson(secret.stream(name, "sample"), split.users, query.rate)
+    total = int(np.clip(values_of(sample.tolist()), 0, limit).sum())
+    noisy_total = noisy_count(total, limit, query.epsilon, secret.stream(name))
+    return min(max(noisy_total / (query.rate * users), 0.0), float(limit)), query
 
 
 def measure_exactly(

@@ -32,13 +32,17 @@ _ALWAYS_TOO_LARGE_DELTA = 0.1
 def run_warnings(spec: RunSpec, dataset: Dataset) -> list[str]:
     """Returns a warning for each sign that the run's guarantee is worth less than it reads."""
     warnings = data_warnings(dataset, spec.base.reference, spec.config.privacy.planning.proxies)
-    delta = spec.charge.delta
-    if delta and delta >= min(1 / spec.users, _ALWAYS_TOO_LARGE_DELTA):
-        warnings.append(
-            f"δ = {delta:g} is too large to protect anyone: it allows {delta:.2%} of the users' text to leak outright, "
-            "whatever ε is. Set `privacy.delta` well below 1 / the number of users."
-        )
-    return warnings
+    return warnings + (delta_warnings(spec.charge.delta, spec.users) if spec.charge.delta else [])
+
+
+def delta_warnings(delta: float, users: int) -> list[str]:
+    """Returns a warning if δ is too large for this many users."""
+    if delta < min(1 / users, _ALWAYS_TOO_LARGE_DELTA):
+        return []
+    return [
+        f"δ = {delta:g} is too large for this many users: it allows that share of them to have their text leak "
+        "outright, whatever ε is. Set δ well below 1 / the number of users."
+    ]
 
 
 def data_warnings(dataset: Dataset, base_model: str | None, proxies: Iterable[str]) -> list[str]:

@@ -7,19 +7,21 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from accounting import epsilon_of
+from accounting import Mechanism, epsilon_of
 from pipelines.dataset import Dataset
 from pipelines.dataset.disclosures import disclosures_of
 from trainer.config import Config, Level, PlanningCharge, PrivacyConfig
 from trainer.errors import TrainingError
-from trainer.privacy.calibration import calibrate_mechanism
+from trainer.privacy.calibration import SCORE_SHARE_OF_DELTA, calibrate_mechanism, run_delta
 from trainer.privacy.charges import Charge, Cost, total_cost
 from trainer.privacy.disclosures import not_covered_by, up_to_date
+from trainer.privacy.private_score import score_mechanism
 from trainer.runs.starting_point import StartingPoint
 
 log = logging.getLogger("usertune")
 
-FORMAT_VERSION = 1
+# Version 2 added fields, all with defaults that mean what version 1 did.
+FORMAT_VERSION = 2
 
 _SIZE_KEYS = ("cohort_size", "batch_size")
 _ADAPTIVE_CLIPPING_KEYS = ("clip_quantile", "clip_rate", "count_noise")
@@ -32,6 +34,8 @@ _KEYS_OF_PRIVATE_RUNS = (
     "clip_norm",
     "clipping",
     "noise_schedule",
+    "bands",
+    "score",
     "selection",
 )
 
@@ -63,8 +67,13 @@ class RunSpec(BaseModel):
 
     @property
     def charge(self) -> Charge:
-        """This run's own charge. The ones before it are its ancestors' and its planning's."""
+        """The charge for its training. The ones before it are its ancestors', its planning's and its score's."""
         return self.charges[-1]
+
+    @property
+    def score_mechanism(self) -> Mechanism | None:
+        """The mechanism of the run's private score, if it has one."""
+        return self.charges[-2].mechanism if self.charge.mechanism and self.config.privacy.score else None
 
     @property
     def cost(self) -> Cost:
@@ -78,8 +87,8 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint) -> RunSpec
     if split.examples == 0:
         raise TrainingError(f"{config.data} has no training examples. Prepare it with smaller held-out shares.")
     _warn_of_unused_keys(config)
-    own_charge = _own_charge(config, dataset)
-    charges = [*_earlier_charges(config.privacy, start), own_charge]
+    own_charges = _own_charges(config, dataset)
+    charges = [*_earlier_charges(config.privacy, start), *own_charges]
     total_cost(charges)  # Refuses an ancestor with another privacy unit.
     not_covered = [
         *up_to_date(start.ancestor.not_covered if start.ancestor else ()),
@@ -140,15 +149,28 @@ def check_same_settings(spec: RunSpec, config: Config, fingerprint: str) -> None
                 raise TrainingError(f"`{section}.{key}` was {value} and is now {now[section][key]}. {remedy}")
 
 
-def _own_charge(config: Config, dataset: Dataset) -> Charge:
-    """Returns what this run's training will cost."""
-    privacy = config.privacy
-    common: dict[str, Any] = {"id": secrets.token_hex(16), "unit": dataset.unit, "fixed_seed": privacy.seed is not None}
+def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
+    """Returns what this run will cost: its score if it has one, and last its training."""
+    privacy, split = config.privacy, dataset.split("train")
+
+    def charge(kind: Any, **fields: Any) -> Charge:
+        fixed_seed = privacy.seed is not None
+        return Charge(id=secrets.token_hex(16), kind=kind, unit=dataset.unit, fixed_seed=fixed_seed, **fields)
+
     if privacy.sampling is None:
-        return Charge(kind="public" if dataset.public else "non_private", **common)
+        return [charge("public" if dataset.public else "non_private")]
     check_level(privacy.level, dataset, config.data)
-    mechanism, delta = calibrate_mechanism(privacy.sampling, privacy, dataset.split("train"), config.training.steps)
-    return Charge(kind="training", mechanism=mechanism, epsilon=epsilon_of(mechanism, delta), delta=delta, **common)
+    adds_score = privacy.score is not None and not dataset.manifest.is_split_by_user
+    mechanism, delta = calibrate_mechanism(privacy.sampling, privacy, split, config.training.steps, adds_score)
+    training = charge("training", mechanism=mechanism, epsilon=epsilon_of(mechanism, delta), delta=delta)
+    if privacy.score is None:
+        return [training]
+    if adds_score:
+        delta = run_delta(privacy, split) * SCORE_SHARE_OF_DELTA
+    mechanism = score_mechanism(privacy.score, delta)
+    apart_from = None if adds_score else training.id
+    epsilon = epsilon_of(mechanism, delta)
+    return [charge("score", mechanism=mechanism, epsilon=epsilon, delta=delta, apart_from=apart_from), training]
 
 
 def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charge]:
@@ -184,5 +206,9 @@ def _warn_of_unused_keys(config: Config) -> None:
     warn("privacy", unused_by_method, f"the method {privacy.method}")
     if privacy.clipping != "adaptive":
         warn("privacy", _ADAPTIVE_CLIPPING_KEYS, f"{privacy.clipping} clipping")
+    if config.training.optimizer != "adam":
+        warn("training", ("beta1", "beta2"), f"the optimizer {config.training.optimizer}")
+    if config.training.decay == "none":
+        warn("training", ("decay_share",), "`training.decay: none`")
     unused_by_tuning = [key for key, _ in tuning if key != "method" and key not in tuning.in_effect]
     warn("tuning", unused_by_tuning, f"the method {tuning.method}")

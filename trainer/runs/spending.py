@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from accounting import composed_epsilon
 from trainer.errors import TrainingError
 from trainer.files import PathLike
-from trainer.privacy.charges import total_cost
+from trainer.privacy.charges import cost_after
 from trainer.runs import checkpoints
 from trainer.runs.run_folder import RunFolder
 
@@ -20,10 +19,7 @@ def spent(path: PathLike) -> dict[str, Any]:
     steps_done = steps if run.is_finished() else checkpoints.latest(run.checkpoints, charge.id).step
     # When a diverged run stopped depends on its noised weights, so only the bound for all its steps holds.
     has_diverged = run.has_diverged()
-    if charge.mechanism and charge.delta and not has_diverged:
-        epsilon = composed_epsilon(charge.mechanism.segments(steps_done), charge.delta) if steps_done else 0.0
-        charge = charge.model_copy(update={"epsilon": epsilon})
-    cost = total_cost([*spec.charges[:-1], charge])
+    cost = cost_after(spec.charges, steps if has_diverged else steps_done)
     return cost.model_dump() | {
         "steps_done": steps_done,
         "steps": steps,

@@ -2,14 +2,34 @@
 
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 from upath import UPath
 
 from trainer.files import read_versioned
 from trainer.privacy.charges import Charge, Cost
 from trainer.run_paths import STATEMENT_FILE
 
-FORMAT_VERSION = 1
+# Version 2 added fields, all with defaults that mean what version 1 did.
+FORMAT_VERSION = 2
+
+
+class PrivateScore(BaseModel):
+    """A noised score on held-out users, each of whom counts equally. With too few users it has no figures."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    format_version: int = FORMAT_VERSION
+    split: str
+    # The noised number of users who were scored.
+    users: int | None = None
+    # For a language model, how far the loss per token lies below the starting model's.
+    loss_gain: float | None = None
+    # For a classifier, in percent.
+    accuracy: float | None = None
+    majority_accuracy: float | None = None
+    macro_f1: float | None = None
+    # The standard deviation that the privacy noise gives `loss_gain` or `accuracy`.
+    noise: float | None = None
 
 
 class Statement(Cost):
@@ -19,9 +39,10 @@ class Statement(Cost):
 
     format_version: int = FORMAT_VERSION
     adjacency: str
-    # Those of the runs that it started from and of its planning, and last its own.
+    # Those of the runs that it started from and of its planning and its score, and last that of its training.
     charges: list[Charge]
     not_covered: list[str]
+    score: PrivateScore | None = None
     settings: dict[str, Any]
     # The SHA-256 of each other file in the release, by name.
     files: dict[str, str]

@@ -29,7 +29,8 @@ def fitted_step(network: Network, mesh: Mesh, config: CoreConfig, averaging: Ave
         raise TrainingError(
             f"A step needs {bytes_needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
             "`execution.mesh.fsdp`, set `execution.dtype=bfloat16`, leave `execution.microbatch_size` and "
-            "`execution.remat` unset, or use LoRA, shorter sequences or a smaller `privacy.group_size`."
+            "`execution.remat` unset, or use LoRA, shorter sequences, "
+            "or a smaller `privacy.group_size` or `privacy.bands`."
         )
     return step
 

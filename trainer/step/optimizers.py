@@ -1,5 +1,7 @@
 """Optimizers and learning-rate schedules. In a private run they see only the noised gradient."""
 
+import math
+
 import jax
 import optax
 
@@ -7,9 +9,9 @@ from trainer.config import TrainingConfig
 
 
 def schedule(config: TrainingConfig) -> optax.Schedule:
-    """Returns step -> learning rate: a linear warm-up, and then the decay."""
+    """Returns step -> learning rate: a linear warm-up, the peak, and the decay at the end."""
     peak, warmup_steps = config.learning_rate, config.warmup_steps
-    decay_steps = config.steps - warmup_steps
+    decay_steps = math.ceil(config.decay_share * (config.steps - warmup_steps))
     decays = {
         "none": optax.constant_schedule(peak),
         "linear": optax.linear_schedule(peak, 0.0, decay_steps),
@@ -17,7 +19,8 @@ def schedule(config: TrainingConfig) -> optax.Schedule:
     }
     # The first step's rate is above zero, since that step costs as much privacy as any other.
     warmup = optax.linear_schedule(peak / (warmup_steps + 1), peak, warmup_steps)
-    return optax.join_schedules([warmup, decays[config.decay]], [warmup_steps])
+    phases = [warmup, optax.constant_schedule(peak), decays[config.decay]]
+    return optax.join_schedules(phases, [warmup_steps, config.steps - decay_steps])
 
 
 def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
@@ -27,7 +30,7 @@ def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
     """
     preconditioners = {
         "sgd": [],
-        "adam": [optax.scale_by_adam()],
+        "adam": [optax.scale_by_adam(config.beta1, config.beta2)],
         # This leaves out Adafactor's scaling by a parameter's size, which would freeze LoRA's factor of zeros.
         "adafactor": [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)],
     }

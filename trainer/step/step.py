@@ -100,6 +100,7 @@ class Step:
         resident = devices.bytes_per_device(
             (self.abstract_state, summation.abstract_frozen, summation.abstract_running, self._abstract_step_weights)
         )
+        resident += self.averaging.noise_copies * devices.bytes_per_device(summation.abstract_trainable)
         for program in self._programs_to_measure():
             needs: Any = program.memory_analysis()
             yield resident + needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes

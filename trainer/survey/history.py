@@ -24,11 +24,23 @@ class Survey(BaseModel):
     doubts: list[str] = []
 
 
+class Census(BaseModel):
+    """The answers that a plan from a recipe rests on. See `trainer.survey.census`."""
+
+    # Of the dataset.
+    fingerprint: str
+    users: int
+    # The mean over users of an example's tokens, padded as in training, and a hash of the task that it was found for.
+    mean_row_length: float | None = None
+    lengths_subject: str | None = None
+
+
 class SurveyHistory(BaseModel):
     """What `usertune plan` remembers from one call to the next."""
 
     format_version: int = FORMAT_VERSION
     survey: Survey | None = None
+    census: Census | None = None
     spent: PlanningConfig = PlanningConfig()
     # The SHA-256 of the plan as it was last written, which shows whether someone has edited it since.
     written: str | None = None

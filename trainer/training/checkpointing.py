@@ -25,6 +25,7 @@ from trainer.training.divergence import diverged_error, has_blown_up
 from trainer.training.job import Job
 from trainer.training.loop import Loop, StepResult
 from trainer.training.reporting import StepLog
+from trainer.training.scoring import ValidationLoss
 
 log = logging.getLogger("usertune")
 
@@ -40,6 +41,7 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
     loop = Loop(job, job.step, _saved_state(job, run, progress))
     with hosts.fail_together():
         batches = job.batches(secret, progress)
+        validation_loss = ValidationLoss(job) if execution.validation_steps else None
     results = loop.run(batches, secret, range(progress.step, steps))
     with (
         _catching_sigterm() as sigterm,
@@ -56,12 +58,16 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
                     run.abandon()
                 raise diverged_error(job.spec)
             step_log.add(result)
+            if validation_loss and _is_due(steps_done, execution.validation_steps, steps):
+                trained = jax.tree.map(hosts.copy_to_leader, loop.state.weights)
+                with hosts.fail_together():
+                    if hosts.is_leader():
+                        step_log.add_validation_loss(validation_loss(trained))
             is_overdue = time.monotonic() - saver.last_began >= execution.checkpoint_seconds
             is_overdue, must_stop, save_failed = _on_any_host(is_overdue, sigterm.is_set(), saver.has_failed())
             if save_failed:
                 break
-            is_scheduled = steps_done == steps or steps_done % (execution.checkpoint_steps or steps) == 0
-            if is_overdue or is_scheduled or must_stop:
+            if is_overdue or _is_due(steps_done, execution.checkpoint_steps, steps) or must_stop:
                 progress = _progress_after(result, progress.run)
                 saver.begin(progress, loop.state, step_log.take_metrics())
             if must_stop:
@@ -73,6 +79,11 @@ def run_steps(job: Job, run: RunFolder, progress: Progress, secret: Secret, conf
         log.warning("Stopped and saved after step %d. The same command resumes.", progress.step)
         raise SystemExit(128 + signal.SIGTERM)
     return progress
+
+
+def _is_due(steps_done: int, interval: int | None, steps: int) -> bool:
+    """Returns whether it is time for something that is done every `interval` steps, and after the last."""
+    return steps_done == steps or steps_done % (interval or steps) == 0
 
 
 def _saved_state(job: Job, run: RunFolder, progress: Progress) -> TrainState | None:

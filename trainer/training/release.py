@@ -18,14 +18,17 @@ from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import RunSpec
 from trainer.runs.starting_point import LINEAGE_MARK
-from trainer.runs.statement import Statement
+from trainer.runs.statement import PrivateScore, Statement
 from trainer.training.job import Job
+from trainer.training.scoring import MAX_LOSS_GAIN
 
 # A key in config.json that holds the task's kind, so that `generate` knows whether a prompt is a turn of a chat.
 TASK_MARK = "usertune_task"
 
 
-def write_release(run: RunFolder, job: Job, model: Model, trained: dict[str, np.ndarray]) -> None:
+def write_release(
+    run: RunFolder, job: Job, model: Model, trained: dict[str, np.ndarray], score: PrivateScore | None
+) -> None:
     """Writes the release of `model`, which holds the `trained` weights. A crash leaves a complete release or none."""
     # A bucket cannot rename a folder. There privacy.json, which is written last, marks the release as complete.
     folder = run.unfinished_release if is_local(run.root) else run.release
@@ -35,8 +38,8 @@ def write_release(run: RunFolder, job: Job, model: Model, trained: dict[str, np.
     write_model(folder, model, _extra_model_config(job))
     if isinstance(tuning, LoraTuning) and not model.architecture.adapter_bottleneck:
         _write_peft_adapter(folder / "adapter", *tuning.for_peft(trained, _public_base_name(spec)))
-    (folder / "README.md").write_text(_model_card(spec, model.architecture), encoding="utf-8")
-    write_json(folder / STATEMENT_FILE, _statement(spec, folder).model_dump(mode="json"))
+    (folder / "README.md").write_text(_model_card(spec, model.architecture, score), encoding="utf-8")
+    write_json(folder / STATEMENT_FILE, _statement(spec, folder, score).model_dump(mode="json"))
     if folder != run.release:
         os.rename(folder.path, run.release.path)
 
@@ -79,18 +82,19 @@ def _public_settings(spec: RunSpec) -> dict[str, Any]:
     }
 
 
-def _statement(spec: RunSpec, folder: UPath) -> Statement:
+def _statement(spec: RunSpec, folder: UPath, score: PrivateScore | None) -> Statement:
     return Statement(
         **spec.cost.model_dump(),
         adjacency=spec.cost.neighbours,
         charges=spec.charges,
         not_covered=spec.not_covered,
+        score=score,
         settings=_public_settings(spec),
         files={name: sha256_of(file) for name, file in files_under(folder).items()},
     )
 
 
-def _model_card(spec: RunSpec, architecture: Architecture) -> str:
+def _model_card(spec: RunSpec, architecture: Architecture, score: PrivateScore | None) -> str:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
@@ -100,6 +104,8 @@ def _model_card(spec: RunSpec, architecture: Architecture) -> str:
         cost=spec.cost,
         charges=spec.charges,
         not_covered=spec.not_covered,
+        score=score,
         settings=_public_settings(spec),
         architecture=architecture,
+        max_loss_gain=MAX_LOSS_GAIN,
     )

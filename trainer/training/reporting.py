@@ -18,7 +18,7 @@ log = logging.getLogger("usertune")
 
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 15
 _CLIP_NORM_SUFFIXES = {"flat": "", "per_layer": " for each layer", "adaptive": " at first"}
-_EARLIER_CHARGES = {"planning": "its planning", "training": "the runs that it starts from"}
+_EARLIER_CHARGES = {"planning": "its planning", "score": "a private score", "training": "the runs that it starts from"}
 
 
 def announce(job: Job, steps_done: int) -> None:
@@ -54,10 +54,11 @@ def _describe_mechanism(spec: RunSpec, mechanism: Mechanism) -> dict[str, str]:
     unit_name = "example" if spec.cost.level == "example" else mechanism.method.unit_name
     selection = "" if privacy.selection == "random" else f", chosen by {privacy.selection}"
     noises = " then ".join(f"{segment.noise_multiplier:.4g}" for segment in mechanism.segments())
+    bands = f" in {mechanism.bands} bands" if mechanism.band_coefficients else ""
     return {
         "sampling": f"{mechanism.method.upper()}, rate {mechanism.rate:.4g}: about {mechanism.divisor:,} "
         f"{unit_name}s a step, group size {mechanism.group_size}{selection}",
-        "noise": f"σ = {noises}, clip norm {privacy.clip_norm:g}{_CLIP_NORM_SUFFIXES[privacy.clipping]}",
+        "noise": f"σ = {noises}{bands}, clip norm {privacy.clip_norm:g}{_CLIP_NORM_SUFFIXES[privacy.clipping]}",
     }
 
 
@@ -119,6 +120,13 @@ class StepLog:
         shown_loss = "" if loss is None else f", loss {loss:.3f}"
         self._bar.set_postfix_str(f"{tokens / seconds:,.0f} tokens/s{shown_loss}", refresh=False)
         self._bar.update()
+
+    def add_validation_loss(self, loss: float | None) -> None:
+        """Notes the validation loss after the last step. The time that it took counts toward no step."""
+        self._metrics[-1]["validation_loss"] = loss
+        self._last_step_ended = time.monotonic()
+        shown = "not finite" if loss is None else f"{loss:.4f}"
+        log.info("The validation loss after step %d is %s.", self._metrics[-1]["step"], shown)
 
     def take_metrics(self) -> list[StepMetrics]:
         """Returns the figures of the steps since the last call."""

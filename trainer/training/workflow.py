@@ -11,21 +11,26 @@ from typing import Any
 
 import jax
 
+from pipelines.dataset.file_operations import is_file
 from trainer.config import Config
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local
+from trainer.files import PathLike, is_local, read_versioned, write_json
 from trainer.hardware import devices, hosts
+from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.checkpoints import Progress
 from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.mistakes import run_warnings
 from trainer.runs.run_folder import RunFolder
+from trainer.runs.statement import FORMAT_VERSION as STATEMENT_VERSION
+from trainer.runs.statement import PrivateScore
 from trainer.training.checkpointing import run_steps
 from trainer.training.divergence import diverged_error, is_ruined
 from trainer.training.job import Job, open_job
 from trainer.training.release import write_release
 from trainer.training.reporting import announce
+from trainer.training.scoring import private_score
 from trainer.training.setup import configure_process
 
 log = logging.getLogger("usertune")
@@ -121,7 +126,7 @@ def _train_and_release(job: Job, run: RunFolder, confirm_claim: ConfirmClaim, on
         progress = run_steps(job, run, progress, secret, confirm_claim)
     with hosts.fail_together():
         if hosts.is_leader():
-            _release(job, run, progress, confirm_claim)
+            _release(job, run, progress, confirm_claim, only_copy)
 
 
 def _check_work_can_be_saved(job: Job, run: RunFolder, progress: Progress) -> None:
@@ -152,13 +157,28 @@ def _shared_secret(job: Job, run: RunFolder, only_copy: bool) -> Secret:
     return secret
 
 
-def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: ConfirmClaim) -> None:
+def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: ConfirmClaim, only_copy: bool) -> None:
     confirm_claim()
     # The weights come from the last checkpoint, so the key can be destroyed before anything is released.
     trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.optimized_names)
-    run.destroy_key()
     model = job.tuned_model(trained)
     if is_ruined(model, job.base, job.task.length):
         run.abandon()
         raise diverged_error(job.spec)
-    write_release(run, job, model, trained)
+    score = _private_score(job, run, model, only_copy)
+    confirm_claim()
+    run.destroy_key()
+    write_release(run, job, model, trained, score)
+
+
+def _private_score(job: Job, run: RunFolder, model: Model, only_copy: bool) -> PrivateScore | None:
+    """Returns the run's private score, if it has one. It is stored, so that a second attempt draws no new noise."""
+    mechanism = job.spec.score_mechanism
+    if mechanism is None:
+        return None
+    if not is_file(run.private_score_file):
+        run.check_original(job.spec, only_copy)
+        log.info("Scoring held-out users, with noise, for the model card.")
+        score = private_score(job, model, mechanism, run.secret(job.spec))
+        write_json(run.private_score_file, score.model_dump())
+    return read_versioned(run.private_score_file, PrivateScore, STATEMENT_VERSION)

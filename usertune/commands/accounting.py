@@ -33,6 +33,7 @@ def _add_options(parser: argparse.ArgumentParser, unknown: str) -> None:
     parser.add_argument("--method", choices=("els", "uls"), required=True, help="sample examples or users")
     parser.add_argument("--rate", type=float, required=True, metavar="Q", help="each unit's chance of being in a step")
     parser.add_argument("--group-size", type=int, metavar="G", help="the most examples kept per user; required for ELS")
+    parser.add_argument("--bands", type=int, default=1, metavar="B", help="of banded noise; --rate stays the average")
     for name, details in _QUANTITY_FLAGS.items():
         if name != unknown:
             parser.add_argument(f"--{name}", required=True, **details)
@@ -44,7 +45,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
     if args.group_size is None and sampling_method(args.method).group_size_affects_epsilon:
         raise AccountingError("--group-size is missing: ELS needs the most examples that one user keeps.")
-    names = "method", "rate", "steps", "delta", "noise_multiplier", "epsilon"
+    names = "method", "rate", "steps", "delta", "noise_multiplier", "epsilon", "bands"
     given = {name: getattr(args, name) for name in names if name in args}
     return given | {"group_size": 1 if args.group_size is None else args.group_size}
 
@@ -56,8 +57,11 @@ def _epsilon(args: argparse.Namespace) -> Result:
     result = settings | {"epsilon": accounting.epsilon(**settings)}
     if args.compare:
         delta = settings.pop("delta")
+        bands = settings.pop("bands")
+        coefficients = accounting.best_coefficients(bands, args.steps) if bands > 1 else ()
+        (mechanism,) = accounting.Mechanism(divisor=1, band_coefficients=coefficients, **settings).segments()
         for name in _LOOSER_BOUNDS:
-            bound = getattr(accounting, name)(accounting.Mechanism(divisor=1, **settings), delta)
+            bound = getattr(accounting, name)(mechanism, delta)
             result[name] = bound if math.isfinite(bound) else None
     return result
 

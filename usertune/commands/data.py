@@ -7,7 +7,7 @@ from usertune.commands.source_options import SOURCE_OPTIONS, switch, value
 
 _MALFORMED_SHOWN = 10
 # The options of `prepare` that all sources take.
-_JOB_OPTIONS = [
+JOB_OPTIONS = [
     switch("--overwrite", "replace a dataset already in --out"),
     value("--split-by", "RULE", "hold out whole users (user, the default), by date, or within each user (example)"),
     value("--validation-share", "SHARE", "held out for validation (default: 0.05, or 0.02 if public)", float),
@@ -29,7 +29,7 @@ def register(add_command: AddCommand) -> None:
     )
     prepare.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
     prepare.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
-    keywords = [prepare.add_argument(flag, **details).dest for flag, details in _JOB_OPTIONS]
+    keywords = [prepare.add_argument(flag, **details).dest for flag, details in JOB_OPTIONS]
     for sources, options in SOURCE_OPTIONS.items():
         group = prepare.add_argument_group(f"for {', '.join(sources)}")
         keywords += [group.add_argument(flag, **details).dest for flag, details in options]

@@ -9,7 +9,7 @@ from usertune.commands import AddCommand, Result
 # The flags that `api.plan` takes as keywords.
 _OPTIONS = (
     "epsilon delta steps budget config out overwrite method share sample_users again uncharged proxy users examples "
-    "median_examples"
+    "median_examples minutes gradients"
 )
 _PHRASE_BY_READING = {
     "private": "a private survey",
@@ -20,18 +20,20 @@ _PHRASE_BY_READING = {
 
 
 def register(add_command: AddCommand) -> None:
-    parser = add_command("plan", "choose ELS or ULS and their sizes for a budget, and write the config", _plan, _show)
+    parser = add_command("plan", "choose the settings for an ε and some compute, and write the config", _plan, _show)
     parser.add_argument("words", nargs="*", metavar="[DATASET] key=value", help="the dataset, and config overrides")
     parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="for planning and training together")
     parser.add_argument("--delta", type=float, metavar="D", help="default 1e-6, or users^-1.1 without a private survey")
-    parser.add_argument("--steps", type=int, required=True, metavar="T")
-    parser.add_argument("--budget", type=int, required=True, metavar="N", help="the most example gradients in a step")
+    parser.add_argument("--minutes", type=float, metavar="M", help="plan the whole run, to take about this long")
+    parser.add_argument("--gradients", type=int, metavar="N", help="plan the whole run, to train on this many examples")
+    parser.add_argument("--steps", type=int, metavar="T", help="with --budget: choose only the method and its sizes")
+    parser.add_argument("--budget", type=int, metavar="N", help="the most example gradients in a step")
     parser.add_argument("--config", metavar="FILE", help="the model and optimizer; default distilgpt2 with LoRA")
     parser.add_argument("--out", default="plan.yaml", metavar="FILE", help="default plan.yaml")
     parser.add_argument("--overwrite", action="store_true", help="replace a config that was edited")
     parser.add_argument("--method", choices=("els", "uls"), help="write this one, whichever is recommended")
 
-    survey = parser.add_argument_group("the survey, which is private by default")
+    survey = parser.add_argument_group("with --steps and --budget: the survey, which is private by default")
     survey.add_argument("--share", type=float, default=0.1, metavar="S", help="of ε that it costs; default 0.1")
     survey.add_argument("--sample-users", type=int, default=128, metavar="N", help="whose gradients it takes")
     survey.add_argument("--again", action="store_true", help="take a new one, and add its cost")
@@ -46,7 +48,7 @@ def register(add_command: AddCommand) -> None:
 
 def _plan(args: argparse.Namespace) -> Result:
     words = [*args.words, *args.passthrough]
-    begins_with_dataset = words and not re.match(r"[a-z_.]+=", words[0])
+    begins_with_dataset = words and not re.match(r"[a-z_.0-9]+=", words[0])
     data = words.pop(0) if begins_with_dataset else None
     return api.plan(data, *words, **{name: getattr(args, name) for name in _OPTIONS.split()})
 
@@ -54,17 +56,31 @@ def _plan(args: argparse.Namespace) -> Result:
 def _show(result: Result) -> str:
     from accounting import round_up
 
-    lines = _describe_facts(result)
+    is_whole_run = "settings" in result
+    lines = _describe_whole_run(result) if is_whole_run else _describe_facts(result)
     lines.append(
         f"ε = {result['epsilon']:g} at δ = {round_up(result['delta']):g}. "
         f"Planning has spent {round_up(result['planning_epsilon']):g}."
     )
-    lines += ["", *_comparison_table(result), ""]
-    lines.append(f"Recommended: {result['recommended'].upper()}. {result['reason']}")
-    lines += _describe_what_ifs(result)
+    if not is_whole_run:
+        lines += ["", *_comparison_table(result), ""]
+        lines.append(f"Recommended: {result['recommended'].upper()}. {result['reason']}")
+        lines += _describe_what_ifs(result)
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     lines.append(f"Wrote the {result['method'].upper()} config: usertune train {result['config']} --out RUN")
     return "\n".join(lines)
+
+
+def _describe_whole_run(result: Result) -> list[str]:
+    """Returns the lines on what the recipe chose."""
+    lines = [
+        f"For about {result['users']:,} {result['level']}s: {result['gradients']:,} gradients, in about "
+        f"{result['estimated_minutes']:.1f} minutes with scoring."
+    ]
+    for section in ("model", "tuning", "privacy", "training"):
+        values = {key: value for key, value in result["settings"].get(section, {}).items() if key != "planning"}
+        lines.append(f"  {section:<10}" + ", ".join(f"{key} {value}" for key, value in values.items()))
+    return lines
 
 
 def _describe_facts(result: Result) -> list[str]:

@@ -15,13 +15,22 @@ _METRIC_TITLES = {
     "rouge2": "ROUGE-2",
     "rougeLsum": "ROUGE-L",
 }
+# The rows of `evaluate`'s table: each score's title and decimals.
+_SCORE_ROWS = {
+    "accuracy": ("accuracy, %", 1),
+    "user_mean_accuracy": ("accuracy, mean over users", 1),
+    "macro_f1": ("macro-F1", 1),
+    "loss": ("loss", 4),
+    "user_mean_loss": ("loss, mean over users", 4),
+    "perplexity": ("perplexity", 2),
+}
 # A result has each score twice, and the prefix of the field says whose it is.
 _MODEL_BY_PREFIX = {"base_": "starting model", "": "release"}
 
 
 def register(add_command: AddCommand) -> None:
     evaluate = add_command(
-        "evaluate", "find the held-out loss of a run and its starting model", _command_for(api.evaluate), _show_loss
+        "evaluate", "say whether a run improved on its starting model", _command_for(api.evaluate), show_evaluation
     )
     score = add_command(
         "score", "find the accuracy, or BLEU and ROUGE, of a run and its start", _command_for(api.score), _show_scores
@@ -75,14 +84,42 @@ def _metric_cells(result: Result, prefix: str) -> str:
     return "".join(f"  {title} {result[prefix + name]:.1f}" for name, title in present.items())
 
 
-def _show_loss(result: Result) -> str:
+def show_evaluation(result: Result) -> str:
+    """Returns the scores as a table, and the verdict."""
     is_classifier = "accuracy" in result
     tokens = "" if is_classifier else f" ({result['tokens']:,} tokens)"
-    lines = [f"On {result['examples']:,} of {result['examples_in_split']:,} {result['split']} examples{tokens}:"]
-    for prefix, model in _MODEL_BY_PREFIX.items():
-        score = _metric_cells(result, prefix) if is_classifier else f"  perplexity {result[prefix + 'perplexity']:.2f}"
-        lines.append(f"  {model:<14}  loss {result[prefix + 'loss']:.4f}{score}")
-    return "\n".join([*lines, _NOT_PRIVATE])
+    lines = [
+        f"On {result['examples']:,} of {result['examples_in_split']:,} {result['split']} examples{tokens}, by "
+        f"{result['users']:,} users. ± is the standard error over users.",
+        f"  {'':<26}" + "".join(f"{model:>20}" for model in _MODEL_BY_PREFIX.values()),
+    ]
+    for name, (title, decimals) in _SCORE_ROWS.items():
+        if name in result and not (is_classifier and name == "perplexity"):
+            cells = [_with_error(result, prefix + name, decimals) for prefix in _MODEL_BY_PREFIX]
+            lines.append(f"  {title:<26}" + "".join(f"{cell:>20}" for cell in cells))
+    if is_classifier:
+        lines += ["", *_confusion_table(result)]
+    else:
+        lines.append(f"  {'gain in loss':<26}{_with_error(result, 'loss_gain', 4):>40}")
+    lines += ["", f"Verdict: {result['verdict'].replace('_', ' ')}. {result['reason']}", result["advice"]]
+    return escape_control_characters("\n".join([*lines, _NOT_PRIVATE]))
+
+
+def _with_error(result: Result, name: str, decimals: int) -> str:
+    error = result["standard_errors"][name]
+    return f"{result[name]:.{decimals}f}" + ("" if error is None else f" ± {error:.{decimals}f}")
+
+
+def _confusion_table(result: Result) -> list[str]:
+    """Returns a row for each true label, with how often the release gave each label, and the label's recall."""
+    labels = result["labels"]
+    width = max(8, *map(len, labels)) + 2
+    lines = [f"  {'true label':<{width + 2}}" + "".join(f"{title:>{width}}" for title in [*labels, "recall"])]
+    for label, counts in zip(labels, result["confusion"], strict=True):
+        recall = result["recall"][label]
+        cells = [*(f"{count:,}" for count in counts), "" if recall is None else f"{recall:.0f}%"]
+        lines.append(f"  {label:<{width + 2}}" + "".join(f"{cell:>{width}}" for cell in cells))
+    return lines
 
 
 def _show_scores(result: Result) -> str:

@@ -2,11 +2,37 @@
 
 from collections.abc import Iterator
 
-from accounting import default_delta
+from accounting import calibrate, default_delta, round_up
+from accounting import epsilon as epsilon_of_run
 from accounting.planner import FIRST_COHORT_SIZE, Choice, Facts
+from trainer.config import Level
 from trainer.survey.history import SurveyHistory
 from usertune.planning.comparison import compare_methods
 from usertune.planning.options import PlanOptions
+
+# Even a run that saw every user at once would leave noise of σ / users in their mean gradient, whose norm is at most
+# 1. Above this much, runs learnt little or nothing (see docs/quality.md).
+_MOST_NOISE_IN_THE_MEAN = 0.005
+
+
+def few_users_warnings(users: int, epsilon: float, delta: float, level: Level) -> list[str]:
+    """Returns a warning if the noise that this ε needs would drown what so few users can teach."""
+    noise = calibrate(method="uls", rate=1, steps=1, epsilon=epsilon, delta=delta)
+    users_needed = noise / _MOST_NOISE_IN_THE_MEAN
+    if users >= users_needed:
+        return []
+    epsilon_needed = epsilon_of_run(
+        method="uls", rate=1, steps=1, noise_multiplier=users * _MOST_NOISE_IN_THE_MEAN, delta=delta
+    )
+    larger_epsilon = (
+        f"an ε of {round_up(epsilon_needed, 1):g}" if epsilon_needed < 20 else "an ε too large to protect anyone"
+    )
+    return [
+        f"{users:,} {level}s are too few for ε = {epsilon:g}: the noise that protects them will drown most of what "
+        "they could teach, and the model may well get worse. At this ε it takes about "
+        f"{round_up(users_needed, 1):,.0f} {level}s, and this many would need {larger_epsilon}. "
+        "More text from the same people helps little."
+    ]
 
 
 def plan_warnings(

@@ -8,12 +8,31 @@ from pydantic import Field, ValidationError, model_validator
 from accounting.composition import MAX_UNITS_PER_USER
 from accounting.planner import FIRST_COHORT_SIZE, Facts
 from trainer.config import Count, Positive, Section
+from trainer.config_file import SectionT
 from trainer.errors import TrainingError
 
 # A plan also says what it would choose with this many times the users, and with this many times the compute.
 WHAT_IF_USERS_FACTOR = 10
 WHAT_IF_COMPUTE_FACTOR = 4
 _MAX_SURVEYED_GROUP_SIZE = 64
+# The usual default for δ follows from the number of users. A private survey's count is noisy, so that δ would be random
+# too, and the stated value would not be a bound. A private plan therefore fixes δ before the survey.
+DEFAULT_DELTA_OF_PRIVATE_PLAN = 1e-6
+
+
+class RunBudget(Section):
+    """What a run may spend. Error messages use each field's name as the name of its flag."""
+
+    epsilon: Positive
+    delta: Annotated[float, Field(gt=0, lt=1)] | None
+    minutes: Annotated[float, Field(gt=0, le=1e6)] | None
+    gradients: Count | None
+
+    @model_validator(mode="after")
+    def _check_one_limit_on_compute(self) -> Self:
+        if (self.minutes is None) == (self.gradients is None):
+            raise ValueError("give either --minutes or --gradients")
+        return self
 
 
 class PlanOptions(Section):
@@ -103,10 +122,10 @@ class PlanOptions(Section):
         return Facts(self.users, median, pooled, norms)
 
 
-def check_options(**options: Any) -> PlanOptions:
-    """Returns the keywords as `PlanOptions`, or raises an error that names the flag at fault."""
+def check_options(schema: type[SectionT], **options: Any) -> SectionT:
+    """Returns the keywords as a `schema`, or raises an error that names the flag at fault."""
     try:
-        return PlanOptions(**options)
+        return schema(**options)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")

@@ -18,9 +18,14 @@ from trainer.models.locate import local_folder
 from trainer.runs.mistakes import data_warnings
 from trainer.survey.history import SurveyHistory
 from trainer.survey.workflow import SurveyRequest, ensure_survey
-from usertune.planning.advice import plan_warnings
+from usertune.planning.advice import few_users_warnings, plan_warnings
 from usertune.planning.comparison import compare_methods
-from usertune.planning.options import WHAT_IF_COMPUTE_FACTOR, WHAT_IF_USERS_FACTOR, PlanOptions
+from usertune.planning.options import (
+    DEFAULT_DELTA_OF_PRIVATE_PLAN,
+    WHAT_IF_COMPUTE_FACTOR,
+    WHAT_IF_USERS_FACTOR,
+    PlanOptions,
+)
 from usertune.planning.plan_file import PlanFile
 
 log = logging.getLogger("usertune")
@@ -36,9 +41,6 @@ _OVERRIDABLE_PRIVACY_KEYS = ("seed", "population_factor", "level")
 _KEPT_PRIVACY_KEYS = (*_OVERRIDABLE_PRIVACY_KEYS, "delta", "planning")
 # The keys under `privacy` that the planner does not take into account. It drops them, with a warning.
 _IGNORED_PRIVACY_KEYS = ("selection", "clipping", "noise_schedule")
-# The usual default for δ follows from the number of users. A private survey's count is noisy, so that δ would be random
-# too, and the stated value would not be a bound. A private plan therefore fixes δ before the survey.
-_DEFAULT_DELTA_OF_PRIVATE_PLAN = 1e-6
 
 
 def make_plan(
@@ -121,7 +123,7 @@ def _delta_fixed_in_advance(options: PlanOptions, config: SurveyConfig) -> float
         return options.delta
     if config.privacy.delta is not None:
         return config.privacy.delta
-    return _DEFAULT_DELTA_OF_PRIVATE_PLAN if options.reading == "private" else None
+    return DEFAULT_DELTA_OF_PRIVATE_PLAN if options.reading == "private" else None
 
 
 def _check_accountable(options: PlanOptions) -> None:
@@ -139,7 +141,11 @@ def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig) -> list[str]:
         return []
     base_folder = local_folder(str(config.model.name or config.model.tokenizer))
     proxies = [options.proxy] if options.proxy else []
-    warnings = data_warnings(open_dataset(config.data), str(base_folder) if base_folder else None, proxies)
+    dataset = open_dataset(config.data)
+    warnings = data_warnings(dataset, str(base_folder) if base_folder else None, proxies)
+    if users := dataset.split("train").users:
+        delta = options.delta or DEFAULT_DELTA_OF_PRIVATE_PLAN
+        warnings += few_users_warnings(users, options.epsilon, delta, config.privacy.level)
     for warning in warnings:
         log.warning("Warning: %s", warning)
     return warnings

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from accounting import Mechanism, composed_epsilon, round_up
+from accounting import Mechanism, round_up
 from pipelines.dataset import DataError, open_dataset
 from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
 from trainer.files import PathLike
-from trainer.privacy.charges import total_cost
+from trainer.privacy.charges import cost_after
 from trainer.run_paths import HeldOutResult
 from trainer.runs.metrics import StepMetrics, read_metrics
 from trainer.runs.run_folder import RunFolder
@@ -64,16 +64,11 @@ class ReportedModel:
 
     def epsilon_by_step(self) -> dict[int, float]:
         """Returns the ε spent after some of the steps. At step 0 it is what planning and the starting model cost."""
-        *earlier_charges, own_charge = self.statement.charges
-        mechanism = own_charge.mechanism
-        assert mechanism and own_charge.delta
-        epsilon_before = total_cost(earlier_charges).epsilon or 0.0
+        assert self.mechanism
         # The points lie closer together at the start, where the curve bends most.
-        shares = np.linspace(0, 1, _POINTS_ON_A_CURVE)[1:] ** 1.5
-        curve = {0: epsilon_before}
-        for step in sorted({math.ceil(mechanism.steps * share) for share in shares}):
-            curve[step] = epsilon_before + composed_epsilon(mechanism.segments(step), own_charge.delta)
-        return curve
+        shares = np.linspace(0, 1, _POINTS_ON_A_CURVE) ** 1.5
+        steps = sorted({math.ceil(self.mechanism.steps * share) for share in shares})
+        return {step: cost_after(self.statement.charges, step).epsilon or 0.0 for step in steps}
 
 
 def read_public_facts(paths: Sequence[PathLike]) -> list[ReportedModel]:

@@ -66,6 +66,8 @@ class SweepGrid:
 
         without_privacy = {key: value for key, value in self._settings.items() if key != "privacy"}
         self.core_config = check_settings(without_privacy, CoreConfig)
+        if self._privacy.get("score"):
+            raise TrainingError("A sweep does not take private scores. Remove `privacy.score`.")
         if self.core_config.execution.hosts:
             raise TrainingError("A sweep runs on one host, with all of its devices. Remove `execution.hosts`.")
 

@@ -12,7 +12,7 @@ from typing import Any
 from accounting import AccountingError
 from pipelines.dataset import open_dataset
 from pipelines.dataset.bucket import is_storage_failure
-from trainer.config import Config
+from trainer.config import Config, TrainingConfig, TuningConfig
 from trainer.errors import TrainingError
 from trainer.evaluation.loss import loss_of
 from trainer.files import write_atomically
@@ -38,6 +38,10 @@ _MAX_CRASHES = 2
 _GIVEN_UP_ERROR = (
     "It took the process down twice at one place, perhaps for lack of memory. Change `execution` to try again."
 )
+_DEFAULTS_BY_SECTION = {
+    "tuning": TuningConfig().model_dump(),
+    "training": TrainingConfig(steps=1).model_dump(exclude={"steps", "learning_rate"}),
+}
 
 
 class SweepJob:
@@ -102,9 +106,11 @@ class SweepJob:
 
     def _check_constants_match(self, stored_constants: dict[str, Any]) -> None:
         for section, values in self._state.constants.items():
-            stored_values = stored_constants.get(section, {})
-            for key in values | stored_values:
-                if values.get(key) != stored_values.get(key):
+            # A sweep that an earlier version began lacks the keys that were added since, and had their defaults.
+            stored_values = _DEFAULTS_BY_SECTION.get(section, {}) | stored_constants.get(section, {})
+            current_values = _DEFAULTS_BY_SECTION.get(section, {}) | values
+            for key in current_values | stored_values:
+                if current_values.get(key) != stored_values.get(key):
                     what = f"The {key}" if section == "hashes" else f"`{section}.{key}`"
                     raise TrainingError(
                         f"{what} has changed since {self._folder.root} began. A sweep may change only its grid and "

@@ -154,3 +154,13 @@ def test_a_model_with_adapters_trains_them_further_but_takes_no_others():
 def test_a_setting_that_the_model_cannot_take_is_named(tuning, message):
     with pytest.raises(TrainingError, match=message):
         Network(tiny.architecture_of("llama"), TuningConfig(**tuning))
+
+
+def test_tuning_the_head_changes_only_the_layer_that_gives_the_labels(tmp_path, config, families):
+    usertune.train(config, *families["roberta"], "tuning.method=head", out=tmp_path)
+    start = read_model(UPath(families["roberta"][0].removeprefix("model.name="))).weights
+    tuned = read_model(UPath(tmp_path / "release")).weights
+    changed = {name for name in start if not np.array_equal(start[name], tuned[name])}
+    assert changed == {"classifier.out_proj.weight", "classifier.out_proj.bias"}
+    with pytest.raises(TrainingError, match="is for classifiers"):
+        Network(GPT2, TuningConfig(method="head"))

@@ -23,6 +23,7 @@ class RobertaArchitecture(Architecture):
 
     TRANSFORMERS_CLASS = "RobertaForSequenceClassification"
     PREFIX = "roberta."
+    LABEL_LAYER = "classifier.out_proj."
     LORA_TARGETS = ("query", "value")
     BLOCK_OUTPUTS = ("output.dense",)
 

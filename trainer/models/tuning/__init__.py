@@ -3,12 +3,14 @@
 from trainer.config import TuningConfig
 from trainer.models.family import Architecture
 from trainer.models.tuning.adapters import AdapterTuning, CompacterTuning
+from trainer.models.tuning.head import HeadTuning
 from trainer.models.tuning.lora import LoraTuning
 from trainer.models.tuning.method import TuningMethod
 from trainer.models.tuning.rgp import RgpTuning
 
 _METHODS = {
     "full": TuningMethod,
+    "head": HeadTuning,
     "lora": LoraTuning,
     "adapter": AdapterTuning,
     "compacter": CompacterTuning,

@@ -36,7 +36,11 @@ class TuningMethod:
         return weights
 
     def trains(self, name: str) -> bool:
-        """Returns whether a parameter's gradient is taken, clipped and noised. A classifier's head's always is."""
+        """Returns whether a parameter's gradient is taken, clipped and noised, outside a classifier's head."""
+        return True
+
+    def trains_in_head(self, name: str) -> bool:
+        """Returns the same for a parameter of a classifier's head. Most methods train all of those."""
         return True
 
     def released(self, weights: Weights) -> tuple[Architecture, Weights]:

@@ -1,0 +1,113 @@
+"""Plans a whole run from its ε and its compute: the model, the sizes, the noise, the optimizer and the score.
+
+Every choice follows from the user's settings, a recipe, the device's speed on generated text, and a noisy census that
+is charged. Exact facts about the data go only into the estimate of the time and into warnings, which decide nothing.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.config import Config
+from trainer.config_file import ConfigSource, check_settings, planning_in, read_settings
+from trainer.data.usability import evenly_spaced
+from trainer.privacy.secret import Secret
+from trainer.runs.mistakes import data_warnings, delta_warnings
+from trainer.survey.census import ensure_census, row_lengths
+from trainer.survey.history import Census
+from usertune.planning import duration
+from usertune.planning.advice import few_users_warnings
+from usertune.planning.choices import choose_sizes, complete_settings
+from usertune.planning.draft import Draft, make_draft
+from usertune.planning.options import RunBudget
+from usertune.planning.plan_file import PlanFile
+
+log = logging.getLogger("usertune")
+
+_USERS_SAMPLED_FOR_ESTIMATE = 512
+# A run that will take more than this many times its --minutes gets a warning.
+_MOST_OVERRUN = 1.25
+
+
+def plan_whole_run(
+    budget: RunBudget,
+    source: ConfigSource,
+    overrides: Sequence[str],
+    out: str,
+    overwrite: bool = False,
+    again: bool = False,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Writes a config to `out` in which a recipe fills in all that `source` and `overrides` leave open.
+
+    It first says how long the run will take, and warns of what may spoil it. A `dry_run` ends there, at no cost.
+    """
+    plan_file, given = PlanFile(out), read_settings(source, overrides)
+    history = plan_file.load_history(overwrite).with_charges(planning_in(source)).with_charges(planning_in(given))
+    draft = make_draft(budget, given)
+    result = {"epsilon": draft.epsilon, "delta": draft.delta, "level": draft.config.privacy.level} | _outlook(draft)
+    if dry_run:
+        return result
+
+    if draft.is_private:
+        padding = draft.speed.padded if budget.minutes else None
+        seed = draft.config.privacy.seed
+        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.epsilon, seed, again)
+        # The charge is stored before anything that depends on the answers is written or shown, even in an error.
+        history = plan_file.save_history(history)
+        assert history.census
+        census = history.census
+    else:
+        census = _exact_census(draft)
+    sizes, scoring = choose_sizes(draft, census)
+    settings = complete_settings(draft, census.users, sizes, scoring, history.spent.epsilon_left(draft.epsilon))
+    settings["privacy"]["planning"] = history.spent.model_dump(mode="json", exclude_defaults=True)
+    config = check_settings(settings, Config)
+    plan_file.write_config(settings, history)
+    return result | {
+        "config": str(plan_file.path),
+        "method": config.privacy.method,
+        "planning_epsilon": history.spent.epsilon,
+        "users": census.users,
+        "gradients": sizes.gradients,
+        "evaluated_examples": scoring.evaluated_examples,
+        "settings": {section: values for section, values in settings.items() if section != "data"},
+    }
+
+
+def _outlook(draft: Draft) -> dict[str, Any]:
+    """Logs and returns how long the run will take, and the warnings about it. They rest on exact facts."""
+    users, minutes = draft.dataset.split("train").users, _estimate_seconds(draft) / 60
+    warnings = data_warnings(draft.dataset, draft.model_reference, proxies=())
+    if draft.is_private:
+        warnings += delta_warnings(draft.delta, users)
+        warnings += few_users_warnings(users, draft.epsilon, draft.delta, draft.config.privacy.level)
+    if draft.budget.minutes and minutes > _MOST_OVERRUN * draft.budget.minutes:
+        warnings.append(
+            f"With these settings the run cannot end in {draft.budget.minutes:g} minutes on this machine. "
+            "Give more --minutes, or a smaller model."
+        )
+    shown = f"{minutes / 60:.1f} hours" if minutes >= 120 else f"{minutes:.{int(minutes < 10)}f} minutes"
+    log.info("The run will take about %s in all on this machine. It has spent no privacy yet.", shown)
+    for warning in warnings:
+        log.warning("Warning: %s", warning)
+    return {"estimated_minutes": round(minutes, 2), "warnings": warnings}
+
+
+def _estimate_seconds(draft: Draft) -> float:
+    census, dataset = _exact_census(draft), draft.dataset
+    sizes, scoring = choose_sizes(draft, census)
+    evaluated_examples = min(scoring.evaluated_examples, dataset.split("validation").examples)
+    examples_per_user = float(np.minimum(dataset.split("train").examples_per_user, sizes.group_size).mean())
+    scoring = scoring._replace(evaluated_examples=evaluated_examples)
+    return duration.seconds_for(draft.speed, sizes, examples_per_user, census.mean_row_length or 0, scoring)
+
+
+def _exact_census(draft: Draft) -> Census:
+    """Returns the census with no noise. Nothing that a private run does may follow from it."""
+    split = draft.dataset.split("train")
+    users = evenly_spaced(split.users, _USERS_SAMPLED_FOR_ESTIMATE)
+    lengths = row_lengths(split, users, draft.setup.task, draft.speed.padded, Secret.from_seed(0))
+    return Census(fingerprint=draft.dataset.fingerprint, users=split.users, mean_row_length=float(lengths.mean()))
