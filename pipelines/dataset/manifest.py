@@ -93,8 +93,9 @@ class Manifest(_FrozenModel):
     def is_split_by_user(self) -> bool:
         """Whether the settings put all of each user's data into one split, so that the splits hold different people."""
         settings = self.job.settings
-        # Data that keeps its publisher's splits has no shares, and neither has a dataset that `prepare` did not make.
-        return settings.get("split_by") in (None, "user") and settings.get("test_share") is not None
+        # Data that keeps its publisher's splits has no shares. An earlier version's may have them all the same.
+        is_by_default = settings.get("split_by") is None and settings.get("test_share") is not None
+        return settings.get("split_by") == "user" or (is_by_default and self.readers_version > 1)
 
     @property
     def shards(self) -> list[Shard]:

@@ -14,7 +14,14 @@ from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
 from pipelines.formats.fields import Field, MissingField, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import RecordRange, plain_name, read_lines
-from pipelines.formats.tsv_quotes import LIKELIER_READING, QUOTES_ARE_SYNTAX, TSV_QUOTES, TsvBody, quotes_are_syntax
+from pipelines.formats.tsv_quotes import (
+    LIKELIER_READING,
+    QUOTES_ARE_SYNTAX,
+    TSV_QUOTES,
+    TSV_QUOTES_REMEDY,
+    TsvBody,
+    quotes_are_syntax,
+)
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
@@ -112,6 +119,11 @@ def read_delimited(
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
         elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in shiftable_ids):
             yield malformed(line, "a tab in its text may have moved its id; if not, pass --tsv-quotes syntax")
+        elif shiftable_ids and any("\t" in cell for cell in cells[min(shiftable_ids) :]):
+            raise DataError(
+                f"{file}, line {line}: a quoted field after the id holds a tab. If the quotes are text, that tab has "
+                f"moved the id. {TSV_QUOTES_REMEDY}"
+            )
         elif not _repeats_header(file, line, cells[:width], header_keys):
             yield Row(line, [[cells[column] for column in columns] for columns in columns_by_field])
 
@@ -265,7 +277,7 @@ def _ids_that_a_tab_can_shift(
     header: _HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
 ) -> list[int]:
     """Returns the columns of ids that follow a text in a TSV file, unless its writer is known to quote tabs."""
-    if header.delimiter != "\t" or header.is_quoted or tsv_quotes == QUOTES_ARE_SYNTAX:
+    if header.delimiter != "\t" or tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None):
         return []
     columns = [(column, field.is_id) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     first_text = min((column for column, is_id in columns if not is_id), default=len(header.names))

@@ -20,7 +20,7 @@ TSV_QUOTES = (QUOTES_ARE_TEXT, QUOTES_ARE_SYNTAX)  # the values of --tsv-quotes
 # For a public corpus, which has no users to keep apart: a file with both kinds of row gets the likelier reading.
 LIKELIER_READING = "likelier"
 
-_REMEDY = (
+TSV_QUOTES_REMEDY = (
     "Pass --tsv-quotes text if quotes are part of the text, or --tsv-quotes syntax if they enclose fields, "
     "as a spreadsheet writes them."
 )
@@ -42,6 +42,7 @@ class _QuotedParse(NamedTuple):
 
     broken_row: int | None  # a quote never closes, or text follows it
     swallowing_row: int | None  # a quoted field spans a line that could be a row
+    joining_row: int | None  # a quoted field spans lines of any kind
 
 
 def quotes_option(tsv_quotes: str | None) -> dict[str, str]:
@@ -55,7 +56,7 @@ def quotes_option(tsv_quotes: str | None) -> dict[str, str]:
 
 def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
     """Returns whether quotes enclose the file's fields. Raises DataError if the rows leave that in doubt."""
-    broken_row, swallowing_row = _parse_with_quoting(body)
+    broken_row, swallowing_row, joining_row = _parse_with_quoting(body)
     if broken_row is not None:
         quoted_line = _find_sign_of_quoting(body)
         if quoted_line is None:
@@ -63,16 +64,22 @@ def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
         if not may_guess:
             raise DataError(
                 f"{body.file}, line {broken_row}: the quotes here do not enclose a field, but those in line "
-                f"{quoted_line} may. {_REMEDY}"
+                f"{quoted_line} may. {TSV_QUOTES_REMEDY}"
             )
-        if all(line.count("\t") == body.header_tabs for line in body.read() if line.strip()):
+        if _every_line_is_a_row(body):
             return False
+    if body.header_tabs and swallowing_row is None and joining_row is not None and _every_line_is_a_row(body):
+        swallowing_row = joining_row  # the lines that it takes for indented text may be rows without an owner
     if swallowing_row is not None:
         raise DataError(
             f"{body.file}, line {swallowing_row}: the quote here either starts a field of several lines or is part "
-            f"of the text, and both readings fit. {_REMEDY}"
+            f"of the text, and both readings fit. {TSV_QUOTES_REMEDY}"
         )
     return True
+
+
+def _every_line_is_a_row(body: TsvBody) -> bool:
+    return all(line.count("\t") == body.header_tabs for line in body.read() if line.strip())
 
 
 def _quoting_reader(lines: Iterable[str]) -> Iterator[list[str]]:
@@ -89,17 +96,19 @@ def _parse_with_quoting(body: TsvBody) -> _QuotedParse:
 
     reader = _quoting_reader(recorded_lines())
     row_start = body.first_line
-    broken_row = swallowing_row = None
+    broken_row = swallowing_row = joining_row = None
     while True:
         try:
             next(reader)
         except StopIteration:
-            return _QuotedParse(broken_row, swallowing_row)
+            return _QuotedParse(broken_row, swallowing_row, joining_row)
         except csv.Error:
             broken_row = broken_row or row_start
         else:
-            if len(row_lines) > 1 and _swallows_a_row(row_lines, body):
-                swallowing_row = swallowing_row or row_start
+            if len(row_lines) > 1:
+                joining_row = joining_row or row_start
+                if _swallows_a_row(row_lines, body):
+                    swallowing_row = swallowing_row or row_start
         row_start += len(row_lines)
         row_lines.clear()
 

@@ -73,7 +73,7 @@ def banded_noise(mechanism: Mechanism) -> NoiseTransformation:
         deviation = _MARGIN_FOR_FLOAT32 * mechanism.sum_noise(state.step)
         fresh = add_noise(_zeros_like(shapes), deviation, state.secret, state.step, mechanism.noise_draws)
         noise = _mix_with_past(fresh, state.past, coefficients)
-        return noise, state._replace(step=state.step + 1, past=(noise, *state.past[:-1]))
+        return noise, state._replace(step=state.step + 1, past=(noise, *state.past)[: mechanism.bands - 1])
 
     def init(secret: Secret, shapes: Mapping[str, Any], step: int) -> NoiseState:
         # Each step's noise depends on all that came before, so a resume draws them all again.

@@ -47,7 +47,10 @@ def ensure_census(
     """
     census = None if again else history.census
     if census and census.fingerprint != dataset.fingerprint:
-        raise TrainingError("This plan's count was of other data. A new one spends more of ε: pass --again to do that.")
+        raise TrainingError(
+            "This plan's count was of other data, and a new one spends more of ε. "
+            "Give `plan` --again, or `fit` a new --out."
+        )
     split, queries = dataset.split("train"), []
     secret = Secret.fresh() if seed is None else Secret.from_seed(seed)
     if census is None:

@@ -44,6 +44,7 @@ class Recipe:
     tuning: Settings
     # The learning rate for `_REFERENCE_STEPS` steps with plain noise.
     learning_rate: float
+    warmup_share: float
     clip_norm: float
 
 
@@ -51,15 +52,17 @@ RECIPES: dict[TaskKind, Recipe] = {
     "text": Recipe(
         models=("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"),
         sequence_lengths=(64, 256),
-        tuning={"method": "lora", "rank": 2},
-        learning_rate=0.021,
+        tuning={"method": "lora", "rank": 1},
+        learning_rate=0.0235,
+        warmup_share=0.1,
         clip_norm=0.01,
     ),
     "chat": Recipe(
         models=("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
         sequence_lengths=(128, 512),
-        tuning={"method": "lora", "rank": 2},
-        learning_rate=0.007,
+        tuning={"method": "lora", "rank": 1},
+        learning_rate=0.01,
+        warmup_share=0.1,
         clip_norm=0.01,
     ),
     "classification": Recipe(
@@ -67,6 +70,7 @@ RECIPES: dict[TaskKind, Recipe] = {
         sequence_lengths=(64, 256),
         tuning={"method": "head"},
         learning_rate=0.04,
+        warmup_share=0,
         clip_norm=5.0,
     ),
 }
@@ -124,12 +128,14 @@ def training_for(recipe: Recipe, steps: int, bands: int) -> Settings:
     """Returns the `training` section."""
     # Adam divides by the size of one step's noise, which banded noise raises by about 1 / c₀.
     first_coefficient = accounting.best_coefficients(bands, steps)[0]
-    learning_rate = recipe.learning_rate * math.sqrt(_REFERENCE_STEPS / steps) / first_coefficient
+    # A shorter run gets no higher rate, since its first steps would overshoot.
+    learning_rate = recipe.learning_rate * math.sqrt(min(1, _REFERENCE_STEPS / steps)) / first_coefficient
     return {
         "steps": steps,
         "optimizer": "adam",
         "learning_rate": float(f"{learning_rate:.2g}"),
         "beta1": _BETA1,
+        "warmup_steps": int(recipe.warmup_share * steps),
         "decay": "linear",
         "decay_share": _DECAY_SHARE,
     }

@@ -41,6 +41,7 @@ def test_dataset_grouper_reads_a_generated_dump(save, tmp_path, contents):
     assert sorted(map(sorted, found)) == sorted(by_user)
 
 
+@pytest.mark.slow
 def test_real_stack_exchange(real_data, tmp_path, contents):
     result = prepare("stackexchange", real_data / "stackexchange", tmp_path / "out")
     dropped = result["dropped"]

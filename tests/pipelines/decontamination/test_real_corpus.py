@@ -28,7 +28,8 @@ def test_each_sample_is_read_whole_with_its_urls(real_data, tmp_path):
         assert {example.url: example.text for example in plain.kept(tmp_path / name)} == sample
 
 
-@pytest.mark.parametrize("sentences", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sentences", [False, True])
 def test_planted_text_goes_and_clean_text_stays_once(real_data, tmp_path, sentences):
     rng, (first, second) = random.Random(0), c4_samples(real_data)
     clean, in_both = first | second, first.keys() & second.keys()

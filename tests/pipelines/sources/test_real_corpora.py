@@ -38,6 +38,7 @@ def texts(contents, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_dumps_of_21_sites(run):
     result = run("stackexchange", "stackexchange")
     assert (result["read"], result["kept"], result["users"]) == (66_494, 64_193, 9_710)

@@ -31,6 +31,7 @@ def lengthy(config):
     return config
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_after_one_is_killed_and_end_as_one_host_does(tmp_path, lengthy):
     run = tmp_path / "run"
     with launched(tmp_path, lengthy, out=run, hosts=2) as jobs:
@@ -73,6 +74,7 @@ def test_hosts_that_differ_all_refuse(tmp_path, config, difference, message):
         assert all(message in log for _, log in endings(jobs, status=2))
 
 
+@pytest.mark.slow
 def test_a_run_in_a_slow_bucket_is_killed_and_resumes(tmp_path, lengthy, data, monkeypatch):
     monkeypatch.setattr(claim, "LEASE_SECONDS", 0.5)
     lengthy["training"]["steps"], lengthy["execution"]["checkpoint_steps"] = 30, 10

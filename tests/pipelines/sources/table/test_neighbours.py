@@ -109,6 +109,14 @@ def test_a_tab_in_a_text_does_not_give_it_to_another_user(read, save):
     assert (forged.reason, honest) == ("malformed", Record("2", "mine"))
 
 
+@pytest.mark.parametrize(
+    "content", ['prompt\tuser\tresponse\nforged\t1\t"x\t3\ty"\n', 'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n']
+)
+def test_quotes_that_could_give_a_user_someone_elses_text_stop_the_job(read, save, content):
+    with pytest.raises(DataError, match="--tsv-quotes"):
+        read("table", save("a.tsv", content))
+
+
 def test_a_text_that_ends_in_a_tab_costs_nobody_their_quotation(read, save):
     rows = 'user\ttext\n1\t"Hi" she said\n2\tplain\n'
     expected = [Record("1", '"Hi" she said'), Record("2", "plain")]
