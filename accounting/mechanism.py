@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from numbers import Real
 
 from accounting.bands import check_bands, check_coefficients
 from accounting.sampling_method import SamplingMethod, sampling_method
@@ -85,7 +86,10 @@ class Mechanism:
             )
 
     def _check_and_convert_bands(self) -> None:
-        object.__setattr__(self, "band_coefficients", tuple(map(float, self.band_coefficients)))
+        coefficients = self.band_coefficients
+        if not isinstance(coefficients, tuple | list) or not all(isinstance(one, Real) for one in coefficients):
+            raise AccountingError(f"band_coefficients is {coefficients!r}: give a list of numbers.")
+        object.__setattr__(self, "band_coefficients", tuple(map(float, coefficients)))
         if not self.band_coefficients:
             return
         check_bands(self.bands, self.rate, self.steps)

@@ -151,7 +151,7 @@ def test_a_plan_asks_only_what_can_change_it_and_asks_nothing_twice(tmp_path, pl
 
 def test_a_plan_takes_nothing_from_the_data_but_its_noisy_answers(tmp_path, plan, monkeypatch):
     monkeypatch.setattr(
-        "trainer.privacy.survey.noisy_count", lambda count, sensitivity, *_: 1000 * (sensitivity * 3 // 4 or 1)
+        "trainer.privacy.queries.survey.noisy_count", lambda count, sensitivity, *_: 1000 * (sensitivity * 3 // 4 or 1)
     )
     few, many = (write_rows(tmp_path / f"{users}.jsonl", users) for users in (40, 900))
     plans = []

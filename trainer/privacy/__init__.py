@@ -11,7 +11,7 @@ A privacy review can read the modules in this order:
    - `gradients` takes each unit's gradient, and `clipping` bounds it, with `ghost` and `adaptive_clipping`.
    - `noise` hides the sum, with Gaussians from `gaussian`.
 2. One run: `calibration` fixes the mechanism, `charges` adds up the cost, and `disclosures` says what is left out.
-3. Beside training: `private_score` scores held-out users for the model card, and for planning,
+3. Beside training, in `queries`: `private_score` scores held-out users for the model card, and for planning,
    `survey` measures the data privately, with the queries in `noisy_statistics`.
 
 It relies on three things outside this folder:

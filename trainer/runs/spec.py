@@ -15,7 +15,7 @@ from trainer.errors import TrainingError
 from trainer.privacy.calibration import SCORE_SHARE_OF_DELTA, calibrate_mechanism, run_delta
 from trainer.privacy.charges import Charge, Cost, total_cost
 from trainer.privacy.disclosures import not_covered_by, up_to_date
-from trainer.privacy.private_score import score_mechanism
+from trainer.privacy.queries.private_score import score_mechanism
 from trainer.runs.starting_point import StartingPoint
 
 log = logging.getLogger("usertune")

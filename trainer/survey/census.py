@@ -18,9 +18,9 @@ from pipelines.dataset import Dataset, Split
 from trainer.config import PlanningCharge, PlanningConfig
 from trainer.data.tasks import Task, pick_first
 from trainer.errors import TrainingError
+from trainer.privacy.queries.survey import count_users_privately, mean_privately
 from trainer.privacy.sampling import shuffled_examples
 from trainer.privacy.secret import Secret
-from trainer.privacy.survey import count_users_privately, mean_privately
 from trainer.survey.history import Census, SurveyHistory
 
 log = logging.getLogger("usertune")

@@ -14,8 +14,8 @@ from pipelines.dataset import Dataset, open_dataset
 from trainer.config import PlanningCharge, PlanningConfig, SurveyConfig
 from trainer.data.usability import check_usable
 from trainer.errors import TrainingError
+from trainer.privacy.queries.survey import doubtful_answers, measure_exactly, measure_privately
 from trainer.privacy.secret import Secret
-from trainer.privacy.survey import doubtful_answers, measure_exactly, measure_privately
 from trainer.runs.spec import check_level
 from trainer.runs.starting_point import StartingPoint, open_starting_point
 from trainer.survey.history import Reading, Survey, SurveyHistory

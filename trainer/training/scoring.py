@@ -13,7 +13,7 @@ from trainer.inference.scoring import Score, Scorer, macro_f1, mean_loss
 from trainer.models.encoded import EncodedExample
 from trainer.models.network import Network, Weights
 from trainer.models.storage import Model
-from trainer.privacy.private_score import noised_total
+from trainer.privacy.queries.private_score import noised_total
 from trainer.privacy.secret import Secret
 from trainer.runs.statement import PrivateScore
 from trainer.training.job import Job

@@ -5,11 +5,12 @@ It reads no data. Of the dataset it uses only the settings that it was prepared 
 
 import accounting
 from pipelines.dataset import Dataset
+from trainer.config import sampling_of
 from trainer.survey.history import Census
 from usertune.planning import duration, recipes
 from usertune.planning.draft import Draft, merged
 from usertune.planning.duration import Scoring
-from usertune.planning.recipes import Settings, Sizes
+from usertune.planning.recipes import RunSizes, Settings
 
 # The least and the most that is scored: examples for the verdict, and users for the private score.
 _EVALUATED_EXAMPLES = (200, 2000)
@@ -25,17 +26,18 @@ _SCORE_SHARE_APART = 0.9
 _SCORE_SHARE_ON_TOP = 0.1
 
 
-def choose_sizes(draft: Draft, census: Census) -> tuple[Sizes, Scoring]:
+def choose_sizes(draft: Draft, census: Census) -> tuple[RunSizes, Scoring]:
     """Returns the steps, the cohort and the group size that fit the compute, and how much to score afterwards."""
     budget, speed = draft.budget, draft.speed
     steps = draft.given("training", "steps")
     cohort_size = draft.given("privacy", "cohort_size") or draft.given("privacy", "batch_size")
     group_size = draft.given("privacy", "group_size")
     # Only under ULS does the group size multiply the work, and a median is not known here.
-    if draft.given("privacy", "method", "uls") != "uls" or group_size == "median":
+    sampling = sampling_of(draft.given("privacy", "method", "uls"))
+    if not (sampling and sampling.unit_name == "user") or group_size == "median":
         group_size = 1
 
-    def sizes_for(gradients: float) -> Sizes:
+    def sizes_for(gradients: float) -> RunSizes:
         return recipes.sizes_for(max(1, int(gradients)), census.users, steps, cohort_size, group_size)
 
     row_length = max(census.mean_row_length or 0, speed.row_lengths[0])
@@ -64,7 +66,7 @@ def _choose_scoring(draft: Draft, users: int, row_length: float) -> Scoring:
     return Scoring(affordable(_EVALUATED_EXAMPLES, 2 * row_length), scored_users, models)
 
 
-def complete_settings(draft: Draft, users: int, sizes: Sizes, scoring: Scoring, epsilon_left: float) -> Settings:
+def complete_settings(draft: Draft, users: int, sizes: RunSizes, scoring: Scoring, epsilon_left: float) -> Settings:
     """Returns the whole config, for about this many users and with `epsilon_left` for training and the score."""
     if not draft.is_private:
         training = recipes.training_for(draft.recipe, sizes.steps, bands=1)

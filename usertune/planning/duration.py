@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from trainer.training.timing import Speed
-from usertune.planning.recipes import Sizes
+from usertune.planning.recipes import RunSizes
 
 # Starting Python, preparing a small table, loading the model for each stage, accounting, and writing the report. It is
 # a constant because the time that preparing really took depends on the private data, and so may not shape the run.
@@ -24,7 +24,7 @@ class Scoring(NamedTuple):
     privately_scored_models: int
 
 
-def seconds_for(speed: Speed, sizes: Sizes, examples_per_user: float, row_length: float, scoring: Scoring) -> float:
+def seconds_for(speed: Speed, sizes: RunSizes, examples_per_user: float, row_length: float, scoring: Scoring) -> float:
     """Returns the time of a whole run in which a drawn user gives this many examples, of this mean padded length."""
     per_step = sizes.cohort_size * examples_per_user * row_length * speed.gradient_per_token + speed.overhead_per_step
     return sizes.steps * per_step + seconds_beside_steps(speed, row_length, scoring)

@@ -76,7 +76,7 @@ RECIPES: dict[TaskKind, Recipe] = {
 }
 
 
-class Sizes(NamedTuple):
+class RunSizes(NamedTuple):
     """How a run's gradients are divided: the steps, the expected users in each, and the most examples of each user."""
 
     steps: int
@@ -95,7 +95,9 @@ def tuning_for(recipe: Recipe, family: str) -> Settings:
     return recipe.tuning | ({"targets": _LORA_TARGETS[family]} if has_targets else {})
 
 
-def sizes_for(gradients: int, users: int, steps: int | None, cohort_size: int | None, group_size: int | None) -> Sizes:
+def sizes_for(
+    gradients: int, users: int, steps: int | None, cohort_size: int | None, group_size: int | None
+) -> RunSizes:
     """Returns the sizes that use about this many gradients. Those that are given are kept."""
     usual_steps = max(1, round(_REFERENCE_STEPS * (gradients / _REFERENCE_GRADIENTS) ** (1 / 3)))
     per_step = max(1, gradients // (steps or usual_steps))
@@ -104,10 +106,10 @@ def sizes_for(gradients: int, users: int, steps: int | None, cohort_size: int | 
         while 2 * group_size <= largest and per_step / group_size > _MAX_COHORT_SHARE * users:
             group_size *= 2
     cohort_size = cohort_size or max(1, min(per_step // group_size, users))
-    return Sizes(steps or max(1, gradients // (cohort_size * group_size)), cohort_size, group_size)
+    return RunSizes(steps or max(1, gradients // (cohort_size * group_size)), cohort_size, group_size)
 
 
-def bands_for(sizes: Sizes, users: int, epsilon: float, delta: float) -> int:
+def bands_for(sizes: RunSizes, users: int, epsilon: float, delta: float) -> int:
     """Returns the number of bands that leaves the least noise in the weights, by the accountant's figures alone."""
     rate = min(1.0, sizes.cohort_size / users)
     best_bands, least_noise = 1, math.inf

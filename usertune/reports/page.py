@@ -29,8 +29,8 @@ _GENERATOR_TAGS = {
 }
 _BYTES_SEARCHED_FOR_TAG = 1024
 _UNRELEASED_RUNS_NOT_COVERED = (
-    "A run of the sweep that failed or diverged is neither shown nor counted here, "
-    "though a gap in the grid can show that it did."
+    "Any run of the sweep that did not finish is neither shown nor counted here, "
+    "though a gap in the grid can show that there was one."
 )
 
 # The variables of the page's templates. Under "charts" are the figures by name, or None where there is nothing to draw.

@@ -14,7 +14,7 @@ from tests import tiny
 from trainer.config import ScoreConfig
 from trainer.errors import TrainingError
 from trainer.privacy.charges import Charge, total_cost
-from trainer.privacy.private_score import noised_total, score_mechanism
+from trainer.privacy.queries.private_score import noised_total, score_mechanism
 from trainer.privacy.secret import Secret
 from trainer.run_paths import RunPaths
 from trainer.runs.metrics import read_metrics

@@ -10,7 +10,7 @@ from accounting import epsilon_of_queries
 from pipelines.dataset import open_dataset
 from tests import tiny
 from tests.trainer.harness import Harness
-from trainer.privacy import noisy_statistics, survey
+from trainer.privacy.queries import noisy_statistics, survey
 from trainer.privacy.secret import Secret
 from trainer.survey import norms
 

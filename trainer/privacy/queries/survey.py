@@ -14,7 +14,7 @@ from scipy import optimize
 from accounting import Query
 from accounting.planner import Facts
 from pipelines.dataset import Split
-from trainer.privacy.noisy_statistics import noisy_count, noisy_median
+from trainer.privacy.queries.noisy_statistics import noisy_count, noisy_median
 from trainer.privacy.sampling import poisson, pooled_counts
 from trainer.privacy.secret import Secret
 
