@@ -40,6 +40,13 @@ class _HeaderRow(NamedTuple):
         return max(number for number, name in enumerate(self.names, 1) if name.strip())
 
 
+class _IdHazards(NamedTuple):
+    """How a tab in a text could put another value in the place of a row's id, if the file's writer does not quote."""
+
+    shiftable_ids: list[int]  # the columns of ids that follow a text
+    columns_without_tabs: slice  # where a tab inside quotes leaves in doubt which cell is the id
+
+
 def cut_delimited(
     file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None = None
 ) -> list[RecordRange]:
@@ -103,7 +110,7 @@ def read_delimited(
     width = header.width
     header_keys = [name_key(name) for name in header.names[:width]]
     quoting = record_range.quoting if record_range else _uses_quoting(file, header, fields, encoding, tsv_quotes)
-    shiftable_ids = _ids_that_a_tab_can_shift(header, fields, columns_by_field, tsv_quotes)
+    shiftable_ids, columns_without_tabs = _id_hazards(header, fields, columns_by_field, tsv_quotes)
     for row in _parse_rows(file, header, encoding, quoting, record_range):
         if isinstance(row, Dropped):
             yield row
@@ -119,9 +126,9 @@ def read_delimited(
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
         elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in shiftable_ids):
             yield malformed(line, "a tab in its text may have moved its id; if not, pass --tsv-quotes syntax")
-        elif shiftable_ids and any("\t" in cell for cell in cells[min(shiftable_ids) :]):
+        elif shiftable_ids and any("\t" in cell for cell in cells[columns_without_tabs]):
             raise DataError(
-                f"{file}, line {line}: a quoted field after the id holds a tab. If the quotes are text, that tab has "
+                f"{file}, line {line}: a quoted field holds a tab. If the quotes are text, that tab may have "
                 f"moved the id. {TSV_QUOTES_REMEDY}"
             )
         elif not _repeats_header(file, line, cells[:width], header_keys):
@@ -273,12 +280,19 @@ def _uses_quoting(
     return quotes_are_syntax(body, may_guess)
 
 
-def _ids_that_a_tab_can_shift(
+def _id_hazards(
     header: _HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
-) -> list[int]:
-    """Returns the columns of ids that follow a text in a TSV file, unless its writer is known to quote tabs."""
-    if header.delimiter != "\t" or tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None):
-        return []
-    columns = [(column, field.is_id) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
-    first_text = min((column for column, is_id in columns if not is_id), default=len(header.names))
-    return [column for column, is_id in columns if is_id and column > first_text]
+) -> _IdHazards:
+    """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
+    no_hazards = _IdHazards([], slice(0))
+    quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
+    if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
+        return no_hazards
+    columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
+    texts = [column for column, field in columns if not (field.is_id or field.is_simple)]
+    shiftable_ids = [column for column, field in columns if field.is_id and texts and column > min(texts)]
+    if not shiftable_ids:
+        return no_hazards
+    first_id = min(shiftable_ids)
+    # With no text after it, an id is as far from the row's end whether the quotes before it are text or syntax.
+    return _IdHazards(shiftable_ids, slice(0 if max(texts) > first_id else first_id, None))

@@ -22,6 +22,7 @@ class Field(NamedTuple):
     optional: bool = False  # whether a file may lack it
     remedy: str = ""  # what to tell the user if a file lacks it; by default, to use the option
     is_id: bool = False  # whether it says whose the row is: it names a user or a conversation
+    is_simple: bool = False  # whether it is a date, a number or a category, which unlike a text holds no tab
 
     @property
     def key(self) -> str:

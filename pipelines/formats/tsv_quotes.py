@@ -68,8 +68,8 @@ def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
             )
         if _every_line_is_a_row(body):
             return False
-    if body.header_tabs and swallowing_row is None and joining_row is not None and _every_line_is_a_row(body):
-        swallowing_row = joining_row  # the lines that it takes for indented text may be rows without an owner
+    if swallowing_row is None and joining_row is not None and not may_guess and _could_be_unquoted(body):
+        swallowing_row = joining_row  # the lines that it joins may be rows, with or without an owner
     if swallowing_row is not None:
         raise DataError(
             f"{body.file}, line {swallowing_row}: the quote here either starts a field of several lines or is part "
@@ -80,6 +80,11 @@ def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
 
 def _every_line_is_a_row(body: TsvBody) -> bool:
     return all(line.count("\t") == body.header_tabs for line in body.read() if line.strip())
+
+
+def _could_be_unquoted(body: TsvBody) -> bool:
+    """Returns whether every line has tabs enough for a row, as in any file of several columns that quotes nothing."""
+    return body.header_tabs > 0 and all(line.count("\t") >= body.fewest_tabs for line in body.read() if line.strip())
 
 
 def _quoting_reader(lines: Iterable[str]) -> Iterator[list[str]]:

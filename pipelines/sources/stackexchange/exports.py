@@ -16,12 +16,12 @@ from pipelines.records.record import Dropped, malformed
 from pipelines.sources.stackexchange.posts import Post
 
 # Data Explorer's names. BigQuery's, such as owner_user_id, match them.
-_DATE = Field("CreationDate", "", optional=True)
+_DATE = Field("CreationDate", "", optional=True, is_simple=True)
 _POST_OWNER = Field("OwnerUserId", "", is_id=True)
 _POST_BODY = Field("Body", "")
 _POST_TITLE = Field("Title", "", optional=True)
-_POST_TYPE = Field("PostTypeId", "", optional=True)
-_POST_PARENT = Field("ParentId", "", optional=True)
+_POST_TYPE = Field("PostTypeId", "", optional=True, is_simple=True)
+_POST_PARENT = Field("ParentId", "", optional=True, is_simple=True)
 _COMMENT_OWNER = Field("UserId", "", is_id=True)
 _COMMENT_TEXT = Field("Text", "")
 # The date comes first in both layouts, so that a row's `values[0]` is its date.

@@ -26,6 +26,8 @@ _PURPOSES_BY_LAYOUT = (("conversation", "text"), ("messages",), ("prompt", "resp
 # These need a field to themselves. The others may share one: a time may both date and order a turn, and an id may
 # name both a user and their one conversation or page.
 _EXCLUSIVE_PURPOSES = frozenset({"text", "messages", "prompt", "response", "role", "pair"})
+_ID_PURPOSES = frozenset({"user", "conversation"})
+_SIMPLE_PURPOSES = frozenset({"date", "label", "order", "role"})
 
 
 def _flag(purpose: str) -> str:
@@ -46,7 +48,11 @@ def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
     for purpose, name in names.items():
         is_default_url = purpose == "url" and "url" not in requested  # stored only where a file has it
         fields[purpose] = Field(
-            name, _flag(purpose), optional=is_default_url, is_id=purpose in ("user", "conversation")
+            name,
+            _flag(purpose),
+            optional=is_default_url,
+            is_id=purpose in _ID_PURPOSES,
+            is_simple=purpose in _SIMPLE_PURPOSES,
         )
     return fields
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import random
 
@@ -110,11 +111,66 @@ def test_a_tab_in_a_text_does_not_give_it_to_another_user(read, save):
 
 
 @pytest.mark.parametrize(
-    "content", ['prompt\tuser\tresponse\nforged\t1\t"x\t3\ty"\n', 'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n']
+    "content",
+    [
+        'prompt\tuser\tresponse\nforged\t1\t"x\t3\ty"\n',
+        'prompt\tuser\tresponse\n"x\t3\ty"\t1\tforged\n',
+        'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n',
+        'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n3\tends in a tab\t\n',
+        'user\ttext\n\t"open\n5\tsix feet 1"\n3\tends in a tab\t\n',
+    ],
 )
 def test_quotes_that_could_give_a_user_someone_elses_text_stop_the_job(read, save, content):
     with pytest.raises(DataError, match="--tsv-quotes"):
         read("table", save("a.tsv", content))
+
+
+def records_unless_stopped(read, path):
+    try:
+        return [result for result in read("table", path) if isinstance(result, Record)]
+    except DataError as error:
+        assert "--tsv-quotes" in str(error)
+        return None
+
+
+@pytest.mark.parametrize("header", ["user\ttext\n", "text\tuser\n"])
+def test_every_short_unquoted_tsv_reads_as_its_rows_do_alone(read, save, header):
+    texts, compared = ['"open', 'shut"', "tab\t", "plain"], 0
+    lines = [header.replace("user", user).replace("text", text) for user in ("", "1") for text in texts]
+    alone = {line: records_unless_stopped(read, save("a.tsv", header + line)) for line in lines}
+    for rows in itertools.product(lines, repeat=3):
+        together = records_unless_stopped(read, save("a.tsv", header + "".join(rows)))
+        if together is not None:
+            assert together == [record for line in rows for record in alone[line]], rows
+            compared += 1
+    assert compared > 200
+
+
+def test_no_texts_around_an_id_give_their_row_to_another_user(read, save):
+    texts = ["word", '"open', 'shut"', "a\t2\tb", 'shut"\t2\tb', 'a\t2\t"open', '"a\t2', '2\tb"', "tab\t"]
+    owners = set()
+    for prompt, response in itertools.product(texts, repeat=2):
+        path = save("a.tsv", f"prompt\tuser\tresponse\n{prompt}\t1\t{response}\n")
+        owners |= {record.user for record in records_unless_stopped(read, path) or []}
+    assert owners == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('day\tuser\ttext\n2024-01-31\t1\t"a\tb"\n', {"date_field": "day"}),
+        ('stars\tuser\ttext\n5\t1\t"a\tb"\n', {"label_field": "stars"}),
+        ('text\tuser\tday\n"a\tb"\t1\t2024-01-31\n', {"date_field": "day"}),
+    ],
+)
+def test_a_quoted_text_may_hold_a_tab_beside_dates_and_labels(read, save, content, options):
+    (record,) = read("table", save("a.tsv", content), **options)
+    assert (record.user, record.text) == ("1", "a\tb")
+
+
+def test_a_public_corpus_is_not_stopped_to_protect_its_ids(read, save):
+    path = save("a.tsv", 'text\tchat\trole\torder\tnote\nhello\t1\tuser\t1\t"a\tb"\n')
+    assert len(read("table", path, public=True, conversation_field="chat")) == 1
 
 
 def test_a_text_that_ends_in_a_tab_costs_nobody_their_quotation(read, save):
