@@ -41,10 +41,20 @@ class _HeaderRow(NamedTuple):
 
 
 class _IdHazards(NamedTuple):
-    """How a tab in a text could put another value in the place of a row's id, if the file's writer does not quote."""
+    """The columns of the ids that a tab in a text could move, if the file's writer does not quote."""
 
-    shiftable_ids: list[int]  # the columns of ids that follow a text
-    columns_without_tabs: slice  # where a tab inside quotes leaves in doubt which cell is the id
+    ids_after_text: list[int]
+    ids_before_text: list[int]
+
+    def has_doubtful_quotes(self, cells: list[str]) -> bool:
+        """Returns whether an id could be another cell of the row, if the row's quotes were taken as text.
+
+        An id with texts on one side only is found by counting tabs from the other end of the row. That count is the
+        same under both readings unless quotes on the way enclose a tab. With texts on both sides, neither end will do.
+        """
+        to_row_end = cells[min(self.ids_after_text) :] if self.ids_after_text else []
+        from_row_start = cells[: max(self.ids_before_text) + 1] if self.ids_before_text else []
+        return any("\t" in cell for cell in from_row_start + to_row_end)
 
 
 def cut_delimited(
@@ -110,7 +120,7 @@ def read_delimited(
     width = header.width
     header_keys = [name_key(name) for name in header.names[:width]]
     quoting = record_range.quoting if record_range else _uses_quoting(file, header, fields, encoding, tsv_quotes)
-    shiftable_ids, columns_without_tabs = _id_hazards(header, fields, columns_by_field, tsv_quotes)
+    hazards = _id_hazards(header, fields, columns_by_field, tsv_quotes)
     for row in _parse_rows(file, header, encoding, quoting, record_range):
         if isinstance(row, Dropped):
             yield row
@@ -119,14 +129,14 @@ def read_delimited(
         if not any(map(str.strip, cells)):
             continue
         is_short, surplus = len(cells) < width, len(cells) - len(header.names)
-        if is_short and not ends_in_newline:
+        if is_short and not ends_in_newline and not hazards.has_doubtful_quotes(cells):
             raise truncated_error(file, line, f"its last row has {len(cells)} of {width} fields")
         # In a row of another width the cells have shifted, and its user column may hold anything.
         if is_short or any(map(str.strip, cells[len(header.names) :])):
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
-        elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in shiftable_ids):
+        elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in hazards.ids_after_text):
             yield malformed(line, "a tab in its text may have moved its id; if not, pass --tsv-quotes syntax")
-        elif shiftable_ids and any("\t" in cell for cell in cells[columns_without_tabs]):
+        elif hazards.has_doubtful_quotes(cells):
             raise DataError(
                 f"{file}, line {line}: a quoted field holds a tab. If the quotes are text, that tab may have "
                 f"moved the id. {TSV_QUOTES_REMEDY}"
@@ -284,15 +294,13 @@ def _id_hazards(
     header: _HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
 ) -> _IdHazards:
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
-    no_hazards = _IdHazards([], slice(0))
     quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
     if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
-        return no_hazards
+        return _IdHazards([], [])
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
+    ids = [column for column, field in columns if field.is_id]
     texts = [column for column, field in columns if not (field.is_id or field.is_simple)]
-    shiftable_ids = [column for column, field in columns if field.is_id and texts and column > min(texts)]
-    if not shiftable_ids:
-        return no_hazards
-    first_id = min(shiftable_ids)
-    # With no text after it, an id is as far from the row's end whether the quotes before it are text or syntax.
-    return _IdHazards(shiftable_ids, slice(0 if max(texts) > first_id else first_id, None))
+    return _IdHazards(
+        ids_after_text=[column for column in ids if any(text < column for text in texts)],
+        ids_before_text=[column for column in ids if any(text > column for text in texts)],
+    )

@@ -117,6 +117,7 @@ def test_a_tab_in_a_text_does_not_give_it_to_another_user(read, save):
         'prompt\tuser\tresponse\n"x\t3\ty"\t1\tforged\n',
         'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n',
         'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n3\tends in a tab\t\n',
+        'title\tuser\ttext\n"x\t1\ty"\t2\tforged\n',
         'user\ttext\n\t"open\n5\tsix feet 1"\n3\tends in a tab\t\n',
     ],
 )
@@ -166,6 +167,18 @@ def test_no_texts_around_an_id_give_their_row_to_another_user(read, save):
 def test_a_quoted_text_may_hold_a_tab_beside_dates_and_labels(read, save, content, options):
     (record,) = read("table", save("a.tsv", content), **options)
     assert (record.user, record.text) == ("1", "a\tb")
+
+
+def test_a_conversations_id_cannot_open_a_quote_that_hides_the_users_id(read, save):
+    path = save("a.tsv", 'chat\tuser\trole\torder\ttext\n"c\t1\tuser\t1\tx"\t2\tuser\t1\tforged\n')
+    with pytest.raises(DataError, match="--tsv-quotes"):
+        read("table", path, conversation_field="chat")
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_last_row_whose_quotes_enclose_its_tabs_is_malformed_and_not_truncated(read, save, ending):
+    (row,) = read("table", save("a.tsv", 'prompt\tuser\tresponse\n"open\t1\tshut"' + ending))
+    assert row.reason == "malformed"
 
 
 def test_a_public_corpus_is_not_stopped_to_protect_its_ids(read, save):
