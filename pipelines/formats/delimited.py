@@ -45,6 +45,13 @@ class _IdHazards(NamedTuple):
 
     ids_after_text: list[int]
     ids_before_text: list[int]
+    column_count: int  # of the header, unnamed columns included
+
+    def quotes_hide_cells(self, cells: list[str]) -> bool:
+        """Returns whether the row lacks cells, and would have them all if its quotes were taken as text."""
+        if not (self.ids_after_text or self.ids_before_text) or len(cells) >= self.column_count:
+            return False
+        return len(cells) + sum(cell.count("\t") for cell in cells) >= self.column_count
 
     def has_doubtful_quotes(self, cells: list[str]) -> bool:
         """Returns whether an id could be another cell of the row, if the row's quotes were taken as text.
@@ -52,6 +59,8 @@ class _IdHazards(NamedTuple):
         An id with texts on one side only is found by counting tabs from the other end of the row. That count is the
         same under both readings unless quotes on the way enclose a tab. With texts on both sides, neither end will do.
         """
+        if self.ids_after_text and self.quotes_hide_cells(cells):
+            return True  # in a row that lacks cells, counting from the end finds another column than the id's
         to_row_end = cells[min(self.ids_after_text) :] if self.ids_after_text else []
         from_row_start = cells[: max(self.ids_before_text) + 1] if self.ids_before_text else []
         return any("\t" in cell for cell in from_row_start + to_row_end)
@@ -129,7 +138,7 @@ def read_delimited(
         if not any(map(str.strip, cells)):
             continue
         is_short, surplus = len(cells) < width, len(cells) - len(header.names)
-        if is_short and not ends_in_newline and not hazards.has_doubtful_quotes(cells):
+        if is_short and not ends_in_newline and not hazards.quotes_hide_cells(cells):
             raise truncated_error(file, line, f"its last row has {len(cells)} of {width} fields")
         # In a row of another width the cells have shifted, and its user column may hold anything.
         if is_short or any(map(str.strip, cells[len(header.names) :])):
@@ -296,11 +305,12 @@ def _id_hazards(
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
     quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
     if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
-        return _IdHazards([], [])
+        return _IdHazards([], [], len(header.names))
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     ids = [column for column, field in columns if field.is_id]
     texts = [column for column, field in columns if not (field.is_id or field.is_simple)]
     return _IdHazards(
         ids_after_text=[column for column in ids if any(text < column for text in texts)],
         ids_before_text=[column for column in ids if any(text > column for text in texts)],
+        column_count=len(header.names),
     )

@@ -118,6 +118,7 @@ def test_a_tab_in_a_text_does_not_give_it_to_another_user(read, save):
         'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n',
         'user\ttext\n1\t"open\n\tanonymous\n\tsix feet 2"\n3\tends in a tab\t\n',
         'title\tuser\ttext\n"x\t1\ty"\t2\tforged\n',
+        'prompt\tresponse\tuser\t\n"open\tshut"\t1\t2\n',
         'user\ttext\n\t"open\n5\tsix feet 1"\n3\tends in a tab\t\n',
     ],
 )
@@ -176,9 +177,17 @@ def test_a_conversations_id_cannot_open_a_quote_that_hides_the_users_id(read, sa
 
 
 @pytest.mark.parametrize("ending", ["", "\n"])
-def test_a_last_row_whose_quotes_enclose_its_tabs_is_malformed_and_not_truncated(read, save, ending):
-    (row,) = read("table", save("a.tsv", 'prompt\tuser\tresponse\n"open\t1\tshut"' + ending))
+@pytest.mark.parametrize(
+    "content", ['prompt\tuser\tresponse\n"open\t1\tshut"', 'user\tprompt\tresponse\n1\t"open\tshut"']
+)
+def test_a_last_row_whose_quotes_enclose_its_tabs_is_malformed_and_not_truncated(read, save, content, ending):
+    (row,) = read("table", save("a.tsv", content + ending))
     assert row.reason == "malformed"
+
+
+def test_a_last_row_that_is_short_under_both_readings_is_truncated(read, save):
+    with pytest.raises(DataError, match="truncated"):
+        read("table", save("a.tsv", 'prompt\tuser\tresponse\np\t2\tr\n"a\tb"'))
 
 
 def test_a_public_corpus_is_not_stopped_to_protect_its_ids(read, save):
