@@ -26,6 +26,10 @@ from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_la
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
+_MOVED_ID = (
+    "a tab in its text may have moved its id; remove the extra tabs, "
+    "or pass --tsv-quotes syntax if the file's writer puts quotes around fields"
+)
 
 
 class _HeaderRow(NamedTuple):
@@ -45,13 +49,11 @@ class _IdHazards(NamedTuple):
 
     ids_after_text: list[int]
     ids_before_text: list[int]
-    column_count: int  # of the header, unnamed columns included
+    column_count: int  # of the header, unnamed columns included; 0 if the quotes are in no doubt
 
     def quotes_hide_cells(self, cells: list[str]) -> bool:
         """Returns whether the row lacks cells, and would have them all if its quotes were taken as text."""
-        if not (self.ids_after_text or self.ids_before_text) or len(cells) >= self.column_count:
-            return False
-        return len(cells) + sum(cell.count("\t") for cell in cells) >= self.column_count
+        return len(cells) < self.column_count <= len(cells) + sum(cell.count("\t") for cell in cells)
 
     def has_doubtful_quotes(self, cells: list[str]) -> bool:
         """Returns whether an id could be another cell of the row, if the row's quotes were taken as text.
@@ -144,7 +146,7 @@ def read_delimited(
         if is_short or any(map(str.strip, cells[len(header.names) :])):
             yield malformed(line, f"{len(cells)} fields where the header has {width}")
         elif surplus > 0 and any(any(cells[column + 1 : column + 1 + surplus]) for column in hazards.ids_after_text):
-            yield malformed(line, "a tab in its text may have moved its id; if not, pass --tsv-quotes syntax")
+            yield malformed(line, _MOVED_ID)
         elif hazards.has_doubtful_quotes(cells):
             raise DataError(
                 f"{file}, line {line}: a quoted field holds a tab. If the quotes are text, that tab may have "
@@ -305,7 +307,7 @@ def _id_hazards(
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
     quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
     if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
-        return _IdHazards([], [], len(header.names))
+        return _IdHazards([], [], column_count=0)
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     ids = [column for column, field in columns if field.is_id]
     texts = [column for column, field in columns if not (field.is_id or field.is_simple)]

@@ -185,6 +185,18 @@ def test_a_last_row_whose_quotes_enclose_its_tabs_is_malformed_and_not_truncated
     assert row.reason == "malformed"
 
 
+def test_a_whole_file_without_users_is_not_called_truncated(read, save):
+    _, row = read("table", save("a.tsv", 'prompt\tresponse\np\tr\n"a\tb"'), example_level=True)
+    assert row.reason == "malformed"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_byte_order_marks_at_the_start_of_a_part_uncover_no_quote(read, save, monkeypatch, encoding):
+    monkeypatch.setattr("pipelines.formats.text_cuts.PART_BYTES", 10)
+    path = save("a.tsv", 'text\tuser\n\ufeff\ufeff"open\t1\nmine\t2\nshut"\t1\n')
+    assert Record("2", "mine") in read("table", path, encoding=encoding)
+
+
 def test_a_last_row_that_is_short_under_both_readings_is_truncated(read, save):
     with pytest.raises(DataError, match="truncated"):
         read("table", save("a.tsv", 'prompt\tuser\tresponse\np\t2\tr\n"a\tb"'))
