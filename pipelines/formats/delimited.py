@@ -1,6 +1,7 @@
 """Reads the rows of CSV and TSV files, as spreadsheets and databases save them."""
 
 import codecs
+import contextlib
 import csv
 import functools
 import itertools
@@ -25,6 +26,7 @@ from pipelines.formats.tsv_quotes import (
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
+_MAX_HEADER_LINES = 50
 _MAX_NAME_LENGTH = 200
 _MOVED_ID = (
     "a tab in its text may have moved its id; remove the extra tabs, "
@@ -33,7 +35,7 @@ _MOVED_ID = (
 
 
 class _HeaderRow(NamedTuple):
-    line: int
+    line: int  # its last, if a name has a line break
     delimiter: str
     names: list[str]
     is_quoted: bool
@@ -49,7 +51,7 @@ class _IdHazards(NamedTuple):
 
     ids_after_text: list[int]
     ids_before_text: list[int]
-    column_count: int  # of the header, unnamed columns included; 0 if the quotes are in no doubt
+    column_count: int  # of the header, unnamed columns included
 
     def quotes_hide_cells(self, cells: list[str]) -> bool:
         """Returns whether the row lacks cells, and would have them all if its quotes were taken as text."""
@@ -66,6 +68,10 @@ class _IdHazards(NamedTuple):
         to_row_end = cells[min(self.ids_after_text) :] if self.ids_after_text else []
         from_row_start = cells[: max(self.ids_before_text) + 1] if self.ids_before_text else []
         return any("\t" in cell for cell in from_row_start + to_row_end)
+
+
+# For a file whose quotes are in no doubt. No row has fewer than 0 cells, so none is taken to hide any.
+_NO_ID_HAZARDS = _IdHazards([], [], column_count=0)
 
 
 def cut_delimited(
@@ -170,7 +176,7 @@ def _repeats_header(file: UPath, line: int, cells: list[str], header_keys: list[
 
 
 def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | None:
-    """Returns the number of the first line that names every required field, or None if there is none."""
+    """Returns the number of the line on which the header ends, or None if no line names every required field."""
     try:
         header = _find_header(file, fields, encoding)
     except MissingField:
@@ -191,13 +197,30 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             candidate = _HeaderRow(line_number, delimiter, names, is_quoted=line.startswith('"'))
             if all(matching_indices(field, names) for field in required_fields):
-                return candidate
+                return _with_later_lines(file, candidate, encoding) if names[-1].endswith("\n") else candidate
             candidates.append(candidate)
     if not candidates:
         return None
     likeliest = _likeliest_header(candidates, required_fields)
     absent_field = next(field for field in required_fields if not matching_indices(field, likeliest.names))
     raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
+
+
+def _with_later_lines(file: UPath, first_line: _HeaderRow, encoding: str) -> _HeaderRow:
+    """Returns the whole of a header whose first line ends inside a quoted name, as a spreadsheet's wrapped cell does.
+
+    A TSV's is refused: if its quotes are text, some user's quote would decide where the header ends.
+    """
+    lines = itertools.islice(read_lines(file, encoding), first_line.line - 1, first_line.line + _MAX_HEADER_LINES - 1)
+    reader = csv.reader(lines, delimiter=first_line.delimiter, skipinitialspace=True, strict=True)
+    if first_line.delimiter != "\t":
+        with contextlib.suppress(csv.Error):
+            names = next(reader)
+            return first_line._replace(line=first_line.line + reader.line_num - 1, names=names)
+    raise DataError(
+        f"{file}, line {first_line.line}: a quote in the header is still open at the end of the line. "
+        "Remove the quote, or the line break in that column's name."
+    )
 
 
 def _likeliest_header(candidates: list[_HeaderRow], fields: Sequence[Field]) -> _HeaderRow:
@@ -307,7 +330,7 @@ def _id_hazards(
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
     quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
     if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
-        return _IdHazards([], [], column_count=0)
+        return _NO_ID_HAZARDS
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     ids = [column for column, field in columns if field.is_id]
     texts = [column for column, field in columns if not (field.is_id or field.is_simple)]

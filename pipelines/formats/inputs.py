@@ -137,8 +137,8 @@ def read_lines(file: UPath, encoding: str, record_range: RecordRange | None = No
     Undecodable bytes come out as lone surrogates, so that the caller can drop just the row that holds them.
     """
     line_number = record_range.line if record_range else 1
-    if codecs.lookup(encoding).name == "utf-8-sig":
-        encoding = "utf-8"  # or else the first line of each range would lose one more byte order mark than the others
+    if line_number > 1 and codecs.lookup(encoding).name == "utf-8-sig":
+        encoding = "utf-8"  # or else a range's first line would lose one more byte order mark than the others
     with open_bytes(file, lambda: line_number) as stream:
         byte_stream = io.BufferedReader(_RangeReader(stream, record_range), _BUFFER_BYTES) if record_range else stream
         text_stream = io.TextIOWrapper(byte_stream, encoding, errors="surrogateescape")

@@ -56,7 +56,7 @@ def quotes_option(tsv_quotes: str | None) -> dict[str, str]:
 
 def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
     """Returns whether quotes enclose the file's fields. Raises DataError if the rows leave that in doubt."""
-    broken_row, swallowing_row, joining_row = _parse_with_quoting(body)
+    broken_row, swallowing_row, joining_row = _parse_with_quoting(body, may_guess)
     if broken_row is not None:
         quoted_line = _find_sign_of_quoting(body)
         if quoted_line is None:
@@ -71,11 +71,15 @@ def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
     if swallowing_row is None and joining_row is not None and not may_guess and _could_be_unquoted(body):
         swallowing_row = joining_row  # the lines that it joins may be rows, with or without an owner
     if swallowing_row is not None:
-        raise DataError(
-            f"{body.file}, line {swallowing_row}: the quote here either starts a field of several lines or is part "
-            f"of the text, and both readings fit. {TSV_QUOTES_REMEDY}"
-        )
+        raise _both_readings_fit_error(body.file, swallowing_row)
     return True
+
+
+def _both_readings_fit_error(file: UPath, line: int) -> DataError:
+    return DataError(
+        f"{file}, line {line}: the quote here either starts a field of several lines or is part of the text, "
+        f"and both readings fit. {TSV_QUOTES_REMEDY}"
+    )
 
 
 def _every_line_is_a_row(body: TsvBody) -> bool:
@@ -91,7 +95,7 @@ def _quoting_reader(lines: Iterable[str]) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True)
 
 
-def _parse_with_quoting(body: TsvBody) -> _QuotedParse:
+def _parse_with_quoting(body: TsvBody, may_guess: bool) -> _QuotedParse:
     row_lines: list[str] = []
 
     def recorded_lines() -> Iterator[str]:
@@ -108,6 +112,9 @@ def _parse_with_quoting(body: TsvBody) -> _QuotedParse:
         except StopIteration:
             return _QuotedParse(broken_row, swallowing_row, joining_row)
         except csv.Error:
+            # The reader also gives up on a field that is too long, though its quotes may be in order.
+            if not may_guess and sum(map(len, row_lines)) > csv.field_size_limit():
+                raise _both_readings_fit_error(body.file, row_start) from None
             broken_row = broken_row or row_start
         else:
             if len(row_lines) > 1:

@@ -10,7 +10,7 @@ import pytest
 
 from pipelines.dataset import DataError
 from pipelines.prepare import prepare
-from pipelines.records.record import Record
+from pipelines.records.record import MAX_RECORD_SIZE, Record
 
 TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
 DATES = ["31/01/2024", "01/31/2024", "01/02/2024", "01.02.2024", "31.01.2024", "03/03/2024", "2024-01-02", "", "x"]
@@ -195,6 +195,33 @@ def test_byte_order_marks_at_the_start_of_a_part_uncover_no_quote(read, save, mo
     monkeypatch.setattr("pipelines.formats.text_cuts.PART_BYTES", 10)
     path = save("a.tsv", 'text\tuser\n\ufeff\ufeff"open\t1\nmine\t2\nshut"\t1\n')
     assert Record("2", "mine") in read("table", path, encoding=encoding)
+
+
+@pytest.mark.parametrize("first_row", ['1,",a",n,m\r\n', ""])
+@pytest.mark.parametrize("part_bytes", [10, 1 << 20])
+def test_a_line_break_in_a_column_name_opens_no_quote_in_the_rows(read, save, monkeypatch, first_row, part_bytes):
+    monkeypatch.setattr("pipelines.formats.text_cuts.PART_BYTES", part_bytes)
+    path = save("a.csv", f'user,text,"note\n",more\r\n{first_row}2,mine,n,m\r\n3,",b",n,m\r\n')
+    assert read("table", path) == [Record("1", ",a")] * bool(first_row) + [Record("2", "mine"), Record("3", ",b")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.tsv", 'user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n'), ("a.csv", 'user,text,"note\n2,mine,n\n')],
+)
+def test_a_header_whose_quote_a_row_could_close_is_refused(read, save, name, content):
+    with pytest.raises(DataError, match="line 1: a quote in the header is still open"):
+        read("table", save(name, content))
+
+
+def test_a_quoted_field_too_long_to_parse_forges_no_rows(read, save):
+    forged_rows = ("\n2\t" + "y" * (MAX_RECORD_SIZE // 2)) * 5
+    with pytest.raises(DataError, match=r"line 3: .* both readings fit"):
+        read("table", save("a.tsv", f'user\ttext\n2\tmine\n1\t"x{forged_rows}\n2\tend"\n'))
+
+
+def test_a_header_may_have_a_second_byte_order_mark_under_utf_8_sig(read, save):
+    assert read("table", save("a.csv", "\ufeff\ufeffuser,text\n1,a\n"), encoding="utf-8-sig") == [Record("1", "a")]
 
 
 def test_a_last_row_that_is_short_under_both_readings_is_truncated(read, save):
