@@ -1,7 +1,6 @@
 """Reads the rows of CSV and TSV files, as spreadsheets and databases save them."""
 
 import codecs
-import contextlib
 import csv
 import functools
 import itertools
@@ -26,7 +25,6 @@ from pipelines.formats.tsv_quotes import (
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
-_MAX_HEADER_LINES = 50
 _MAX_NAME_LENGTH = 200
 _MOVED_ID = (
     "a tab in its text may have moved its id; remove the extra tabs, "
@@ -185,19 +183,25 @@ def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | No
 
 
 def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _HeaderRow | None:
-    """Returns the first line that, under some delimiter, names every required field, or None if the file is blank."""
+    """Returns the first row that, under some delimiter, names every required field, or None if the file is blank."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
     required_fields = [field for field in fields if not field.optional]
     delimiters = "\t,;|" if plain_name(file).endswith(".tsv") else ",;\t|"
     filled_lines = ((number, line) for number, line in enumerate(read_lines(file, encoding), 1) if line.strip())
     top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
     candidates = []
-    for line_number, line in top_lines:
+    for start, (line_number, _) in enumerate(top_lines):
         for delimiter in delimiters:
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            candidate = _HeaderRow(line_number, delimiter, names, is_quoted=line.startswith('"'))
-            if all(matching_indices(field, names) for field in required_fields):
-                return _with_later_lines(file, candidate, encoding) if names[-1].endswith("\n") else candidate
+            candidate, is_whole = _row_from(top_lines[start:], delimiter)
+            if all(matching_indices(field, candidate.names) for field in required_fields):
+                # If a TSV's quotes are text, some user's quote may have decided where this row ends.
+                may_hold_rows = candidate.line > line_number and delimiter == "\t" and not candidate.is_quoted
+                if may_hold_rows or not is_whole:
+                    raise DataError(
+                        f"{file}, line {line_number}: a quote in the header is still open at the end of the line. "
+                        "Remove the quote, or the line break in that column's name."
+                    )
+                return candidate
             candidates.append(candidate)
     if not candidates:
         return None
@@ -206,21 +210,22 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
     raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
 
 
-def _with_later_lines(file: UPath, first_line: _HeaderRow, encoding: str) -> _HeaderRow:
-    """Returns the whole of a header whose first line ends inside a quoted name, as a spreadsheet's wrapped cell does.
+def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> tuple[_HeaderRow, bool]:
+    """Returns the row that starts on the first line, and whether it is whole: not if its last quote never closes.
 
-    A TSV's is refused: if its quotes are text, some user's quote would decide where the header ends.
+    A name may go on over several lines, as a spreadsheet's wrapped cell does.
     """
-    lines = itertools.islice(read_lines(file, encoding), first_line.line - 1, first_line.line + _MAX_HEADER_LINES - 1)
-    reader = csv.reader(lines, delimiter=first_line.delimiter, skipinitialspace=True, strict=True)
-    if first_line.delimiter != "\t":
-        with contextlib.suppress(csv.Error):
-            names = next(reader)
-            return first_line._replace(line=first_line.line + reader.line_num - 1, names=names)
-    raise DataError(
-        f"{file}, line {first_line.line}: a quote in the header is still open at the end of the line. "
-        "Remove the quote, or the line break in that column's name."
-    )
+    numbers, lines = zip(*numbered_lines, strict=True)
+    names = next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True))
+    row = _HeaderRow(numbers[0], delimiter, names, is_quoted=lines[0].startswith('"'))
+    if not names[-1].endswith("\n"):
+        return row, True
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        names = next(reader)
+    except csv.Error:
+        return row, False
+    return row._replace(line=numbers[reader.line_num - 1], names=names), True
 
 
 def _likeliest_header(candidates: list[_HeaderRow], fields: Sequence[Field]) -> _HeaderRow:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.records.record import MAX_RECORD_SIZE
 
 QUOTES_ARE_TEXT = "text"
 QUOTES_ARE_SYNTAX = "syntax"
@@ -71,15 +72,11 @@ def quotes_are_syntax(body: TsvBody, may_guess: bool) -> bool:
     if swallowing_row is None and joining_row is not None and not may_guess and _could_be_unquoted(body):
         swallowing_row = joining_row  # the lines that it joins may be rows, with or without an owner
     if swallowing_row is not None:
-        raise _both_readings_fit_error(body.file, swallowing_row)
+        raise DataError(
+            f"{body.file}, line {swallowing_row}: the quote here either starts a field of several lines or is part "
+            f"of the text, and both readings fit. {TSV_QUOTES_REMEDY}"
+        )
     return True
-
-
-def _both_readings_fit_error(file: UPath, line: int) -> DataError:
-    return DataError(
-        f"{file}, line {line}: the quote here either starts a field of several lines or is part of the text, "
-        f"and both readings fit. {TSV_QUOTES_REMEDY}"
-    )
 
 
 def _every_line_is_a_row(body: TsvBody) -> bool:
@@ -114,7 +111,10 @@ def _parse_with_quoting(body: TsvBody, may_guess: bool) -> _QuotedParse:
         except csv.Error:
             # The reader also gives up on a field that is too long, though its quotes may be in order.
             if not may_guess and sum(map(len, row_lines)) > csv.field_size_limit():
-                raise _both_readings_fit_error(body.file, row_start) from None
+                raise DataError(
+                    f"{body.file}, line {row_start}: the quote here is part of the text, or else starts a field that "
+                    f"is over the limit of {MAX_RECORD_SIZE >> 20} MiB. {TSV_QUOTES_REMEDY}"
+                ) from None
             broken_row = broken_row or row_start
         else:
             if len(row_lines) > 1:

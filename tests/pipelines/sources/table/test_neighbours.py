@@ -205,18 +205,32 @@ def test_a_line_break_in_a_column_name_opens_no_quote_in_the_rows(read, save, mo
     assert read("table", path) == [Record("1", ",a")] * bool(first_row) + [Record("2", "mine"), Record("3", ",b")]
 
 
+@pytest.mark.parametrize("names", [("user", "note\nx", "text"), ("note\n\n", "user", "text")])
+@pytest.mark.parametrize("first_user", [1, 2])
+def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, save, names, first_user):
+    records = [Record(str(user), "see\nuser,x,text\nend" if user % 2 else "mine") for user in range(first_user, 5)]
+    writer = csv.DictWriter(content := io.StringIO(), names)
+    writer.writeheader()
+    writer.writerows({"user": record.user, "text": record.text} for record in records)
+    assert read("table", save("a.csv", content.getvalue())) == records
+
+
+def test_a_title_with_an_open_quote_hides_no_header(read, save):
+    assert read("table", save("a.csv", '"Export\nuser,text\n1,"a"\n')) == [Record("1", "a")]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [("a.tsv", 'user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n'), ("a.csv", 'user,text,"note\n2,mine,n\n')],
 )
-def test_a_header_whose_quote_a_row_could_close_is_refused(read, save, name, content):
+def test_a_header_with_an_open_quote_is_refused(read, save, name, content):
     with pytest.raises(DataError, match="line 1: a quote in the header is still open"):
         read("table", save(name, content))
 
 
 def test_a_quoted_field_too_long_to_parse_forges_no_rows(read, save):
     forged_rows = ("\n2\t" + "y" * (MAX_RECORD_SIZE // 2)) * 5
-    with pytest.raises(DataError, match=r"line 3: .* both readings fit"):
+    with pytest.raises(DataError, match=r"line 3: .* over the limit of 32 MiB"):
         read("table", save("a.tsv", f'user\ttext\n2\tmine\n1\t"x{forged_rows}\n2\tend"\n'))
 
 
