@@ -33,10 +33,11 @@ _MOVED_ID = (
 
 
 class _HeaderRow(NamedTuple):
-    line: int  # its last, if a name has a line break
+    first_line: int
+    line: int  # its last, which is another only if a name has a line break
     delimiter: str
     names: list[str]
-    is_quoted: bool
+    is_quoted: bool  # whether its first character is a quote
 
     @property
     def width(self) -> int:
@@ -183,26 +184,22 @@ def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | No
 
 
 def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _HeaderRow | None:
-    """Returns the first row that, under some delimiter, names every required field, or None if the file is blank."""
+    """Returns the row that names every required field under some delimiter, or None if the file is blank.
+
+    Of several such rows it takes the one that ends first, since the true header ends before any user's row.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
     required_fields = [field for field in fields if not field.optional]
     delimiters = "\t,;|" if plain_name(file).endswith(".tsv") else ",;\t|"
     filled_lines = ((number, line) for number, line in enumerate(read_lines(file, encoding), 1) if line.strip())
     top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
-    candidates = []
+    candidates: list[_HeaderRow] = []
     for start, (line_number, _) in enumerate(top_lines):
-        for delimiter in delimiters:
-            candidate, is_whole = _row_from(top_lines[start:], delimiter)
-            if all(matching_indices(field, candidate.names) for field in required_fields):
-                # If a TSV's quotes are text, some user's quote may have decided where this row ends.
-                may_hold_rows = candidate.line > line_number and delimiter == "\t" and not candidate.is_quoted
-                if may_hold_rows or not is_whole:
-                    raise DataError(
-                        f"{file}, line {line_number}: a quote in the header is still open at the end of the line. "
-                        "Remove the quote, or the line break in that column's name."
-                    )
-                return candidate
-            candidates.append(candidate)
+        candidates += [_row_from(top_lines[start:], delimiter) for delimiter in delimiters]
+        for row in candidates:
+            if row.line == line_number and all(matching_indices(field, row.names) for field in required_fields):
+                _check_header_ends(file, row)
+                return row
     if not candidates:
         return None
     likeliest = _likeliest_header(candidates, required_fields)
@@ -210,22 +207,34 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
     raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
 
 
-def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> tuple[_HeaderRow, bool]:
-    """Returns the row that starts on the first line, and whether it is whole: not if its last quote never closes.
+def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> _HeaderRow:
+    """Returns the row that starts on the first line. A name may go on over several, as a wrapped cell does.
 
-    A name may go on over several lines, as a spreadsheet's wrapped cell does.
+    If its quote does not close properly within these lines, the row is the first line alone.
     """
     numbers, lines = zip(*numbered_lines, strict=True)
     names = next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True))
-    row = _HeaderRow(numbers[0], delimiter, names, is_quoted=lines[0].startswith('"'))
+    row = _HeaderRow(numbers[0], numbers[0], delimiter, names, is_quoted=lines[0].startswith('"'))
     if not names[-1].endswith("\n"):
-        return row, True
+        return row
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         names = next(reader)
     except csv.Error:
-        return row, False
-    return row._replace(line=numbers[reader.line_num - 1], names=names), True
+        return row
+    return row._replace(line=numbers[reader.line_num - 1], names=names)
+
+
+def _check_header_ends(file: UPath, header: _HeaderRow) -> None:
+    """Refuses a header with a quote that is left open, or that a user's row may have closed."""
+    is_wrapped = header.line > header.first_line
+    is_left_open = not is_wrapped and header.names[-1].endswith("\n")
+    quotes_may_be_text = header.delimiter == "\t" and not header.is_quoted
+    if is_left_open or (is_wrapped and quotes_may_be_text):
+        raise DataError(
+            f"{file}, line {header.first_line}: a quote in the header is still open at the end of the line. "
+            "Remove the quote, or the line break in that column's name."
+        )
 
 
 def _likeliest_header(candidates: list[_HeaderRow], fields: Sequence[Field]) -> _HeaderRow:

@@ -215,8 +215,17 @@ def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, sav
     assert read("table", save("a.csv", content.getvalue())) == records
 
 
-def test_a_title_with_an_open_quote_hides_no_header(read, save):
-    assert read("table", save("a.csv", '"Export\nuser,text\n1,"a"\n')) == [Record("1", "a")]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", '"Export\n"\r\nid,user,text\r\na,2,mine\r\nb,1,",user,text\nz,3,forged"\r\nc,3,ours\r\n'),
+        ("a.tsv", '"Export\nid\tuser\ttext\na\t2\tmine\nb\t1\tx"\tuser\ttext\nc\t3\tours\n'),
+        ("a.csv", 'id\tuser\ttext\tsize, "in\na\t2\tmine\tn\nb\t1\tx",user,text,\tn\nc\t3\tours\tn\n'),
+    ],
+)
+def test_a_row_that_closes_a_quote_from_above_does_not_become_the_header(read, save, name, content):
+    records = [row for row in read("table", save(name, content)) if isinstance(row, Record) and row.user != "1"]
+    assert records == [Record("2", "mine"), Record("3", "ours")]
 
 
 @pytest.mark.parametrize(
