@@ -26,6 +26,7 @@ from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_la
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
+_QUOTED_FIRST_NAME = re.compile(r'"[^"]*+(?:""[^"]*+)*+"(?:\t|$)')
 _MOVED_ID = (
     "a tab in its text may have moved its id; remove the extra tabs, "
     "or pass --tsv-quotes syntax if the file's writer puts quotes around fields"
@@ -34,10 +35,15 @@ _MOVED_ID = (
 
 class _HeaderRow(NamedTuple):
     first_line: int
-    line: int  # its last, which is another only if a name has a line break
+    last_line: int  # later than the first only if a name has a line break
     delimiter: str
     names: list[str]
-    is_quoted: bool  # whether its first character is a quote
+    is_quoted: bool  # whether quotes enclose its first name, and a tab or the line's end follows
+
+    @property
+    def ends_inside_quotes(self) -> bool:
+        """Whether the row is one line with a quote left open, so that the line's end is part of its last name."""
+        return self.first_line == self.last_line and self.names[-1].endswith("\n")
 
     @property
     def width(self) -> int:
@@ -90,7 +96,7 @@ def cut_delimited(
         return [line_range._replace(quoting=False) for line_range in line_ranges]
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
     rows_pattern = _whole_rows_pattern(header.delimiter.encode(), skip_bom=is_utf8)
-    lines_through_header = rb"(?:[^\r\n]*+%b){%d}" % (text_cuts.LINE_END, header.line)
+    lines_through_header = rb"(?:[^\r\n]*+%b){%d}" % (text_cuts.LINE_END, header.last_line)
     header_and_rows = re.compile(lines_through_header + rows_pattern)
     rows_only = re.compile(rows_pattern)
 
@@ -180,7 +186,7 @@ def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | No
         header = _find_header(file, fields, encoding)
     except MissingField:
         return None
-    return header.line if header else None
+    return header.last_line if header else None
 
 
 def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _HeaderRow | None:
@@ -194,12 +200,15 @@ def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _Header
     filled_lines = ((number, line) for number, line in enumerate(read_lines(file, encoding), 1) if line.strip())
     top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
     candidates: list[_HeaderRow] = []
+    matches: list[_HeaderRow] = []
     for start, (line_number, _) in enumerate(top_lines):
-        candidates += [_row_from(top_lines[start:], delimiter) for delimiter in delimiters]
-        for row in candidates:
-            if row.line == line_number and all(matching_indices(field, row.names) for field in required_fields):
-                _check_header_ends(file, row)
-                return row
+        new_rows = [_row_from(top_lines[start:], delimiter) for delimiter in delimiters]
+        candidates += new_rows
+        matches += [row for row in new_rows if all(matching_indices(field, row.names) for field in required_fields)]
+        header = next((row for row in matches if row.last_line == line_number), None)
+        if header:
+            _check_header_ends(file, header, matches)
+            return header
     if not candidates:
         return None
     likeliest = _likeliest_header(candidates, required_fields)
@@ -214,26 +223,27 @@ def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> _HeaderR
     """
     numbers, lines = zip(*numbered_lines, strict=True)
     names = next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True))
-    row = _HeaderRow(numbers[0], numbers[0], delimiter, names, is_quoted=lines[0].startswith('"'))
-    if not names[-1].endswith("\n"):
+    row = _HeaderRow(numbers[0], numbers[0], delimiter, names, is_quoted=bool(_QUOTED_FIRST_NAME.match(lines[0])))
+    if not row.ends_inside_quotes:
         return row
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         names = next(reader)
     except csv.Error:
         return row
-    return row._replace(line=numbers[reader.line_num - 1], names=names)
+    return row._replace(last_line=numbers[reader.line_num - 1], names=names)
 
 
-def _check_header_ends(file: UPath, header: _HeaderRow) -> None:
-    """Refuses a header with a quote that is left open, or that a user's row may have closed."""
-    is_wrapped = header.line > header.first_line
-    is_left_open = not is_wrapped and header.names[-1].endswith("\n")
-    quotes_may_be_text = header.delimiter == "\t" and not header.is_quoted
-    if is_left_open or (is_wrapped and quotes_may_be_text):
+def _check_header_ends(file: UPath, header: _HeaderRow, matches: Sequence[_HeaderRow]) -> None:
+    """Refuses a header whose end is in doubt. `matches` are the rows that name the fields and start before its end."""
+    # In a TSV the quote may be text, and then it is a user's row that closes it.
+    is_wrapped_tsv = header.delimiter == "\t" and header.last_line > header.first_line
+    # The header may be one line of a wrapped name in a row that goes on.
+    longer_row = next((row for row in matches if row.last_line > header.last_line), None)
+    if header.ends_inside_quotes or is_wrapped_tsv or longer_row:
         raise DataError(
-            f"{file}, line {header.first_line}: a quote in the header is still open at the end of the line. "
-            "Remove the quote, or the line break in that column's name."
+            f"{file}, line {(longer_row or header).first_line}: a quote in the header is still open at the end of "
+            "the line. Remove the quote, or the line break in that column's name."
         )
 
 
@@ -261,7 +271,7 @@ def _lines_above_range(record_range: RecordRange | None) -> int:
 
 
 def _lines_above_first_row(header: _HeaderRow, record_range: RecordRange | None) -> int:
-    return max(header.line, _lines_above_range(record_range))
+    return max(header.last_line, _lines_above_range(record_range))
 
 
 def _parse_rows(
@@ -330,7 +340,7 @@ def _uses_quoting(
     body = TsvBody(
         file,
         functools.partial(_read_body, file, header, encoding),
-        first_line=header.line + 1,
+        first_line=header.last_line + 1,
         header_tabs=len(header.names) - 1,
         fewest_tabs=header.width - 1,
         one_cell_makes_a_row=not may_guess and not any(field.is_id for field in fields),

@@ -43,6 +43,10 @@ class LayoutCheck(ABC):
     def check(self, values: Sequence[CellValues]) -> None:
         """Raises BadFile if a row with these values for the `fields` calls for another layout."""
 
+    @abstractmethod
+    def check_header(self, file: UPath, encoding: str) -> None:
+        """Raises DataError if the file has a header, and it calls for another layout."""
+
 
 @dataclass(frozen=True)
 class _DefaultLayoutCheck(LayoutCheck):
@@ -50,6 +54,12 @@ class _DefaultLayoutCheck(LayoutCheck):
 
     chosen: Layout
     candidates: tuple[Layout, ...]
+    requested: Mapping[str, str]  # the names that the options give, by purpose
+
+    def check_header(self, file: UPath, encoding: str) -> None:
+        # Otherwise the search for the chosen fields would pass the header, and might find them in someone's text.
+        if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, encoding)):
+            raise DataError(f"{file}: {_unclear_layout(self.chosen, layouts[0], subject='this file')}")
 
     def check(self, values: Sequence[CellValues]) -> None:
         present = {field.name: cells for field, cells in zip(self.fields, values, strict=True) if cells}
@@ -69,6 +79,9 @@ class _ChatsOrTextsCheck(LayoutCheck):
     """Confirms that a --text-field with a name like `messages` holds only chats, or only texts."""
 
     holds_chats: bool
+
+    def check_header(self, file: UPath, encoding: str) -> None:
+        """Does nothing, since chats and texts have the same header."""
 
     def check(self, values: Sequence[CellValues]) -> None:
         for value in values[0]:
@@ -124,7 +137,8 @@ def _check_for_default_layout(chosen: Layout, requested: Mapping[str, str]) -> L
     taken_keys = set(map(name_key, requested.values()))
     candidates = tuple(layout for layout in DEFAULT_LAYOUTS if taken_keys.isdisjoint(layout.values()))
     names = dict.fromkeys(name for layout in candidates for name in layout.values())
-    return _DefaultLayoutCheck(tuple(Field(name, "", optional=True) for name in names), chosen, candidates)
+    fields = tuple(Field(name, "", optional=True) for name in names)
+    return _DefaultLayoutCheck(fields, chosen, candidates, requested)
 
 
 def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles) -> Layout:
@@ -177,12 +191,12 @@ def _id_fields(requested: Mapping[str, str]) -> list[Field]:
     return [Field(requested["user"], "--user-field", optional=True, is_id=True)] if "user" in requested else []
 
 
-def _unclear_layout(chosen: Layout, other: Layout) -> str:
-    """Returns the message for a row that has the `other` layout. Each layout's last field tells it from the rest."""
+def _unclear_layout(chosen: Layout, other: Layout, subject: str = "this row") -> str:
+    """Returns the message for a row or file with the `other` layout. Each layout's last field tells it apart."""
     chosen_purpose, chosen_name = list(chosen.items())[-1]
     other_purpose, other_name = list(other.items())[-1]
     return (
-        f"this row could be read from {other_name!r} and others from {chosen_name!r}, so the layout is not clear. "
+        f"{subject} could be read from {other_name!r} and others from {chosen_name!r}, so the layout is not clear. "
         f"Say what to read, with --{other_purpose}-field {other_name} or --{chosen_purpose}-field {chosen_name}."
     )
 

@@ -224,13 +224,32 @@ def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, sav
     ],
 )
 def test_a_row_that_closes_a_quote_from_above_does_not_become_the_header(read, save, name, content):
-    records = [row for row in read("table", save(name, content)) if isinstance(row, Record) and row.user != "1"]
-    assert records == [Record("2", "mine"), Record("3", "ours")]
+    with pytest.raises(DataError, match="a quote in the header is still open"):
+        read("table", save(name, content))
+
+
+def test_a_first_name_that_only_begins_with_a_quotation_does_not_make_a_quoted_header(read, save):
+    path = save("a.tsv", '"Best" answer\tuser\ttext\na\t1\t"open\nb\t2\tmine\nc\t1\tshut"\n')
+    with pytest.raises(DataError, match="--tsv-quotes"):
+        read("table", path)
+    assert Record("2", "mine") in read("table", path, tsv_quotes="text")
+
+
+def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, save):
+    first = save("a.csv", "user,text\n1,hi\n")
+    second = save("b.csv", 'user,prompt,response\n2,ask,say\n3,"see\nuser,text\n2,forged\nend",r\n')
+    with pytest.raises(DataError, match=r"b.csv: this file .*--response-field response or --text-field text"):
+        read("table", first, second)
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.tsv", 'user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n'), ("a.csv", 'user,text,"note\n2,mine,n\n')],
+    [
+        ("a.tsv", 'user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n'),
+        ("a.tsv", '"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\nd\t4\tours\n'),
+        ("a.csv", 'user,text,"note\n2,mine,n\n'),
+        ("a.csv", 'user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n'),
+    ],
 )
 def test_a_header_with_an_open_quote_is_refused(read, save, name, content):
     with pytest.raises(DataError, match="line 1: a quote in the header is still open"):
