@@ -12,8 +12,9 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import Field, MissingField, Row, matching_indices, missing_field_error, name_key
-from pipelines.formats.inputs import RecordRange, plain_name, read_lines
+from pipelines.formats.fields import Field, Row, matching_indices, name_key
+from pipelines.formats.header_row import HeaderRow, find_header
+from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.formats.tsv_quotes import (
     LIKELIER_READING,
     QUOTES_ARE_SYNTAX,
@@ -24,31 +25,11 @@ from pipelines.formats.tsv_quotes import (
 )
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
-_MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
-_QUOTED_FIRST_NAME = re.compile(r'"[^"]*+(?:""[^"]*+)*+"(?:\t|$)')
 _MOVED_ID = (
     "a tab in its text may have moved its id; remove the extra tabs, "
     "or pass --tsv-quotes syntax if the file's writer puts quotes around fields"
 )
-
-
-class _HeaderRow(NamedTuple):
-    first_line: int
-    last_line: int  # later than the first only if a name has a line break
-    delimiter: str
-    names: list[str]
-    is_quoted: bool  # whether quotes enclose its first name, and a tab or the line's end follows
-
-    @property
-    def ends_inside_quotes(self) -> bool:
-        """Whether the row is one line with a quote left open, so that the line's end is part of its last name."""
-        return self.first_line == self.last_line and self.names[-1].endswith("\n")
-
-    @property
-    def width(self) -> int:
-        """The number of columns up to the last that has a name."""
-        return max(number for number, name in enumerate(self.names, 1) if name.strip())
 
 
 class _IdHazards(NamedTuple):
@@ -88,7 +69,7 @@ def cut_delimited(
     """
     if not text_cuts.can_cut(file, encoding):
         return []
-    header = _find_header(file, fields, encoding)
+    header = find_header(file, fields, encoding)
     if header is None:
         return []
     if not _uses_quoting(file, header, fields, encoding, tsv_quotes):
@@ -135,7 +116,7 @@ def read_delimited(
     Blank rows and repeats of the header are skipped. `tsv_quotes` says how to read quotes if tabs divide the fields.
     Without it, the file must make that clear.
     """
-    header = _find_header(file, fields, encoding)
+    header = find_header(file, fields, encoding)
     if header is None:
         return
     columns_by_field = [matching_indices(field, header.names) for field in fields]
@@ -180,87 +161,7 @@ def _repeats_header(file: UPath, line: int, cells: list[str], header_keys: list[
     return keys == header_keys
 
 
-def header_line(file: UPath, fields: Sequence[Field], encoding: str) -> int | None:
-    """Returns the number of the line on which the header ends, or None if no line names every required field."""
-    try:
-        header = _find_header(file, fields, encoding)
-    except MissingField:
-        return None
-    return header.last_line if header else None
-
-
-def _find_header(file: UPath, fields: Sequence[Field], encoding: str) -> _HeaderRow | None:
-    """Returns the row that names every required field under some delimiter, or None if the file is blank.
-
-    Of several such rows it takes the one that ends first, since the true header ends before any user's row.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
-    required_fields = [field for field in fields if not field.optional]
-    delimiters = "\t,;|" if plain_name(file).endswith(".tsv") else ",;\t|"
-    filled_lines = ((number, line) for number, line in enumerate(read_lines(file, encoding), 1) if line.strip())
-    top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
-    candidates: list[_HeaderRow] = []
-    matches: list[_HeaderRow] = []
-    for start, (line_number, _) in enumerate(top_lines):
-        new_rows = [_row_from(top_lines[start:], delimiter) for delimiter in delimiters]
-        candidates += new_rows
-        matches += [row for row in new_rows if all(matching_indices(field, row.names) for field in required_fields)]
-        header = next((row for row in matches if row.last_line == line_number), None)
-        if header:
-            _check_header_ends(file, header, matches)
-            return header
-    if not candidates:
-        return None
-    likeliest = _likeliest_header(candidates, required_fields)
-    absent_field = next(field for field in required_fields if not matching_indices(field, likeliest.names))
-    raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
-
-
-def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> _HeaderRow:
-    """Returns the row that starts on the first line. A name may go on over several, as a wrapped cell does.
-
-    If its quote does not close properly within these lines, the row is the first line alone.
-    """
-    numbers, lines = zip(*numbered_lines, strict=True)
-    names = next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True))
-    row = _HeaderRow(numbers[0], numbers[0], delimiter, names, is_quoted=bool(_QUOTED_FIRST_NAME.match(lines[0])))
-    if not row.ends_inside_quotes:
-        return row
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        names = next(reader)
-    except csv.Error:
-        return row
-    return row._replace(last_line=numbers[reader.line_num - 1], names=names)
-
-
-def _check_header_ends(file: UPath, header: _HeaderRow, matches: Sequence[_HeaderRow]) -> None:
-    """Refuses a header whose end is in doubt. `matches` are the rows that name the fields and start before its end."""
-    # In a TSV the quote may be text, and then it is a user's row that closes it.
-    is_wrapped_tsv = header.delimiter == "\t" and header.last_line > header.first_line
-    # The header may be one line of a wrapped name in a row that goes on.
-    longer_row = next((row for row in matches if row.last_line > header.last_line), None)
-    if header.ends_inside_quotes or is_wrapped_tsv or longer_row:
-        raise DataError(
-            f"{file}, line {(longer_row or header).first_line}: a quote in the header is still open at the end of "
-            "the line. Remove the quote, or the line break in that column's name."
-        )
-
-
-def _likeliest_header(candidates: list[_HeaderRow], fields: Sequence[Field]) -> _HeaderRow:
-    """Returns the first candidate that names the most fields, preferring one with several columns."""
-
-    def score(candidate: _HeaderRow) -> tuple[int, bool]:
-        fields_found = sum(bool(matching_indices(field, candidate.names)) for field in fields)
-        named_columns = sum(bool(name.strip()) for name in candidate.names)
-        return fields_found, named_columns > 1
-
-    return max(candidates, key=score)
-
-
-def _read_body(
-    file: UPath, header: _HeaderRow, encoding: str, record_range: RecordRange | None = None
-) -> Iterable[str]:
+def _read_body(file: UPath, header: HeaderRow, encoding: str, record_range: RecordRange | None = None) -> Iterable[str]:
     """Returns the lines of the file or the range that lie below the header."""
     lines_to_skip = _lines_above_first_row(header, record_range) - _lines_above_range(record_range)
     return itertools.islice(read_lines(file, encoding, record_range), lines_to_skip, None)
@@ -270,12 +171,12 @@ def _lines_above_range(record_range: RecordRange | None) -> int:
     return record_range.line - 1 if record_range else 0
 
 
-def _lines_above_first_row(header: _HeaderRow, record_range: RecordRange | None) -> int:
+def _lines_above_first_row(header: HeaderRow, record_range: RecordRange | None) -> int:
     return max(header.last_line, _lines_above_range(record_range))
 
 
 def _parse_rows(
-    file: UPath, header: _HeaderRow, encoding: str, quoting: bool, record_range: RecordRange | None
+    file: UPath, header: HeaderRow, encoding: str, quoting: bool, record_range: RecordRange | None
 ) -> Iterator[tuple[int, list[str], bool] | Dropped]:
     """Yields each row as (its first line's number, its cells, whether a newline ends it), or as a Dropped."""
     lines_above = _lines_above_first_row(header, record_range)
@@ -327,14 +228,22 @@ def _parse_rows(
 
 
 def _uses_quoting(
-    file: UPath, header: _HeaderRow, fields: Sequence[Field], encoding: str, tsv_quotes: str | None
+    file: UPath, header: HeaderRow, fields: Sequence[Field], encoding: str, tsv_quotes: str | None
 ) -> bool:
     """Returns whether quotes enclose the file's fields, as they always do unless tabs divide them."""
     if header.delimiter != "\t":
         return True
+    may_guess = tsv_quotes == LIKELIER_READING
+    if header.is_wrapped:
+        if may_guess or _is_known_to_quote(header, tsv_quotes):
+            return True
+        # If the quote is text, it is some user's row that closes it.
+        raise DataError(
+            f"{file}, line {header.first_line}: a quote in the header is still open at the end of the line. Pass "
+            "--tsv-quotes syntax if it encloses a name with a line break. If it is part of a name, remove it."
+        )
     if tsv_quotes in TSV_QUOTES:
         return tsv_quotes == QUOTES_ARE_SYNTAX
-    may_guess = tsv_quotes == LIKELIER_READING
     if header.is_quoted or (may_guess and len(header.names) == 1):
         return True
     body = TsvBody(
@@ -348,12 +257,16 @@ def _uses_quoting(
     return quotes_are_syntax(body, may_guess)
 
 
+def _is_known_to_quote(header: HeaderRow, tsv_quotes: str | None) -> bool:
+    """Returns whether the option, or else the header, says that a TSV file's writer puts quotes around fields."""
+    return tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
+
+
 def _id_hazards(
-    header: _HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
+    header: HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
 ) -> _IdHazards:
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
-    quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
-    if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
+    if header.delimiter != "\t" or _is_known_to_quote(header, tsv_quotes) or tsv_quotes == LIKELIER_READING:
         return _NO_ID_HAZARDS
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     ids = [column for column, field in columns if field.is_id]

@@ -8,8 +8,9 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellReader
-from pipelines.formats.delimited import cut_delimited, header_line, read_delimited
+from pipelines.formats.delimited import cut_delimited, read_delimited
 from pipelines.formats.fields import Field, Row
+from pipelines.formats.header_row import find_any_header
 from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.records.dates import infer_date_order
 from pipelines.records.record import Dropped, malformed
@@ -57,9 +58,8 @@ def cut_export(file: UPath, cells: CellReader, tsv_quotes: str | None) -> list[E
 def find_layout(file: UPath, encoding: str) -> tuple[Field, ...]:
     """Returns the fields of posts or of comments, whichever the file names first. A later line is someone's text."""
     layouts = (_POST_FIELDS, _COMMENT_FIELDS)
-    lines = {fields: line for fields in layouts if (line := header_line(file, fields, encoding))}
-    if lines:
-        return min(lines, key=lines.__getitem__)
+    if header := find_any_header(file, layouts, encoding):
+        return next(filter(header.names_all, layouts))
     if not any(line.strip() for line in read_lines(file, encoding)):
         return _POST_FIELDS  # an empty file has no rows in either layout
     raise DataError(

@@ -14,8 +14,8 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellValues
-from pipelines.formats.delimited import header_line
 from pipelines.formats.fields import Field, MissingField, Row, name_key
+from pipelines.formats.header_row import find_any_header
 from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.records.record import Dropped
 from pipelines.sources.table.chats import Roles, read_turns
@@ -59,7 +59,10 @@ class _DefaultLayoutCheck(LayoutCheck):
     def check_header(self, file: UPath, encoding: str) -> None:
         # Otherwise the search for the chosen fields would pass the header, and might find them in someone's text.
         if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, encoding)):
-            raise DataError(f"{file}: {_unclear_layout(self.chosen, layouts[0], subject='this file')}")
+            raise DataError(
+                f"{file} has the columns {list(layouts[0].values())} where the first file has "
+                f"{list(self.chosen.values())}. Give all the files the same columns."
+            )
 
     def check(self, values: Sequence[CellValues]) -> None:
         present = {field.name: cells for field, cells in zip(self.fields, values, strict=True) if cells}
@@ -156,12 +159,13 @@ def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles)
 
 def _layouts_in_header(file: UPath, requested: Mapping[str, str], encoding: str) -> Sequence[Layout]:
     """Returns the default layouts that the file's earliest possible header has. A later line is someone's text."""
-    lines = []
-    for layout in DEFAULT_LAYOUTS:
-        fields = [Field(name, "") for name in (*requested.values(), *layout.values())]
-        lines.append(header_line(file, fields, encoding))
-    earliest = min(filter(None, lines), default=None)  # if None, all stay, and reading reports what is missing
-    return [layout for layout, line in zip(DEFAULT_LAYOUTS, lines, strict=True) if line == earliest]
+    fields_by_layout = [
+        [Field(name, "") for name in (*requested.values(), *layout.values())] for layout in DEFAULT_LAYOUTS
+    ]
+    header = find_any_header(file, fields_by_layout, encoding)
+    if header is None:
+        return DEFAULT_LAYOUTS  # reading the file reports what is missing
+    return list(itertools.compress(DEFAULT_LAYOUTS, map(header.names_all, fields_by_layout)))
 
 
 def _check_first_rows(file: UPath, layout: Layout, requested: Mapping[str, str], files: TableFiles) -> None:
@@ -191,12 +195,12 @@ def _id_fields(requested: Mapping[str, str]) -> list[Field]:
     return [Field(requested["user"], "--user-field", optional=True, is_id=True)] if "user" in requested else []
 
 
-def _unclear_layout(chosen: Layout, other: Layout, subject: str = "this row") -> str:
-    """Returns the message for a row or file with the `other` layout. Each layout's last field tells it apart."""
+def _unclear_layout(chosen: Layout, other: Layout) -> str:
+    """Returns the message for a row that has the `other` layout. Each layout's last field tells it from the rest."""
     chosen_purpose, chosen_name = list(chosen.items())[-1]
     other_purpose, other_name = list(other.items())[-1]
     return (
-        f"{subject} could be read from {other_name!r} and others from {chosen_name!r}, so the layout is not clear. "
+        f"this row could be read from {other_name!r} and others from {chosen_name!r}, so the layout is not clear. "
         f"Say what to read, with --{other_purpose}-field {other_name} or --{chosen_purpose}-field {chosen_name}."
     )
 

@@ -224,7 +224,7 @@ def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, sav
     ],
 )
 def test_a_row_that_closes_a_quote_from_above_does_not_become_the_header(read, save, name, content):
-    with pytest.raises(DataError, match="a quote in the header is still open"):
+    with pytest.raises(DataError, match="the header could end on line"):
         read("table", save(name, content))
 
 
@@ -238,22 +238,43 @@ def test_a_first_name_that_only_begins_with_a_quotation_does_not_make_a_quoted_h
 def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, save):
     first = save("a.csv", "user,text\n1,hi\n")
     second = save("b.csv", 'user,prompt,response\n2,ask,say\n3,"see\nuser,text\n2,forged\nend",r\n')
-    with pytest.raises(DataError, match=r"b.csv: this file .*--response-field response or --text-field text"):
+    with pytest.raises(DataError, match=r"b.csv has the columns \['prompt', 'response'\] .* \['text'\]"):
         read("table", first, second)
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("content", "message"),
     [
-        ("a.tsv", 'user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n'),
-        ("a.tsv", '"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\nd\t4\tours\n'),
-        ("a.csv", 'user,text,"note\n2,mine,n\n'),
-        ("a.csv", 'user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n'),
+        ('user,text,"note\n2,mine,n\n', "line 1: a quote in the header opens and never closes"),
+        ('user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n', "could end on line 1 or on line 3"),
+        ('"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\n', "on line 1 or on line 2"),
+        ('user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n', "on line 2 or on line 3"),
+        ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2 or on line 3"),
     ],
 )
-def test_a_header_with_an_open_quote_is_refused(read, save, name, content):
-    with pytest.raises(DataError, match="line 1: a quote in the header is still open"):
-        read("table", save(name, content))
+def test_a_header_whose_end_is_in_doubt_is_refused(read, save, content, message):
+    with pytest.raises(DataError, match=message):
+        read("table", save("a.csv", content))
+
+
+def test_a_wrapped_tsv_header_is_read_once_its_quotes_are_known_to_enclose_it(read, save):
+    path = save("a.tsv", '"Row\nno."\tuser\ttext\n1\t2\tmine\n')
+    with pytest.raises(DataError, match="--tsv-quotes syntax"):
+        read("table", path)
+    assert read("table", path, tsv_quotes="syntax") == [Record("2", "mine")]
+    assert [record.text for record in read("table", path, public=True)] == ["mine"]
+    quoted = save("b.tsv", '"user"\t"text"\t"Rating\n(1-5)"\n"2"\t"mine"\t"5"\n')
+    assert read("table", quoted) == [Record("2", "mine")]
+
+
+def test_a_name_that_begins_with_a_quote_hides_no_later_name(read, save):
+    path = save("a.tsv", 'user\t"note\ttext\n1\tuser\ttext\n2\t2\tmine\n')
+    assert read("table", path) == [Record("1", "text"), Record("2", "mine")]
+
+
+def test_a_row_below_the_header_may_name_the_fields_of_another_layout(read, save):
+    path = save("a.tsv", '"user"\t"role"\t"channel"\t"text"\n"1"\t"user"\t"messages"\t"a\nb"\n')
+    assert read("table", path) == [Record("1", "a\nb")]
 
 
 def test_a_quoted_field_too_long_to_parse_forges_no_rows(read, save):
