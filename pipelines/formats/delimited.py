@@ -69,7 +69,7 @@ def cut_delimited(
     """
     if not text_cuts.can_cut(file, encoding):
         return []
-    header = find_header(file, fields, encoding)
+    header = find_header(file, fields, encoding, tsv_quotes)
     if header is None:
         return []
     if not _uses_quoting(file, header, fields, encoding, tsv_quotes):
@@ -116,7 +116,7 @@ def read_delimited(
     Blank rows and repeats of the header are skipped. `tsv_quotes` says how to read quotes if tabs divide the fields.
     Without it, the file must make that clear.
     """
-    header = find_header(file, fields, encoding)
+    header = find_header(file, fields, encoding, tsv_quotes)
     if header is None:
         return
     columns_by_field = [matching_indices(field, header.names) for field in fields]
@@ -233,18 +233,10 @@ def _uses_quoting(
     """Returns whether quotes enclose the file's fields, as they always do unless tabs divide them."""
     if header.delimiter != "\t":
         return True
-    may_guess = tsv_quotes == LIKELIER_READING
-    if header.is_wrapped:
-        if may_guess or _is_known_to_quote(header, tsv_quotes):
-            return True
-        # If the quote is text, it is some user's row that closes it.
-        raise DataError(
-            f"{file}, line {header.first_line}: a quote in the header is still open at the end of the line. Pass "
-            "--tsv-quotes syntax if it encloses a name with a line break. If it is part of a name, remove it."
-        )
     if tsv_quotes in TSV_QUOTES:
         return tsv_quotes == QUOTES_ARE_SYNTAX
-    if header.is_quoted or (may_guess and len(header.names) == 1):
+    may_guess = tsv_quotes == LIKELIER_READING
+    if header.is_quoted or header.is_wrapped or (may_guess and len(header.names) == 1):
         return True
     body = TsvBody(
         file,
@@ -257,16 +249,12 @@ def _uses_quoting(
     return quotes_are_syntax(body, may_guess)
 
 
-def _is_known_to_quote(header: HeaderRow, tsv_quotes: str | None) -> bool:
-    """Returns whether the option, or else the header, says that a TSV file's writer puts quotes around fields."""
-    return tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
-
-
 def _id_hazards(
     header: HeaderRow, fields: Sequence[Field], columns_by_field: list[list[int]], tsv_quotes: str | None
 ) -> _IdHazards:
     """Returns where a tab could move a TSV file's ids: nowhere if its writer quotes tabs, or if the data is public."""
-    if header.delimiter != "\t" or _is_known_to_quote(header, tsv_quotes) or tsv_quotes == LIKELIER_READING:
+    quotes_tabs = tsv_quotes == QUOTES_ARE_SYNTAX or (header.is_quoted and tsv_quotes is None)
+    if header.delimiter != "\t" or quotes_tabs or tsv_quotes == LIKELIER_READING:
         return _NO_ID_HAZARDS
     columns = [(column, field) for field, found in zip(fields, columns_by_field, strict=True) for column in found]
     ids = [column for column, field in columns if field.is_id]

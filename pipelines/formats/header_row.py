@@ -11,6 +11,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.formats.fields import Field, matching_indices, missing_field_error
 from pipelines.formats.inputs import plain_name, read_lines
+from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
 from pipelines.records.record import MAX_RECORD_SIZE
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
@@ -46,9 +47,9 @@ class HeaderRow(NamedTuple):
         return all(field.optional or matching_indices(field, self.names) for field in fields)
 
 
-def find_header(file: UPath, fields: Sequence[Field], encoding: str) -> HeaderRow | None:
+def find_header(file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None) -> HeaderRow | None:
     """Returns the row that names every required field under some delimiter, or None if the file is blank."""
-    header, candidates = _search(file, [fields], encoding)
+    header, candidates = _search(file, [fields], encoding, tsv_quotes)
     if header or not candidates:
         return header
     required_fields = [field for field in fields if not field.optional]
@@ -57,13 +58,17 @@ def find_header(file: UPath, fields: Sequence[Field], encoding: str) -> HeaderRo
     raise missing_field_error(file, absent_field, [name.strip() for name in likeliest.names if name.strip()])
 
 
-def find_any_header(file: UPath, layouts: Sequence[Sequence[Field]], encoding: str) -> HeaderRow | None:
+def find_any_header(
+    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None
+) -> HeaderRow | None:
     """Returns the row that names the required fields of one of the layouts or more, or None if no row does."""
-    header, _ = _search(file, layouts, encoding)
+    header, _ = _search(file, layouts, encoding, tsv_quotes)
     return header
 
 
-def _search(file: UPath, layouts: Sequence[Sequence[Field]], encoding: str) -> tuple[HeaderRow | None, list[HeaderRow]]:
+def _search(
+    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None
+) -> tuple[HeaderRow | None, list[HeaderRow]]:
     """Returns the header, if there is one, and every row that was tried.
 
     Of the rows that fit a layout it takes the one that ends first, since the true header ends before any user's row.
@@ -74,20 +79,28 @@ def _search(file: UPath, layouts: Sequence[Sequence[Field]], encoding: str) -> t
     top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
     candidates: list[HeaderRow] = []
     matches: list[HeaderRow] = []
-    for start, (line_number, line) in enumerate(top_lines):
-        new_rows = [_row_from(top_lines[start:], delimiter) for delimiter in delimiters]
-        # In an unquoted TSV, a name that begins with a quote must not hide the names after it.
-        new_rows.append(HeaderRow(line_number, line_number, "\t", line.rstrip("\n").split("\t"), is_quoted=False))
+    for start, (line_number, _) in enumerate(top_lines):
+        new_rows = [row for delimiter in delimiters for row in _readings(top_lines[start:], delimiter, tsv_quotes)]
         candidates += new_rows
         matches += [row for row in new_rows if any(map(row.names_all, layouts))]
         header = next((row for row in matches if row.last_line == line_number), None)
         if header:
-            _check_header_ends(file, header, matches)
+            _check_header_is_clear(file, header, matches, tsv_quotes)
             return header, candidates
     return None, candidates
 
 
-def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> HeaderRow:
+def _readings(numbered_lines: list[tuple[int, str]], delimiter: str, tsv_quotes: str | None) -> list[HeaderRow]:
+    """Returns the row that starts on the first line, under each reading of its quotes that may be the right one."""
+    with_quoting = _row_with_quoting(numbered_lines, delimiter)
+    if delimiter == "\t" and tsv_quotes == QUOTES_ARE_TEXT:
+        return [_row_without_quoting(*numbered_lines[0])]
+    if delimiter == "\t" and tsv_quotes is None and not with_quoting.is_quoted:
+        return [with_quoting, _row_without_quoting(*numbered_lines[0])]
+    return [with_quoting]
+
+
+def _row_with_quoting(numbered_lines: list[tuple[int, str]], delimiter: str) -> HeaderRow:
     """Returns the row that starts on the first line. A name may go on over several, as a wrapped cell does.
 
     If its quote does not close properly within these lines, the row is the first line alone.
@@ -105,19 +118,38 @@ def _row_from(numbered_lines: list[tuple[int, str]], delimiter: str) -> HeaderRo
     return row._replace(last_line=numbers[reader.line_num - 1], names=names)
 
 
-def _check_header_ends(file: UPath, header: HeaderRow, matches: Sequence[HeaderRow]) -> None:
-    """Refuses a header whose end is in doubt. `matches` are the rows that fit a layout and start before its end."""
+def _row_without_quoting(line_number: int, line: str) -> HeaderRow:
+    """Returns the line as a row of an unquoted TSV, in which every tab divides two names."""
+    names = [name.strip('"') for name in line.rstrip("\n").split("\t")]
+    return HeaderRow(line_number, line_number, "\t", names, is_quoted=False)
+
+
+def _check_header_is_clear(
+    file: UPath, header: HeaderRow, matches: Sequence[HeaderRow], tsv_quotes: str | None
+) -> None:
+    """Refuses a header that can be read in two ways, since the wrong one would let a user's text pose as rows.
+
+    `matches` are the rows that fit a layout and start before the header's end.
+    """
+    quotes_are_unsettled = header.delimiter == "\t" and tsv_quotes is None and not header.is_quoted
     if header.ends_inside_quotes:
-        raise DataError(
-            f"{file}, line {header.first_line}: a quote in the header opens and never closes. Close or remove it."
-        )
-    # Reading on from the middle of a quoted name would pair each later quote with the wrong one.
-    longer_row = next((row for row in matches if row.last_line > header.last_line), None)
-    if longer_row:
-        raise DataError(
-            f"{file}: the header could end on line {header.last_line} or on line {longer_row.last_line}, because a "
-            f"quote is still open at the end of line {longer_row.first_line}. Remove that quote or that line break."
-        )
+        doubt = "a quote opens in the header and never closes. Close or remove it."
+    elif any(row.last_line > header.last_line for row in matches):
+        doubt = "the header may end here, or go on inside a quote. Remove that quote, or the line break in it."
+    elif header.is_wrapped and quotes_are_unsettled:
+        doubt = "the header may end here, or this may be a row that closes a stray quote in the header."
+    elif any(_divides_differently(row, header) for row in matches):
+        doubt = "the header divides into columns in two ways. Remove any , ; | or tab from the columns' names."
+    else:
+        return
+    remedy = f" {TSV_QUOTES_REMEDY}" if quotes_are_unsettled else ""
+    raise DataError(f"{file}, line {header.last_line}: {doubt}{remedy}")
+
+
+def _divides_differently(row: HeaderRow, header: HeaderRow) -> bool:
+    """Returns whether the row divides the header's own lines into other columns. One column divides nothing."""
+    has_other_columns = row.delimiter != header.delimiter or len(row.names) != len(header.names)
+    return row.first_line == header.first_line and len(row.names) > 1 and has_other_columns
 
 
 def _likeliest_header(candidates: list[HeaderRow], fields: Sequence[Field]) -> HeaderRow:

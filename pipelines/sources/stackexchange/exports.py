@@ -47,7 +47,7 @@ def cut_export(file: UPath, cells: CellReader, tsv_quotes: str | None) -> list[E
     An export has the year first, but a spreadsheet saves it again in the order of its owner's locale. Without
     --date-order, the file's own dates tell that order.
     """
-    whole = ExportSpan(file, None, find_layout(file, cells.encoding), cells, tsv_quotes)
+    whole = ExportSpan(file, None, find_layout(file, cells.encoding, tsv_quotes), cells, tsv_quotes)
     if not cells.date_order:
         inferred_order = infer_date_order(_read_dates(whole))
         whole = whole._replace(cells=dataclasses.replace(cells, inferred_date_order=inferred_order))
@@ -55,10 +55,10 @@ def cut_export(file: UPath, cells: CellReader, tsv_quotes: str | None) -> list[E
     return [whole._replace(span=span) for span in spans] or [whole]
 
 
-def find_layout(file: UPath, encoding: str) -> tuple[Field, ...]:
+def find_layout(file: UPath, encoding: str, tsv_quotes: str | None) -> tuple[Field, ...]:
     """Returns the fields of posts or of comments, whichever the file names first. A later line is someone's text."""
     layouts = (_POST_FIELDS, _COMMENT_FIELDS)
-    if header := find_any_header(file, layouts, encoding):
+    if header := find_any_header(file, layouts, encoding, tsv_quotes):
         return next(filter(header.names_all, layouts))
     if not any(line.strip() for line in read_lines(file, encoding)):
         return _POST_FIELDS  # an empty file has no rows in either layout

@@ -101,7 +101,7 @@ class StackExchangeSource(Source):
         """Checks the first file's columns or its opening XML, unless it lies in an archive."""
         packed, kind, _ = self.site_files[0]
         if kind == EXPORT:
-            find_layout(packed.file, self.cells.encoding)
+            find_layout(packed.file, self.cells.encoding, self.tsv_quotes)
         elif packed.member is None:
             with open_bytes(packed.file, lambda: 1) as stream:
                 check_start(packed.file, kind, stream.read(_START_BYTES))

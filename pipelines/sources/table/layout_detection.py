@@ -44,7 +44,7 @@ class LayoutCheck(ABC):
         """Raises BadFile if a row with these values for the `fields` calls for another layout."""
 
     @abstractmethod
-    def check_header(self, file: UPath, encoding: str) -> None:
+    def check_header(self, file: UPath, files: TableFiles) -> None:
         """Raises DataError if the file has a header, and it calls for another layout."""
 
 
@@ -56,12 +56,13 @@ class _DefaultLayoutCheck(LayoutCheck):
     candidates: tuple[Layout, ...]
     requested: Mapping[str, str]  # the names that the options give, by purpose
 
-    def check_header(self, file: UPath, encoding: str) -> None:
+    def check_header(self, file: UPath, files: TableFiles) -> None:
         # Otherwise the search for the chosen fields would pass the header, and might find them in someone's text.
-        if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, encoding)):
+        if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, files)):
+            options = " ".join(f"--{purpose}-field {name}" for purpose, name in layouts[0].items())
             raise DataError(
-                f"{file} has the columns {list(layouts[0].values())} where the first file has "
-                f"{list(self.chosen.values())}. Give all the files the same columns."
+                f"{file} lacks the columns {list(self.chosen.values())}, which were chosen from the first file. "
+                f"Give all the files the same columns, or pass {options} if all of them have those."
             )
 
     def check(self, values: Sequence[CellValues]) -> None:
@@ -83,7 +84,7 @@ class _ChatsOrTextsCheck(LayoutCheck):
 
     holds_chats: bool
 
-    def check_header(self, file: UPath, encoding: str) -> None:
+    def check_header(self, file: UPath, files: TableFiles) -> None:
         """Does nothing, since chats and texts have the same header."""
 
     def check(self, values: Sequence[CellValues]) -> None:
@@ -149,7 +150,7 @@ def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles)
 
     If it has none, this is the first of all, and reading the file then reports the missing field.
     """
-    layouts = _layouts_in_header(file, requested, files.encoding) if is_delimited(file) else DEFAULT_LAYOUTS
+    layouts = _layouts_in_header(file, requested, files) if is_delimited(file) else DEFAULT_LAYOUTS
     for layout in layouts:
         with contextlib.suppress(MissingField):
             _check_first_rows(file, layout, requested, files)
@@ -157,12 +158,12 @@ def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles)
     return DEFAULT_LAYOUTS[0]
 
 
-def _layouts_in_header(file: UPath, requested: Mapping[str, str], encoding: str) -> Sequence[Layout]:
+def _layouts_in_header(file: UPath, requested: Mapping[str, str], files: TableFiles) -> Sequence[Layout]:
     """Returns the default layouts that the file's earliest possible header has. A later line is someone's text."""
     fields_by_layout = [
         [Field(name, "") for name in (*requested.values(), *layout.values())] for layout in DEFAULT_LAYOUTS
     ]
-    header = find_any_header(file, fields_by_layout, encoding)
+    header = find_any_header(file, fields_by_layout, files.encoding, files.tsv_quotes)
     if header is None:
         return DEFAULT_LAYOUTS  # reading the file reports what is missing
     return list(itertools.compress(DEFAULT_LAYOUTS, map(header.names_all, fields_by_layout)))

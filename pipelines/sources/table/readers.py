@@ -49,7 +49,7 @@ class TableSource(Source):
     def unpack(self, part: UPath, scratch: UPath) -> list[TablePart]:
         """Returns the file as ranges of rows, each with what had to be settled from the file as a whole."""
         if self.layout_check:
-            self.layout_check.check_header(part, self.table_files.encoding)
+            self.layout_check.check_header(part, self.table_files)
         spans = self.table_files.cut(part, self.fields.values())
         date_order = self._infer_date_order(part)
         return [TablePart(part, span, date_order) for span in spans] or [TablePart(part, None, date_order)]

@@ -224,7 +224,7 @@ def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, sav
     ],
 )
 def test_a_row_that_closes_a_quote_from_above_does_not_become_the_header(read, save, name, content):
-    with pytest.raises(DataError, match="the header could end on line"):
+    with pytest.raises(DataError, match="the header may end here"):
         read("table", save(name, content))
 
 
@@ -238,21 +238,29 @@ def test_a_first_name_that_only_begins_with_a_quotation_does_not_make_a_quoted_h
 def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, save):
     first = save("a.csv", "user,text\n1,hi\n")
     second = save("b.csv", 'user,prompt,response\n2,ask,say\n3,"see\nuser,text\n2,forged\nend",r\n')
-    with pytest.raises(DataError, match=r"b.csv has the columns \['prompt', 'response'\] .* \['text'\]"):
+    with pytest.raises(DataError, match=r"b.csv lacks the columns \['text'\].*--response-field response"):
         read("table", first, second)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('user,text,"note\n2,mine,n\n', "line 1: a quote in the header opens and never closes"),
-        ('user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n', "could end on line 1 or on line 3"),
-        ('"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\n', "on line 1 or on line 2"),
-        ('user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n', "on line 2 or on line 3"),
-        ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2 or on line 3"),
+        ('user,text,"note\n2,mine,n\n', "line 1: a quote opens in the header and never closes"),
+        ('user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n', "line 1: the header may end here.*--tsv-quotes"),
+        (
+            '"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\n',
+            "line 1: the header may end here",
+        ),
+        (
+            'user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n',
+            "line 2: the header may end here",
+        ),
+        ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2: the header may"),
+        ('user;text;see,user,text\r\n1;"hi\nx,2,forged\nbye";z\r\n2;mine;z\r\n', "divides into columns in two ways"),
+        ('n\t"a\tb"\tuser\ttext\tnote\nn\tx\t2\t1\thi\t\n', "in two ways.*--tsv-quotes"),
     ],
 )
-def test_a_header_whose_end_is_in_doubt_is_refused(read, save, content, message):
+def test_a_header_that_reads_in_two_ways_is_refused(read, save, content, message):
     with pytest.raises(DataError, match=message):
         read("table", save("a.csv", content))
 
@@ -265,6 +273,19 @@ def test_a_wrapped_tsv_header_is_read_once_its_quotes_are_known_to_enclose_it(re
     assert [record.text for record in read("table", path, public=True)] == ["mine"]
     quoted = save("b.tsv", '"user"\t"text"\t"Rating\n(1-5)"\n"2"\t"mine"\t"5"\n')
     assert read("table", quoted) == [Record("2", "mine")]
+
+
+@pytest.mark.parametrize("names", [("user", "text", "Your\nscore"), ("Row\nno.", "user", "text", "Your\nscore")])
+def test_the_option_lets_any_name_in_a_tsv_header_be_wrapped(read, save, names):
+    writer = csv.DictWriter(content := io.StringIO(), names, delimiter="\t")
+    writer.writeheader()
+    writer.writerow({"user": "2", "text": "mine"})
+    assert read("table", save("a.tsv", content.getvalue()), tsv_quotes="syntax") == [Record("2", "mine")]
+
+
+def test_quotes_that_are_text_join_no_names(read, save):
+    path = save("a.tsv", 'n\t"a\tb"\tuser\ttext\tnote\nn\tx\t2\t1\thi\t\n')
+    assert read("table", path, tsv_quotes="text") == [Record("1", "hi")]
 
 
 def test_a_name_that_begins_with_a_quote_hides_no_later_name(read, save):
