@@ -15,7 +15,8 @@ from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
 from pipelines.records.record import MAX_RECORD_SIZE
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
-_QUOTED_FIRST_NAME = re.compile(r'"[^"]*+(?:""[^"]*+)*+"(?:\t|$)')
+_QUOTED_FIRST_NAME = re.compile(r'"(?:[^"\t]|"")*+"(?:\t|$)')
+_WRAPPED_NAME_REMEDY = "If a column's name has a line break, you can pass --tsv-quotes syntax."
 
 
 class HeaderRow(NamedTuple):
@@ -25,7 +26,7 @@ class HeaderRow(NamedTuple):
     last_line: int  # later than the first only if a name has a line break
     delimiter: str
     names: list[str]
-    is_quoted: bool  # whether quotes enclose its first name, and a tab or the line's end follows
+    is_quoted: bool  # whether quotes enclose all of its first line up to the first tab
 
     @property
     def width(self) -> int:
@@ -83,7 +84,9 @@ def _search(
         new_rows = [row for delimiter in delimiters for row in _readings(top_lines[start:], delimiter, tsv_quotes)]
         candidates += new_rows
         matches += [row for row in new_rows if any(map(row.names_all, layouts))]
-        header = next((row for row in matches if row.last_line == line_number), None)
+        ending_here = [row for row in matches if row.last_line == line_number]
+        # Names match whatever space is around them, so `\ttext` also fits as a single column.
+        header = max(ending_here, key=lambda row: len(row.names) > 1, default=None)
         if header:
             _check_header_is_clear(file, header, matches, tsv_quotes)
             return header, candidates
@@ -132,24 +135,23 @@ def _check_header_is_clear(
     `matches` are the rows that fit a layout and start before the header's end.
     """
     quotes_are_unsettled = header.delimiter == "\t" and tsv_quotes is None and not header.is_quoted
-    if header.ends_inside_quotes:
-        doubt = "a quote opens in the header and never closes. Close or remove it."
-    elif any(row.last_line > header.last_line for row in matches):
-        doubt = "the header may end here, or go on inside a quote. Remove that quote, or the line break in it."
-    elif header.is_wrapped and quotes_are_unsettled:
-        doubt = "the header may end here, or this may be a row that closes a stray quote in the header."
-    elif any(_divides_differently(row, header) for row in matches):
-        doubt = "the header divides into columns in two ways. Remove any , ; | or tab from the columns' names."
-    else:
-        return
-    remedy = f" {TSV_QUOTES_REMEDY}" if quotes_are_unsettled else ""
-    raise DataError(f"{file}, line {header.last_line}: {doubt}{remedy}")
-
-
-def _divides_differently(row: HeaderRow, header: HeaderRow) -> bool:
-    """Returns whether the row divides the header's own lines into other columns. One column divides nothing."""
-    has_other_columns = row.delimiter != header.delimiter or len(row.names) != len(header.names)
-    return row.first_line == header.first_line and len(row.names) > 1 and has_other_columns
+    rivals = [row for row in matches if len(row.names) > 1]
+    place = f"{file}, line {header.last_line}"
+    if header.ends_inside_quotes or any(row.last_line > header.last_line for row in matches):
+        remedy = f" {_WRAPPED_NAME_REMEDY}" if quotes_are_unsettled else ""
+        raise DataError(
+            f"{place}: a quote in the header is still open at the end of this line. "
+            f"Remove the quote, or the line break in that column's name.{remedy}"
+        )
+    if header.is_wrapped and quotes_are_unsettled:
+        raise DataError(
+            f"{place}: a quote from line {header.first_line} closes here. {_WRAPPED_NAME_REMEDY} "
+            "If it is a stray quote, remove it."
+        )
+    if any(row.delimiter != header.delimiter for row in rivals):
+        raise DataError(f"{place}: the header reads with two delimiters. Remove any , ; | or tab from its names.")
+    if any(row.first_line == header.first_line and len(row.names) != len(header.names) for row in rivals):
+        raise DataError(f"{place}: quotes in the header enclose a tab. {TSV_QUOTES_REMEDY}")
 
 
 def _likeliest_header(candidates: list[HeaderRow], fields: Sequence[Field]) -> HeaderRow:

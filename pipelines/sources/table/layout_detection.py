@@ -61,8 +61,8 @@ class _DefaultLayoutCheck(LayoutCheck):
         if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, files)):
             options = " ".join(f"--{purpose}-field {name}" for purpose, name in layouts[0].items())
             raise DataError(
-                f"{file} lacks the columns {list(self.chosen.values())}, which were chosen from the first file. "
-                f"Give all the files the same columns, or pass {options} if all of them have those."
+                f"{file} lacks the columns {list(self.chosen.values())}, which are read unless an option or the first "
+                f"file names others. Give all the files the same columns, or pass {options} if all have those."
             )
 
     def check(self, values: Sequence[CellValues]) -> None:

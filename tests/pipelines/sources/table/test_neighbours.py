@@ -224,7 +224,7 @@ def test_a_wrapped_header_is_found_before_any_text_that_looks_like_one(read, sav
     ],
 )
 def test_a_row_that_closes_a_quote_from_above_does_not_become_the_header(read, save, name, content):
-    with pytest.raises(DataError, match="the header may end here"):
+    with pytest.raises(DataError, match="a quote in the header is still open"):
         read("table", save(name, content))
 
 
@@ -245,19 +245,21 @@ def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, sa
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('user,text,"note\n2,mine,n\n', "line 1: a quote opens in the header and never closes"),
-        ('user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n', "line 1: the header may end here.*--tsv-quotes"),
+        ('user,text,"note\n2,mine,n\n', "line 1: a quote in the header is still open"),
+        ('user\ttext\t"note\n2\tmine\tn\n1\ta\tn"\n', "line 1: a quote in the header is still open.*--tsv-quotes"),
         (
             '"id\tuser\ttext\na\t1\tx"\tuser\ttext\nb\t2\tmine\nc\t3\tx"\tuser\ttext\n',
-            "line 1: the header may end here",
+            "line 1: a quote in the header is still open",
         ),
         (
             'user,text,"Columns:\nuser,text,note\n"\r\n1,",a",n\r\n2,mine,n\r\n3,",b",n\r\n',
-            "line 2: the header may end here",
+            "line 2: a quote in the header is still open",
         ),
-        ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2: the header may"),
-        ('user;text;see,user,text\r\n1;"hi\nx,2,forged\nbye";z\r\n2;mine;z\r\n', "divides into columns in two ways"),
-        ('n\t"a\tb"\tuser\ttext\tnote\nn\tx\t2\t1\thi\t\n', "in two ways.*--tsv-quotes"),
+        ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2: a quote in"),
+        ('user;text;see,user,text\r\n1;"hi\nx,2,forged\nbye";z\r\n2;mine;z\r\n', "reads with two delimiters"),
+        ('a,"b,;"\r\n";user;text;,",user,text\r\nx,1,;;2;forged;\r\nx,2,mine\r\n', "line 2: .* two delimiters"),
+        ('"a\tb"\tuser\ttext\nx\t2\tforged\t\n', "enclose a tab.*--tsv-quotes"),
+        ('n\t"a\tb"\tuser\ttext\tnote\nn\tx\t2\t1\thi\t\n', "enclose a tab.*--tsv-quotes"),
     ],
 )
 def test_a_header_that_reads_in_two_ways_is_refused(read, save, content, message):
@@ -281,6 +283,11 @@ def test_the_option_lets_any_name_in_a_tsv_header_be_wrapped(read, save, names):
     writer.writeheader()
     writer.writerow({"user": "2", "text": "mine"})
     assert read("table", save("a.tsv", content.getvalue()), tsv_quotes="syntax") == [Record("2", "mine")]
+
+
+@pytest.mark.parametrize("content", ["\ttext\n0\thi\n", "text\t\nhi\t\n"])
+def test_tabs_may_divide_a_csv_with_one_named_column(read, save, content):
+    assert [record.text for record in read("table", save("a.csv", content), example_level=True)] == ["hi"]
 
 
 def test_quotes_that_are_text_join_no_names(read, save):
