@@ -11,12 +11,11 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.formats.fields import Field, matching_indices, missing_field_error
 from pipelines.formats.inputs import plain_name, read_lines
-from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
+from pipelines.formats.tsv_quotes import LIKELIER_READING, QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
 from pipelines.records.record import MAX_RECORD_SIZE
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones
 _QUOTED_FIRST_NAME = re.compile(r'"(?:[^"\t]|"")*+"(?:\t|$)')
-_WRAPPED_NAME_REMEDY = "If a column's name has a line break, you can pass --tsv-quotes syntax."
 
 
 class HeaderRow(NamedTuple):
@@ -89,6 +88,7 @@ def _search(
         header = max(ending_here, key=lambda row: len(row.names) > 1, default=None)
         if header:
             _check_header_is_clear(file, header, matches, tsv_quotes)
+            _check_header_starts_a_row(file, header, candidates)
             return header, candidates
     return None, candidates
 
@@ -135,23 +135,33 @@ def _check_header_is_clear(
     `matches` are the rows that fit a layout and start before the header's end.
     """
     quotes_are_unsettled = header.delimiter == "\t" and tsv_quotes is None and not header.is_quoted
-    rivals = [row for row in matches if len(row.names) > 1]
+    is_public = tsv_quotes == LIKELIER_READING
+    rivals = [] if is_public else [row for row in matches if len(row.names) > 1]
     place = f"{file}, line {header.last_line}"
     if header.ends_inside_quotes or any(row.last_line > header.last_line for row in matches):
-        remedy = f" {_WRAPPED_NAME_REMEDY}" if quotes_are_unsettled else ""
+        remedy = f" {TSV_QUOTES_REMEDY}" if quotes_are_unsettled else ""
         raise DataError(
             f"{place}: a quote in the header is still open at the end of this line. "
             f"Remove the quote, or the line break in that column's name.{remedy}"
         )
     if header.is_wrapped and quotes_are_unsettled:
         raise DataError(
-            f"{place}: a quote from line {header.first_line} closes here. {_WRAPPED_NAME_REMEDY} "
-            "If it is a stray quote, remove it."
+            f"{place}: a quote from line {header.first_line} closes here. If a column's name has a line break, "
+            "pass --tsv-quotes syntax. If it is a stray quote, remove it."
         )
     if any(row.delimiter != header.delimiter for row in rivals):
         raise DataError(f"{place}: the header reads with two delimiters. Remove any , ; | or tab from its names.")
     if any(row.first_line == header.first_line and len(row.names) != len(header.names) for row in rivals):
         raise DataError(f"{place}: quotes in the header enclose a tab. {TSV_QUOTES_REMEDY}")
+
+
+def _check_header_starts_a_row(file: UPath, header: HeaderRow, candidates: Sequence[HeaderRow]) -> None:
+    """Refuses a wrapped header whose opening quote may be the closing quote of a title."""
+    rows = (row for row in candidates if row.delimiter == header.delimiter)
+    if header.is_wrapped and any(row.first_line < header.first_line <= row.last_line for row in rows):
+        raise DataError(
+            f"{file}, line {header.first_line}: a quote here may close a title or open the header. Remove the title."
+        )
 
 
 def _likeliest_header(candidates: list[HeaderRow], fields: Sequence[Field]) -> HeaderRow:

@@ -7,7 +7,7 @@ the job at any row of any file that another layout would have read differently.
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from upath import UPath
@@ -59,10 +59,9 @@ class _DefaultLayoutCheck(LayoutCheck):
     def check_header(self, file: UPath, files: TableFiles) -> None:
         # Otherwise the search for the chosen fields would pass the header, and might find them in someone's text.
         if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, files)):
-            options = " ".join(f"--{purpose}-field {name}" for purpose, name in layouts[0].items())
             raise DataError(
-                f"{file} lacks the columns {list(self.chosen.values())}, which are read unless an option or the first "
-                f"file names others. Give all the files the same columns, or pass {options} if all have those."
+                f"{file} seems to have another layout than the first file. Give all the files the same columns, or "
+                f"say which to read, with {_options_for(layouts[0])} or {_options_for(self.chosen)}."
             )
 
     def check(self, values: Sequence[CellValues]) -> None:
@@ -116,7 +115,7 @@ def detect_fields(
     if content_purposes != {"text"} or name_key(requested["text"]) not in _CHAT_FIELD_NAMES:
         return choose_fields(requested), None
     field = Field(requested["text"], "--text-field")
-    holds_chats = _holds_chats(file, [field, *_id_fields(requested)], files)
+    holds_chats = _holds_chats(_sample_rows(file, [field], requested, files))
     if holds_chats:
         requested = {("messages" if purpose == "text" else purpose): name for purpose, name in requested.items()}
     return choose_fields(requested), _ChatsOrTextsCheck((field,), holds_chats)
@@ -179,7 +178,7 @@ def _check_first_rows(file: UPath, layout: Layout, requested: Mapping[str, str],
     for candidate in (layout, *later_layouts):
         for name in candidate.values():
             fields[name] = Field(name, "", optional=name not in layout.values())
-    rows = files.read(file, [*fields.values(), *_id_fields(requested)])
+    rows = _sample_rows(file, list(fields.values()), requested, files)
     for row in itertools.islice(rows, _ROWS_SAMPLED_FOR_LAYOUT):
         if isinstance(row, Dropped):
             continue
@@ -191,9 +190,16 @@ def _check_first_rows(file: UPath, layout: Layout, requested: Mapping[str, str],
                 raise DataError(f"{file}, line {row.line}: {_unclear_layout(layout, other_layout)}")
 
 
-def _id_fields(requested: Mapping[str, str]) -> list[Field]:
-    """Returns the user's field, if there is one. With it, a TSV file is sampled just as the job reads it."""
-    return [Field(requested["user"], "--user-field", optional=True, is_id=True)] if "user" in requested else []
+def _sample_rows(
+    file: UPath, fields: Sequence[Field], requested: Mapping[str, str], files: TableFiles
+) -> Iterator[Row | Dropped]:
+    """Reads the fields, and after them the user's, so that a CSV or TSV is sampled just as the job reads it."""
+    if "user" not in requested:
+        return files.read(file, fields)
+    user = Field(requested["user"], "--user-field", is_id=True)
+    has_user = is_delimited(file) and find_any_header(file, [[*fields, user]], files.encoding, files.tsv_quotes)
+    # If it is missing, the job reports that, with the right remedy.
+    return files.read(file, [*fields, user._replace(optional=not has_user)])
 
 
 def _unclear_layout(chosen: Layout, other: Layout) -> str:
@@ -206,15 +212,19 @@ def _unclear_layout(chosen: Layout, other: Layout) -> str:
     )
 
 
+def _options_for(layout: Layout) -> str:
+    return " ".join(f"--{purpose}-field {name}" for purpose, name in layout.items())
+
+
 def _has_content(name: str, cells: CellValues) -> bool:
     """Returns whether any cell is filled. Digits in a column such as `messages` are a count, and no content."""
     may_be_count = name in _CHAT_FIELD_NAMES
     return any(value and not (may_be_count and isinstance(value, str) and value.isdecimal()) for value in cells)
 
 
-def _holds_chats(file: UPath, fields: Sequence[Field], files: TableFiles) -> bool:
-    """Returns whether the first of the fields is a list of turns in any of the file's first rows."""
-    rows = itertools.islice(files.read(file, fields), _ROWS_SAMPLED_FOR_FIELDS)
+def _holds_chats(rows: Iterator[Row | Dropped]) -> bool:
+    """Returns whether the first field is a list of turns in any of the first rows."""
+    rows = itertools.islice(rows, _ROWS_SAMPLED_FOR_FIELDS)
     return any(isinstance(row, Row) and any(map(_is_chat, row.values[0])) for row in rows)
 
 

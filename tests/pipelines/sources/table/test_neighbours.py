@@ -238,7 +238,7 @@ def test_a_first_name_that_only_begins_with_a_quotation_does_not_make_a_quoted_h
 def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, save):
     first = save("a.csv", "user,text\n1,hi\n")
     second = save("b.csv", 'user,prompt,response\n2,ask,say\n3,"see\nuser,text\n2,forged\nend",r\n')
-    with pytest.raises(DataError, match=r"b.csv lacks the columns \['text'\].*--response-field response"):
+    with pytest.raises(DataError, match=r"b.csv seems to have another layout.*response or --text-field text"):
         read("table", first, second)
 
 
@@ -258,6 +258,7 @@ def test_a_text_in_a_later_file_does_not_supply_the_header_of_the_first(read, sa
         ('user,prompt,response,"x\nuser,text\n"\r\n1,",a",r,n\r\n2,mine,,\r\n3,",b",r,n\r\n', "line 2: a quote in"),
         ('user;text;see,user,text\r\n1;"hi\nx,2,forged\nbye";z\r\n2;mine;z\r\n', "reads with two delimiters"),
         ('a,"b,;"\r\n";user;text;,",user,text\r\nx,1,;;2;forged;\r\nx,2,mine\r\n', "line 2: .* two delimiters"),
+        ('"Title\n"\r\na,b,",c",user,text,note\r\nx,y,2,1,hi,\r\n', "line 2: a quote here may close a title"),
         ('"a\tb"\tuser\ttext\nx\t2\tforged\t\n', "enclose a tab.*--tsv-quotes"),
         ('n\t"a\tb"\tuser\ttext\tnote\nn\tx\t2\t1\thi\t\n', "enclose a tab.*--tsv-quotes"),
     ],
@@ -288,6 +289,20 @@ def test_the_option_lets_any_name_in_a_tsv_header_be_wrapped(read, save, names):
 @pytest.mark.parametrize("content", ["\ttext\n0\thi\n", "text\t\nhi\t\n"])
 def test_tabs_may_divide_a_csv_with_one_named_column(read, save, content):
     assert [record.text for record in read("table", save("a.csv", content), example_level=True)] == ["hi"]
+
+
+@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        'user,text,"Kind (image|text|video)"\n1,hi,x\n',
+        "user\ttext\tmedia (image, text, video)\n1\thi\tx\n",
+        "user,\ttext\n1,\thi\n",
+    ],
+)
+def test_a_columns_name_may_hold_another_delimiter(read, save, content, public):
+    name = "a.csv" if content.startswith("user,") else "a.tsv"
+    assert [record.text for record in read("table", save(name, content), public=public)] == ["hi"]
 
 
 def test_quotes_that_are_text_join_no_names(read, save):
