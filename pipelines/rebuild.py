@@ -12,7 +12,7 @@ from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text
 from pipelines.dataset.manifest import READERS_VERSION, JobSpec, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
-from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT
+from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.partitioning.output import work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES

@@ -11,10 +11,10 @@ from pipelines.dataset import DataError
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike
 from pipelines.decontamination.removals import is_within
+from pipelines.formats.delimited.tsv_quotes import quotes_option
 from pipelines.formats.fields import Field, missing_field_error
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.tfrecords import is_tfrecord, parse_example, read_records
-from pipelines.formats.tsv_quotes import quotes_option
 from pipelines.records.inheritance import collect_not_covered, manifests_beside
 from pipelines.records.record import Dropped, Record, Source, make_record, malformed
 from pipelines.sources.table.source import open_table

@@ -13,12 +13,12 @@ from pipelines.dataset.errors import quoted
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.formats.archives import PackedFile, unpack
 from pipelines.formats.cells import BadFile, BadRow, CellReader
-from pipelines.formats.delimited import cut_delimited, read_delimited
+from pipelines.formats.delimited.rows import cut_delimited, read_delimited
+from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_SYNTAX
 from pipelines.formats.fields import Field, MissingField, is_unicode
 from pipelines.formats.inputs import RecordRange, find_files, open_bytes, plain_name
 from pipelines.formats.mbox import MAX_MESSAGE_SIZE, is_mbox, read_messages
 from pipelines.formats.spans import FileBatch, FileSpan, batch_files, cut_into_spans, separate_large_files
-from pipelines.formats.tsv_quotes import QUOTES_ARE_SYNTAX
 from pipelines.records.record import (
     BOT,
     MALFORMED,

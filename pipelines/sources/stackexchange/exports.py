@@ -8,9 +8,9 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellReader
-from pipelines.formats.delimited import cut_delimited, read_delimited
+from pipelines.formats.delimited.header_row import find_any_header
+from pipelines.formats.delimited.rows import cut_delimited, read_delimited
 from pipelines.formats.fields import Field, Row
-from pipelines.formats.header_row import find_any_header
 from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.records.dates import infer_date_order
 from pipelines.records.record import Dropped, malformed

@@ -20,10 +20,10 @@ from pipelines.dataset.errors import quoted
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.archives import PackedFile, list_members, unpack
 from pipelines.formats.cells import CellReader
+from pipelines.formats.delimited.tsv_quotes import quotes_option
 from pipelines.formats.html_text import MAX_TAGS, html_to_text
 from pipelines.formats.inputs import find_files, open_bytes, plain_name
 from pipelines.formats.spans import FileSpan, cut_into_spans
-from pipelines.formats.tsv_quotes import quotes_option
 from pipelines.formats.xml_rows import check_start
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import BOT, NO_OWNER, Dropped, Record, Source, clean_text, make_record, malformed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from upath import UPath
 
-from pipelines.formats.delimited import cut_delimited, read_delimited
+from pipelines.formats.delimited.rows import cut_delimited, read_delimited
 from pipelines.formats.fields import Field, Row
 from pipelines.formats.inputs import RecordRange, plain_name
 from pipelines.formats.json_lines import cut_json_lines, read_json_lines

@@ -14,9 +14,9 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellValues
+from pipelines.formats.delimited.header_row import find_any_header
+from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.formats.fields import Field, MissingField, Row, name_key
-from pipelines.formats.header_row import find_any_header
-from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.records.record import Dropped
 from pipelines.sources.table.chats import Roles, read_turns
 from pipelines.sources.table.columns import CONTENT_PURPOSES, DEFAULT_LAYOUTS, choose_fields

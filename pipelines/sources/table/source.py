@@ -11,9 +11,9 @@ from upath import UPath
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import CellReader
+from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, quotes_option
 from pipelines.formats.fields import Field
 from pipelines.formats.inputs import find_files
-from pipelines.formats.tsv_quotes import LIKELIER_READING, quotes_option
 from pipelines.sources.table.chats import CHATS_NOT_COVERED, Roles
 from pipelines.sources.table.columns import kept_fields
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED

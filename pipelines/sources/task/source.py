@@ -14,12 +14,12 @@ from upath import UPath
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues, agreed_value
-from pipelines.formats.delimited import read_delimited
+from pipelines.formats.delimited.rows import read_delimited
+from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT, quotes_option
 from pipelines.formats.fields import Field, Row
 from pipelines.formats.inputs import find_files, plain_name
 from pipelines.formats.json_lines import read_json_lines
 from pipelines.formats.parquet import read_parquet
-from pipelines.formats.tsv_quotes import QUOTES_ARE_TEXT, quotes_option
 from pipelines.records.record import NO_LABEL, NO_REFERENCE, Dropped, Record, Source, make_record, malformed
 from pipelines.sources.table.columns import with_metadata, with_pair
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED, with_example_as_user

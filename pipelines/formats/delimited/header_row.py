@@ -9,9 +9,9 @@ from typing import NamedTuple
 from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
 from pipelines.formats.fields import Field, matching_indices, missing_field_error
 from pipelines.formats.inputs import plain_name, read_lines
-from pipelines.formats.tsv_quotes import LIKELIER_READING, QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
 from pipelines.records.record import MAX_RECORD_SIZE
 
 _MAX_LINES_TO_FIND_HEADER = 50  # not counting blank ones

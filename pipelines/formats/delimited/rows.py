@@ -12,10 +12,8 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats import text_cuts
-from pipelines.formats.fields import Field, Row, matching_indices, name_key
-from pipelines.formats.header_row import HeaderRow, find_header
-from pipelines.formats.inputs import RecordRange, read_lines
-from pipelines.formats.tsv_quotes import (
+from pipelines.formats.delimited.header_row import HeaderRow, find_header
+from pipelines.formats.delimited.tsv_quotes import (
     LIKELIER_READING,
     QUOTES_ARE_SYNTAX,
     TSV_QUOTES,
@@ -23,6 +21,8 @@ from pipelines.formats.tsv_quotes import (
     TsvBody,
     quotes_are_syntax,
 )
+from pipelines.formats.fields import Field, Row, matching_indices, name_key
+from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, malformed, too_large_error, truncated_error
 
 _MAX_NAME_LENGTH = 200
