@@ -22,6 +22,8 @@ Level = Literal["user", "example"]
 # Far smaller norms underflow when squared in float32, and would escape clipping.
 MIN_CLIP_NORM = 1e-6
 MAX_CLIP_NORM = 1e12
+MIN_LORA_SCALE = 1e-4
+MAX_LORA_SCALE = 1e4
 
 
 def sampling_of(method: PrivacyMethod) -> SamplingMethod | None:
@@ -96,7 +98,7 @@ class TaskConfig(Section):
 _TUNING_DEFAULTS: dict[str, dict[str, Any]] = {
     "full": {},
     "head": {},
-    "lora": {"rank": 8, "alpha": None, "targets": None},
+    "lora": {"rank": 8, "alpha": None, "targets": None, "scales": None},
     "adapter": {"bottleneck": 16, "layer_norms": False},
     "compacter": {"bottleneck": 96, "factors": 8, "rank": 1, "layer_norms": False},
     "rgp": {"rank": 8, "targets": None},
@@ -110,6 +112,8 @@ class TuningConfig(Section):
     rank: Count | None = None
     alpha: Positive | None = None
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    # For each projection that LoRA tunes, by its whole name: a further factor on its update.
+    scales: dict[str, Annotated[float, Field(ge=MIN_LORA_SCALE, le=MAX_LORA_SCALE)]] | None = None
     bottleneck: Count | None = None
     factors: Count | None = None
     layer_norms: bool | None = None

@@ -45,6 +45,7 @@ def _tuned(job, leaves, name):
     layer, tuning = name.removesuffix(".weight"), job.config.tuning
     if f"{layer}.lora.down" in leaves:
         update = leaves[f"{layer}.lora.down"] @ leaves[f"{layer}.lora.up"] * tuning.alpha / tuning.rank
+        update = update * (tuning.scales[layer] if tuning.scales else 1)
     elif f"{layer}.rgp.change" in leaves:
         left, right, by_left, by_right = (leaves[f"{layer}.rgp.{part}"] for part in ("L", "R", "dL", "dR"))
         update = leaves[f"{layer}.rgp.change"] - left @ right + (left + by_left) @ (right + by_right)

@@ -9,12 +9,24 @@ from tests import tiny
 from tests.trainer.interruption import Crash
 from trainer.errors import TrainingError
 from trainer.runs import checkpoints
+from trainer.survey.balancing import balanced_scales
 from trainer.training.timing import Speed
 from usertune.cli import main
 from usertune.planning import draft, recipes
 
 SMALL = ("execution.mesh.data=1", "execution.buckets=1", "execution.microbatch_size=16", "model.sequence_length=16")
 SPEED = Speed(1e-3, 5e-4, 0.1, 10, 1, (8, 16))
+
+
+SCALES = {}
+
+
+def scales_of_once(model, targets):
+    """Spares the tests a compilation for each plan."""
+    key = model.digest(), targets
+    if key not in SCALES:
+        SCALES[key] = balanced_scales(model, targets)
+    return SCALES[key]
 
 
 def statement(run):
@@ -45,6 +57,7 @@ def dataset(table):
 @pytest.fixture
 def known_speed(monkeypatch):
     monkeypatch.setattr(draft, "time_device", lambda *_: SPEED)
+    monkeypatch.setattr(draft, "balanced_scales", scales_of_once)
 
 
 @pytest.fixture
@@ -173,6 +186,20 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it(plan):
     els = plan("privacy.batch_size=50", method="els", gradients=1000)["settings"]
     assert (els["privacy"]["method"], els["training"]["steps"]) == ("els", 20) and "cohort_size" not in els["privacy"]
     assert plan("privacy.method=none", "tuning.method=full", gradients=1000)["settings"]["tuning"] == {"method": "full"}
+
+
+def test_lora_gets_a_scale_for_each_of_its_projections_unless_they_are_given(plan):
+    scales = plan("tuning.targets=[c_fc]", gradients=64)["settings"]["tuning"]["scales"]
+    assert list(scales) == ["h.0.mlp.c_fc", "h.1.mlp.c_fc"]
+    assert plan("tuning.scales=null", gradients=64)["settings"]["tuning"]["scales"] is None
+
+
+def test_scales_from_a_private_model_cannot_be_used_without_its_cost(tmp_path, plan, base, dataset, config):
+    usertune.train(config, "training.steps=1", out=tmp_path / "first")
+    planned = plan(f"model.name={tmp_path / 'first'}", gradients=64)
+    assert any("cost comes on top" in warning for warning in planned["warnings"])
+    with pytest.raises(TrainingError, match="its cost would be lost"):
+        usertune.train(planned["config"], f"model.name={base}", out=tmp_path / "second")
 
 
 def test_conversations_make_a_chat_model(tmp_path, plan, families):

@@ -14,27 +14,10 @@ import numpy as np
 from trainer.models.attention import within_examples
 from trainer.models.family import CLASSIFIER_PREFIX, Weights
 from trainer.models.network import Network
+from trainer.models.sample_text import SENTENCES
 from trainer.models.stacking import Stacking
 from trainer.models.tokenizer import Tokenizer
 
-_SENTENCES = (
-    "Thanks.",
-    "where is it",
-    "The train leaves at nine.",
-    "a red door on the left",
-    "I could not find my keys, so I walked.",
-    "Prices rose by 3% in March, the report said.",
-    "this works well enough for now",
-    "Why does the engine stop when it rains?",
-    "not what we had hoped for",
-    "She planted beans and onions behind the house last spring.",
-    "Please send the form again",
-    "an old song about the sea",
-    "We loved it!",
-    "He was late, tired and angry.",
-    "click save to keep your changes",
-    "Water boils at a lower temperature on a mountain.",
-)
 # The standard deviation that the inputs to the head's tanh get, which keeps them in its steep part.
 _TANH_INPUT_STD = 0.5
 # Limits the scaling, for an encoder whose output hardly varies at all.
@@ -56,7 +39,7 @@ def initialise_head(network: Network, tokenizer: Tokenizer, weights: Weights, se
 def _first_token_outputs(network: Network, tokenizer: Tokenizer, weights: Weights) -> np.ndarray:
     """Returns the encoder's output at the first token of each of the N sentences."""
     max_length = network.architecture.sizes.positions
-    sentences = [tokens[:max_length] for tokens in tokenizer.encode(_SENTENCES)]
+    sentences = [tokens[:max_length] for tokens in tokenizer.encode(SENTENCES)]
     tokens_S = np.concatenate(sentences)
     positions_S = np.concatenate([np.arange(len(sentence)) for sentence in sentences])
 

@@ -25,6 +25,12 @@ class StartingPoint:
     location: Location
     ancestor: Statement | None
 
+    @property
+    def private_charge_ids(self) -> tuple[str, ...]:
+        """The ids of the model's charges for users' data. Whatever is measured on the model depends on that data."""
+        charges = self.ancestor.charges if self.ancestor else []
+        return tuple(charge.id for charge in charges if charge.kind != "public")
+
 
 def open_starting_point(config: CoreConfig) -> StartingPoint:
     """Loads a config's starting model, and finds and checks what it has cost. A model from scratch cost nothing."""

@@ -1,1 +1,1 @@
-"""Measures what the planner needs to know of a dataset, privately or not."""
+"""Measures what the planner needs to know of a dataset, privately or not, and of the starting model."""

@@ -17,7 +17,7 @@ from trainer.errors import TrainingError
 from trainer.privacy.queries.survey import doubtful_answers, measure_exactly, measure_privately
 from trainer.privacy.secret import Secret
 from trainer.runs.spec import check_level
-from trainer.runs.starting_point import StartingPoint, open_starting_point
+from trainer.runs.starting_point import open_starting_point
 from trainer.survey.history import Reading, Survey, SurveyHistory
 from trainer.survey.norms import user_norms
 from trainer.training.setup import Setup, configure_process, set_up
@@ -55,7 +55,7 @@ def ensure_survey(history: SurveyHistory, request: SurveyRequest, config: Survey
     start = open_starting_point(config)
     setup = set_up(config, start.model)
     check_usable(setup.task, split, request.data)
-    history = history.with_charges(PlanningConfig(after=_charges_behind(start)))
+    history = history.with_charges(PlanningConfig(after=start.private_charge_ids))
     subject = _subject(dataset, setup)
     if history.survey and not request.again:
         if (history.survey.reading, history.survey.subject) == (request.reading, subject):
@@ -99,12 +99,6 @@ def _take_survey(
     )
     survey = Survey(reading=request.reading, subject=subject, facts=facts, doubts=doubtful_answers(facts, queries))
     return survey, PlanningConfig(charges=(charge,))
-
-
-def _charges_behind(start: StartingPoint) -> tuple[str, ...]:
-    """Returns the ids of the charges of the surveyed model. Its gradients depend on the data behind them too."""
-    charges = start.ancestor.charges if start.ancestor else []
-    return tuple(charge.id for charge in charges if charge.kind != "public")
 
 
 def _subject(dataset: Dataset, setup: Setup) -> str:

@@ -14,6 +14,8 @@ from usertune.planning.options import PlanOptions
 # 1. Above this much, runs learnt little or nothing (see docs/quality.md).
 _MOST_NOISE_IN_THE_MEAN = 0.005
 
+INHERITED_COST_WARNING = "The model was already trained on users' data, and that cost comes on top of this ε."
+
 
 def few_users_warnings(users: int, epsilon: float, delta: float, level: Level) -> list[str]:
     """Returns a warning if the noise that this ε needs would drown what so few users can teach."""
@@ -54,7 +56,7 @@ def plan_warnings(
     if any(charge.fixed_seed for charge in spent.charges):
         yield "A survey for this plan had a fixed seed, so no run of it has a guarantee."
     if spent.after:
-        yield "The model was already trained on users' data, and that cost comes on top of this ε."
+        yield INHERITED_COST_WARNING
     if _group_size_is_limited_by_the_survey(chosen, facts, options):
         yield f"No group above {chosen.group_size} was measured, and a larger one might be better."
     if population_factor > 1:

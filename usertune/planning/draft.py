@@ -19,7 +19,8 @@ from trainer.models.locate import CONFIG_FILES
 from trainer.models.locate import locate as locate_model
 from trainer.models.storage import read_architecture
 from trainer.runs.spec import check_level
-from trainer.runs.starting_point import open_starting_point
+from trainer.runs.starting_point import StartingPoint, open_starting_point
+from trainer.survey.balancing import balanced_scales
 from trainer.training.setup import Setup, configure_process, set_up
 from trainer.training.timing import Speed, time_device
 from usertune.planning import recipes
@@ -47,7 +48,7 @@ class Draft(NamedTuple):
     recipe: Recipe
     dataset: Dataset
     setup: Setup
-    model_reference: str
+    start: StartingPoint
     speed: Speed
 
     def given(self, section: str, key: str, default: Any = None) -> Any:
@@ -92,7 +93,17 @@ def make_draft(budget: RunBudget, given: Settings) -> Draft:
     check_usable(setup.task, dataset.split("train"), config.data)
     log.info("Timing %s on generated text.", config.model.name or "the model")
     timed = PrivacyConfig(method="uls", noise_multiplier=1, cohort_size=_COHORT_SIZE_TO_TIME)
-    return Draft(budget, settings, config, recipe, dataset, setup, start.location.reference, time_device(setup, timed))
+    return Draft(budget, settings, config, recipe, dataset, setup, start, time_device(setup, timed))
+
+
+def with_balanced_scales(draft: Draft) -> Draft:
+    """Returns the draft with a scale for each projection, if it tunes a language model with LoRA and has none yet."""
+    tuning = draft.config.tuning
+    if tuning.method != "lora" or draft.setup.task.kind == "classification" or "scales" in draft.settings["tuning"]:
+        return draft
+    log.info("Balancing the layers on a few fixed sentences.")
+    scales = balanced_scales(draft.start.model, tuning.targets)
+    return draft._replace(settings=merged(draft.settings, {"tuning": {"scales": scales}}))
 
 
 def merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:

@@ -1,7 +1,8 @@
 """Plans a whole run from its ε and its compute: the model, the sizes, the noise, the optimizer and the score.
 
-Every choice follows from the user's settings, a recipe, the device's speed on generated text, and a noisy census that
-is charged. Exact facts about the data go only into the estimate of the time and into warnings, which decide nothing.
+Every choice follows from the user's settings, a recipe, the starting model, the device's speed on generated text, and a
+noisy census that is charged. Exact facts about the data go only into the estimate of the time and into warnings, which
+decide nothing.
 """
 
 import logging
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config import Config
+from trainer.config import Config, PlanningConfig
 from trainer.config_file import ConfigSource, check_settings, planning_in, read_settings
 from trainer.data.usability import evenly_spaced
 from trainer.privacy.secret import Secret
@@ -18,9 +19,9 @@ from trainer.runs.mistakes import data_warnings, delta_warnings
 from trainer.survey.census import ensure_census, row_lengths
 from trainer.survey.history import Census
 from usertune.planning import duration
-from usertune.planning.advice import few_users_warnings
+from usertune.planning.advice import INHERITED_COST_WARNING, few_users_warnings
 from usertune.planning.choices import choose_sizes, complete_settings
-from usertune.planning.draft import Draft, make_draft
+from usertune.planning.draft import Draft, make_draft, with_balanced_scales
 from usertune.planning.options import RunBudget
 from usertune.planning.plan_file import PlanFile
 
@@ -51,6 +52,10 @@ def plan_whole_run(
     if dry_run:
         return result
 
+    draft = with_balanced_scales(draft)
+    if draft.settings.get("tuning", {}).get("scales"):
+        # The release publishes the scales, so a run that uses them must carry the cost of the model they came from.
+        history = history.with_charges(PlanningConfig(after=draft.start.private_charge_ids))
     if draft.is_private:
         padding = draft.speed.padded if budget.minutes else None
         seed = draft.config.privacy.seed
@@ -80,10 +85,11 @@ def plan_whole_run(
 def _outlook(draft: Draft) -> dict[str, Any]:
     """Logs and returns how long the run will take, and the warnings about it. They rest on exact facts."""
     users, minutes = draft.dataset.split("train").users, _estimate_seconds(draft) / 60
-    warnings = data_warnings(draft.dataset, draft.model_reference, proxies=())
+    warnings = data_warnings(draft.dataset, draft.start.location.reference, proxies=())
     if draft.is_private:
         warnings += delta_warnings(draft.delta, users)
         warnings += few_users_warnings(users, draft.epsilon, draft.delta, draft.config.privacy.level)
+        warnings += [INHERITED_COST_WARNING] if draft.start.private_charge_ids else []
     if draft.budget.minutes and minutes > _MOST_OVERRUN * draft.budget.minutes:
         warnings.append(
             f"With these settings the run cannot end in {draft.budget.minutes:g} minutes on this machine. "

@@ -86,6 +86,7 @@ def test_the_merged_release_and_its_peft_adapter_agree(tmp_path, base, config):
     import peft
 
     lora = ["tuning.method=lora", "tuning.rank=2", "tuning.alpha=3", "tuning.targets=[c_attn, mlp.c_proj]"]
+    lora += ["tuning.scales={h.0.attn.c_attn: 0.5, h.0.mlp.c_proj: 1, h.1.attn.c_attn: 2, h.1.mlp.c_proj: 0.7}"]
     release = usertune.train(config, *lora, "training.learning_rate=0.1", out=tmp_path / "run")["release"]
     tokens = np.arange(20)
     adapted = peft.PeftModel.from_pretrained(load(base), f"{release}/adapter")

@@ -60,6 +60,13 @@ def test_the_number_of_noised_parameters(architecture, tuning, count):
     assert network.count(network.trainable_names) == count
 
 
+@pytest.mark.parametrize("layers", [range(11), range(13)])
+def test_scales_for_another_model_are_refused(layers):
+    tuning = TuningConfig(method="lora", scales={f"h.{layer}.attn.c_attn": 2 for layer in layers})
+    with pytest.raises(TrainingError, match=r"differ in h\.1[12]\.attn\.c_attn.*tuning\.scales=null"):
+        Network(GPT2, tuning)
+
+
 def logits(network, weights, step=0):
     def run(weights):
         return network.logits(weights | network.tuning.step_weights(weights, step), TOKENS, np.arange(len(TOKENS)))

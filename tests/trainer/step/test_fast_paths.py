@@ -27,13 +27,14 @@ from trainer.step import memory
 from trainer.step.tactics import TacticsChooser
 
 LORA = ("tuning.method=lora", "tuning.rank=2", "tuning.alpha=3")
+SCALES = "tuning.scales={h.0.attn.c_attn: 0.3, h.1.attn.c_attn: 5}"
 GHOST, DIRECT = "execution.clipping=ghost", "execution.clipping=direct"
 PATHS = {
     "ghost": ((GHOST,), {}),
     "direct": ((DIRECT,), {}),
     "ghost-remat-scan": ((GHOST, "execution.remat=true"), {"scan": True}),
     "direct-chunks": ((DIRECT,), {"logit_chunks": 5}),
-    "lora-remat-scan-chunks": ((*LORA, "execution.remat=true"), {"scan": True, "logit_chunks": 3}),
+    "lora-remat-scan-chunks": ((*LORA, SCALES, "execution.remat=true"), {"scan": True, "logit_chunks": 3}),
     "llama-ghost-scan": (("llama", GHOST), {"scan": True}),
     "roberta-ghost-scan": (("roberta", GHOST), {"scan": True}),
     "lora-on-one-layer-scan": ((*LORA, "tuning.targets=[h.1.attn.c_attn]"), {"scan": True}),
