@@ -252,7 +252,7 @@ class TrainingConfig(Section):
     """The number of steps, and the optimizer that applies each step's gradient."""
 
     steps: Count
-    optimizer: Literal["sgd", "adam", "adafactor"] = "adam"
+    optimizer: Literal["sgd", "adam", "tensor_adam", "adafactor"] = "adam"
     learning_rate: Positive = 1e-3
     # Adam's decay rates, for the mean of the gradients (its momentum) and for the mean of their squares.
     beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9

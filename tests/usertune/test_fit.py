@@ -21,11 +21,11 @@ SPEED = Speed(1e-3, 5e-4, 0.1, 10, 1, (8, 16))
 SCALES = {}
 
 
-def scales_of_once(model, targets):
+def scales_of_once(model, *tuning):
     """Spares the tests a compilation for each plan."""
-    key = model.digest(), targets
+    key = model.digest(), tuning
     if key not in SCALES:
-        SCALES[key] = balanced_scales(model, targets)
+        SCALES[key] = balanced_scales(model, *tuning)
     return SCALES[key]
 
 
@@ -186,6 +186,13 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it(plan):
     els = plan("privacy.batch_size=50", method="els", gradients=1000)["settings"]
     assert (els["privacy"]["method"], els["training"]["steps"]) == ("els", 20) and "cohort_size" not in els["privacy"]
     assert plan("privacy.method=none", "tuning.method=full", gradients=1000)["settings"]["tuning"] == {"method": "full"}
+
+
+def test_another_tuning_method_gets_its_own_learning_rate_and_a_warning(plan):
+    usual, full = plan(gradients=64), plan("tuning.method=full", gradients=64)
+    assert full["settings"]["training"]["learning_rate"] == 5e-4 < usual["settings"]["training"]["learning_rate"] / 10
+    assert ["learning rate is a guess" in warning for warning in full["warnings"]] == [True] and not usual["warnings"]
+    assert plan("tuning.method=full", "training.learning_rate=0.01", gradients=64)["warnings"] == []
 
 
 def test_lora_gets_a_scale_for_each_of_its_projections_unless_they_are_given(plan):

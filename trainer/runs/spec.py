@@ -206,7 +206,7 @@ def _warn_of_unused_keys(config: Config) -> None:
     warn("privacy", unused_by_method, f"the method {privacy.method}")
     if privacy.clipping != "adaptive":
         warn("privacy", _ADAPTIVE_CLIPPING_KEYS, f"{privacy.clipping} clipping")
-    if config.training.optimizer != "adam":
+    if config.training.optimizer not in ("adam", "tensor_adam"):
         warn("training", ("beta1", "beta2"), f"the optimizer {config.training.optimizer}")
     if config.training.decay == "none":
         warn("training", ("decay_share",), "`training.decay: none`")

@@ -1,11 +1,16 @@
 """Optimizers and learning-rate schedules. In a private run they see only the noised gradient."""
 
 import math
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from trainer.config import TrainingConfig
+
+# Keeps Adam from dividing by zero. It is Optax's default.
+_LEAST_DIVISOR = 1e-8
 
 
 def schedule(config: TrainingConfig) -> optax.Schedule:
@@ -23,6 +28,32 @@ def schedule(config: TrainingConfig) -> optax.Schedule:
     return optax.join_schedules(phases, [warmup_steps, config.steps - decay_steps])
 
 
+def scale_by_tensor_adam(beta1: float, beta2: float) -> optax.GradientTransformation:
+    """Returns Adam with Nesterov's momentum, and with one mean of the squared gradient for each whole tensor.
+
+    The privacy noise is far larger than the gradient, and equally large in every entry. So in a short run, Adam's
+    separate means differ mostly by chance, and dividing by them only adds noise.
+    """
+
+    def init(weights: Any) -> optax.ScaleByAdamState:
+        squares = jax.tree.map(lambda _: jnp.zeros((), jnp.float32), weights)
+        return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(weights), squares)
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
+        count = state.count + 1
+        means = optax.tree.update_moment(gradients, state.mu, beta1, 1)
+        new_squares = jax.tree.map(lambda gradient: jnp.mean(gradient**2), gradients)
+        squares = optax.tree.update_moment(new_squares, state.nu, beta2, 1)
+
+        def direction(gradient: jax.Array, mean: jax.Array, square: jax.Array) -> jax.Array:
+            looking_ahead = beta1 * mean / (1 - beta1**count) + (1 - beta1) * gradient
+            return looking_ahead / (jnp.sqrt(square / (1 - beta2**count)) + _LEAST_DIVISOR)
+
+        return jax.tree.map(direction, gradients, means, squares), optax.ScaleByAdamState(count, means, squares)
+
+    return optax.GradientTransformation(init, update)
+
+
 def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
     """Returns the config's optimizer. Weight decay applies to matrices only.
 
@@ -31,6 +62,7 @@ def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
     preconditioners = {
         "sgd": [],
         "adam": [optax.scale_by_adam(config.beta1, config.beta2)],
+        "tensor_adam": [scale_by_tensor_adam(config.beta1, config.beta2)],
         # This leaves out Adafactor's scaling by a parameter's size, which would freeze LoRA's factor of zeros.
         "adafactor": [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)],
     }

@@ -23,17 +23,20 @@ _ROWS = 8
 _ROW_LENGTH = 64
 # The random directions in which a projection's input is probed, in each row.
 _DIRECTIONS = 8
-# After scaling, the squared norms of all the projections' gradients add up to this for each token. It sets the unit of
-# the learning rate, and leaves distilgpt2's scales near 1.
-_TOTAL_SQUARED_NORM = 2000.0
+# At rank 1, the squared norms of all the scaled projections' gradients add up to this for each token. It sets the unit
+# of the learning rate, and leaves distilgpt2's scales near 1.
+_TOTAL_SQUARED_NORM = 1300.0
 # A projection with next to no gradient at the start would get a huge scale, at which its noise is no longer harmless.
 _MOST_OVER_MEDIAN = 4.0
 
 
-def balanced_scales(model: Model, targets: Sequence[str] | None) -> dict[str, float]:
-    """Returns `tuning.scales` for LoRA on these targets, to two digits."""
+def balanced_scales(model: Model, targets: Sequence[str] | None, rank: int) -> dict[str, float]:
+    """Returns `tuning.scales` for LoRA on these targets, to two digits.
+
+    Each of the `rank` pairs of vectors brings its own noise, so a higher rank gets smaller scales.
+    """
     squared_norms = squared_gradient_norms(model, targets)
-    share = _TOTAL_SQUARED_NORM / len(squared_norms)
+    share = _TOTAL_SQUARED_NORM / (len(squared_norms) * rank)
     scales = np.sqrt(share / np.maximum(list(squared_norms.values()), share / MAX_LORA_SCALE**2))
     scales = np.clip(scales, MIN_LORA_SCALE, _MOST_OVER_MEDIAN * np.median(scales))
     return {name: float(f"{scale:.2g}") for name, scale in zip(squared_norms, scales, strict=True)}

@@ -93,6 +93,7 @@ def make_draft(budget: RunBudget, given: Settings) -> Draft:
     check_usable(setup.task, dataset.split("train"), config.data)
     log.info("Timing %s on generated text.", config.model.name or "the model")
     timed = PrivacyConfig(method="uls", noise_multiplier=1, cohort_size=_COHORT_SIZE_TO_TIME)
+    recipe = recipes.adapted_to(recipe, config.tuning.method)
     return Draft(budget, settings, config, recipe, dataset, setup, start, time_device(setup, timed))
 
 
@@ -102,7 +103,7 @@ def with_balanced_scales(draft: Draft) -> Draft:
     if tuning.method != "lora" or draft.setup.task.kind == "classification" or "scales" in draft.settings["tuning"]:
         return draft
     log.info("Balancing the layers on a few fixed sentences.")
-    scales = balanced_scales(draft.start.model, tuning.targets)
+    scales = balanced_scales(draft.start.model, tuning.targets, tuning.in_effect["rank"])
     return draft._replace(settings=merged(draft.settings, {"tuning": {"scales": scales}}))
 
 

@@ -4,7 +4,7 @@ They were tuned once, on public data, so that nobody spends privacy on tuning. d
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import accounting
@@ -18,7 +18,6 @@ _REFERENCE_GRADIENTS = 2560
 _REFERENCE_STEPS = 20
 # Adam's usual 0.9 would average over most of so short a run.
 _BETA1 = 0.7
-_DECAY_SHARE = 0.35
 _MAX_GROUP_SIZE = 8
 # Beyond this share of the users in a step, more examples of each help more than more users do.
 _MAX_COHORT_SHARE = 1 / 4
@@ -27,6 +26,8 @@ _BANDS_TO_TRY = (1, 2, 4, 8)
 _MIN_ROUNDS = 4
 # More bands must leave at most this share of the noise's variance, since they also take memory.
 _WORTHWHILE_NOISE_SHARE = 0.9
+# For a tuning method that is not the recipe's. These are usual values, and were not tuned.
+_UNTUNED_LEARNING_RATES = {"full": 5e-4, "lora": 2e-3, "adapter": 3e-3, "compacter": 0.03, "rgp": 5e-4}
 # The projections that LoRA tunes, by the model's family.
 _LORA_TARGETS = {
     "gpt2": ["c_attn", "c_proj", "c_fc"],
@@ -42,35 +43,40 @@ class Recipe:
     models: tuple[str, str]
     sequence_lengths: tuple[int, int]
     tuning: Settings
+    optimizer: str
     # The learning rate for `_REFERENCE_STEPS` steps with plain noise.
     learning_rate: float
     warmup_share: float
+    decay_share: float
     clip_norm: float
 
 
+_TEXT_RECIPE = Recipe(
+    models=("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"),
+    sequence_lengths=(64, 256),
+    tuning={"method": "lora", "rank": 1},
+    optimizer="tensor_adam",
+    learning_rate=0.0265,
+    warmup_share=0.1,
+    decay_share=0.5,
+    clip_norm=0.01,
+)
+
 RECIPES: dict[TaskKind, Recipe] = {
-    "text": Recipe(
-        models=("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"),
-        sequence_lengths=(64, 256),
-        tuning={"method": "lora", "rank": 1},
-        learning_rate=0.0235,
-        warmup_share=0.1,
-        clip_norm=0.01,
-    ),
-    "chat": Recipe(
+    "text": _TEXT_RECIPE,
+    "chat": replace(
+        _TEXT_RECIPE,
         models=("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
         sequence_lengths=(128, 512),
-        tuning={"method": "lora", "rank": 1},
-        learning_rate=0.01,
-        warmup_share=0.1,
-        clip_norm=0.01,
     ),
     "classification": Recipe(
         models=("FacebookAI/roberta-base", "FacebookAI/roberta-base"),
         sequence_lengths=(64, 256),
         tuning={"method": "head"},
+        optimizer="adam",
         learning_rate=0.04,
         warmup_share=0,
+        decay_share=0.35,
         clip_norm=5.0,
     ),
 }
@@ -93,6 +99,13 @@ def tuning_for(recipe: Recipe, family: str) -> Settings:
     """Returns the `tuning` section for a pretrained model."""
     has_targets = recipe.tuning["method"] == "lora" and family in _LORA_TARGETS
     return recipe.tuning | ({"targets": _LORA_TARGETS[family]} if has_targets else {})
+
+
+def adapted_to(recipe: Recipe, tuning_method: str) -> Recipe:
+    """Returns the recipe for a tuning method that the user may have chosen, at whose usual rate it then trains."""
+    if tuning_method == recipe.tuning["method"]:
+        return recipe
+    return replace(recipe, optimizer="adam", learning_rate=_UNTUNED_LEARNING_RATES.get(tuning_method, 1e-3))
 
 
 def sizes_for(
@@ -134,10 +147,10 @@ def training_for(recipe: Recipe, steps: int, bands: int) -> Settings:
     learning_rate = recipe.learning_rate * math.sqrt(min(1, _REFERENCE_STEPS / steps)) / first_coefficient
     return {
         "steps": steps,
-        "optimizer": "adam",
+        "optimizer": recipe.optimizer,
         "learning_rate": float(f"{learning_rate:.2g}"),
         "beta1": _BETA1,
         "warmup_steps": int(recipe.warmup_share * steps),
         "decay": "linear",
-        "decay_share": _DECAY_SHARE,
+        "decay_share": recipe.decay_share,
     }

@@ -30,6 +30,7 @@ def test_the_estimated_norms_are_those_of_the_whole_matrices(families, monkeypat
 
 
 def test_the_scales_even_out_the_norms_but_spare_a_projection_with_no_gradient(monkeypatch):
-    norms = {"loud": 4000.0, "usual": 400.0, "usual too": 400.0, "quiet": 100.0, "dead": 0.0}
+    norms = {"loud": 2600.0, "usual": 260.0, "usual too": 260.0, "quiet": 65.0, "dead": 0.0}
     monkeypatch.setattr(balancing, "squared_gradient_norms", lambda *_: norms)
-    assert balancing.balanced_scales(None, None) == {"loud": 0.32, "usual": 1, "usual too": 1, "quiet": 2, "dead": 4}
+    assert list(balancing.balanced_scales(None, None, rank=1).values()) == [0.32, 1, 1, 2, 4]
+    assert list(balancing.balanced_scales(None, None, rank=4).values()) == [0.16, 0.5, 0.5, 1, 2]

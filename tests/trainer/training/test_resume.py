@@ -67,7 +67,7 @@ def test_a_run_killed_with_sigkill_resumes_to_the_same_weights_and_epsilon(tmp_p
     [
         (*ELS, "privacy.seed=1", "training.optimizer=adafactor", "training.decay=cosine", "training.warmup_steps=1"),
         ("privacy.seed=1", "tuning.method=lora", "training.optimizer=sgd", "training.weight_decay=0.1"),
-        ("privacy={method: none, batch_size: 4}",),
+        ("privacy={method: none, batch_size: 4}", "training.optimizer=tensor_adam"),
         ("privacy={method: none, batch_size: 4}", "data={public}"),
     ],
     ids=["els-adafactor", "lora-sgd", "plain", "pretraining"],
