@@ -7,8 +7,6 @@ inverse of its projection's gradient norm. That also lets one learning rate suit
 It takes nothing from the data. The inputs are fixed sentences, and the targets are drawn from the model's own output.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +28,7 @@ _TOTAL_SQUARED_NORM = 1300.0
 _MOST_OVER_MEDIAN = 4.0
 
 
-def balanced_scales(model: Model, targets: Sequence[str] | None, rank: int) -> dict[str, float]:
+def balanced_scales(model: Model, targets: tuple[str, ...] | None, rank: int) -> dict[str, float]:
     """Returns `tuning.scales` for LoRA on these targets, to two digits.
 
     Each of the `rank` pairs of vectors brings its own noise, so a higher rank gets smaller scales.
@@ -42,7 +40,7 @@ def balanced_scales(model: Model, targets: Sequence[str] | None, rank: int) -> d
     return {name: float(f"{scale:.2g}") for name, scale in zip(squared_norms, scales, strict=True)}
 
 
-def squared_gradient_norms(model: Model, targets: Sequence[str] | None) -> dict[str, float]:
+def squared_gradient_norms(model: Model, targets: tuple[str, ...] | None) -> dict[str, float]:
     """Estimates, for each target projection, the squared norm of its matrix's gradient, divided by the row's tokens.
 
     It never forms that gradient G. With a standard normal D as LoRA's `down` factor and zeros as `up`, the gradient of
