@@ -91,7 +91,7 @@ def test_a_new_head_is_centred_and_scaled_and_its_rounding_is_not_part_of_the_di
     folder = families["roberta"][0].partition("=")[2]
     model, theirs = read_model(UPath(folder), "ab"), transformers.RobertaModel.from_pretrained(folder)
     with torch.no_grad():
-        firsts = [theirs(torch.tensor(one[None]))[0][0, 0] for one in model.tokenizer.encode(new_head._SENTENCES)]
+        firsts = [theirs(torch.tensor(one[None]))[0][0, 0] for one in model.tokenizer.encode(new_head.SENTENCES)]
     inputs = np.stack(firsts) @ model.weights["classifier.dense.weight"].T + model.weights["classifier.dense.bias"]
     np.testing.assert_allclose(inputs.mean(axis=0), 0, atol=1e-3)
     assert inputs.std() == pytest.approx(0.5, rel=0.4)
