@@ -22,6 +22,7 @@ Level = Literal["user", "example"]
 # Far smaller norms underflow when squared in float32, and would escape clipping.
 MIN_CLIP_NORM = 1e-6
 MAX_CLIP_NORM = 1e12
+# The range of each value in `tuning.scales`.
 MIN_LORA_SCALE = 1e-4
 MAX_LORA_SCALE = 1e4
 

@@ -1,6 +1,6 @@
 """A few fixed sentences, on which a model can be measured without reading anybody's data.
 
-A classifier's new head follows from them, so changing them makes stored runs reject the model that they began with.
+Never change them: a stored classifier's run rebuilds its starting head from them.
 """
 
 SENTENCES = (
