@@ -198,7 +198,9 @@ def test_another_tuning_method_gets_its_own_learning_rate_and_a_warning(plan):
 def test_lora_gets_a_scale_for_each_of_its_projections_unless_they_are_given(plan):
     scales = plan("tuning.targets=[c_fc]", gradients=64)["settings"]["tuning"]["scales"]
     assert list(scales) == ["h.0.mlp.c_fc", "h.1.mlp.c_fc"]
-    assert plan("tuning.scales=null", gradients=64)["settings"]["tuning"]["scales"] is None
+    unscaled = plan("tuning.scales=null", gradients=64)
+    assert unscaled["settings"]["tuning"]["scales"] is None
+    assert ["not tuned for your `tuning.scales`" in warning for warning in unscaled["warnings"]] == [True]
 
 
 def test_scales_from_a_private_model_cannot_be_used_without_its_cost(tmp_path, plan, base, dataset, config):

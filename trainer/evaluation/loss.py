@@ -10,7 +10,7 @@ from trainer.data.usability import evenly_spaced
 from trainer.errors import TrainingError
 from trainer.evaluation.held_out import HeldOut, example_limit, open_held_out
 from trainer.evaluation.scores import Scored, classifier_scores, language_scores
-from trainer.evaluation.verdict import judge_classifier, judge_language_model
+from trainer.evaluation.verdict import judge_classifier, judge_language_model, with_length_caveat
 from trainer.files import PathLike
 from trainer.inference.scoring import mean_loss, scores_of
 from trainer.models.encoded import EncodedExample
@@ -32,7 +32,8 @@ def evaluate(
         result |= judge_classifier(result)._asdict()
     else:
         result = language_scores(scored, held_out.release.architecture.vocab_size)
-        result |= judge_language_model(result)._asdict()
+        result |= {"sequence_length": task.length, "share_cut": _share_cut(held_out, limit)}
+        result |= with_length_caveat(judge_language_model(result), task.length, result["share_cut"])._asdict()
     result |= {
         "split": split,
         "examples": len(examples),
@@ -49,6 +50,14 @@ def loss_of(path: PathLike, split: str, max_examples: int | None, of_base: bool 
     model = held_out.load_base() if of_base else held_out.release
     examples, _ = _examples_to_score(held_out, example_limit(max_examples))
     return mean_loss(scores_of(model, examples, held_out.task.length, "Scoring"))
+
+
+def _share_cut(held_out: HeldOut, limit: int) -> float:
+    """Returns the share of the scored examples that do not fit in one window."""
+    task, split = held_out.task, held_out.split
+    tokens = np.array(task.token_counts(split.stream(np.array(evenly_spaced(split.examples, limit)))))
+    # An example's last token is a target alone, and takes no place in the window.
+    return float(np.mean(tokens[~np.isnan(tokens)] - 1 > task.length))
 
 
 def _examples_to_score(held_out: HeldOut, limit: int) -> tuple[list[EncodedExample], np.ndarray]:

@@ -15,6 +15,8 @@ Outcome = Literal["improved", "unclear", "not_improved"]
 # In nats per token. It is 1% of the perplexity, and nobody would notice less.
 _MIN_LOSS_GAIN = 0.01
 _MIN_USERS = 10
+# If this share of the examples is longer than what was scored, the advice says so.
+_NOTABLE_SHARE_CUT = 0.1
 # A classifier has collapsed if it gives the other labels less than this share of the times that they are right.
 _COLLAPSED_SHARE = 0.2
 # A label with a lower recall, in percent, is named.
@@ -53,6 +55,17 @@ def judge_language_model(scores: Mapping[str, Any]) -> Verdict:
         return Verdict("unclear", f"{comparison}, but the average user gains nothing: a few long texts do.", _TRY_MORE)
     advice = "A lower loss does not show that its text is good. Read some with `usertune generate` before you ship it."
     return Verdict("improved", f"{comparison}, and the gain is beyond chance.", advice)
+
+
+def with_length_caveat(judged: Verdict, sequence_length: int, share_cut: float) -> Verdict:
+    """Adds to the advice on a language model that its gain was seen on only a part of many examples, if so."""
+    if judged.verdict == "not_improved" or share_cut < _NOTABLE_SHARE_CUT:
+        return judged
+    caveat = (
+        f"It was trained and scored on {sequence_length} tokens at a time, and {share_cut:.0%} of these examples are "
+        "longer. Expect less gain further into a text, or none. To use longer texts, raise model.sequence_length."
+    )
+    return judged._replace(advice=f"{judged.advice} {caveat}")
 
 
 def judge_classifier(scores: Mapping[str, Any]) -> Verdict:

@@ -108,4 +108,5 @@ def _model_card(spec: RunSpec, architecture: Architecture, score: PrivateScore |
         settings=_public_settings(spec),
         architecture=architecture,
         max_loss_gain=MAX_LOSS_GAIN,
+        sequence_length=spec.config.model.sequence_length,
     )

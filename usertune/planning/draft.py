@@ -71,6 +71,14 @@ class Draft(NamedTuple):
         """Whether the run has a guarantee to plan for. One without privacy is a baseline."""
         return self.given("privacy", "method") != "none"
 
+    @property
+    def untuned_setting(self) -> str | None:
+        """The user's setting, if any, with which the recipe's learning rate no longer holds."""
+        method = self.config.tuning.method
+        if method != self.recipe.tuning["method"]:
+            return f"`tuning.method: {method}`"
+        return "your `tuning.scales`" if "scales" in self.settings.get("tuning", {}) else None
+
 
 def make_draft(budget: RunBudget, given: Settings) -> Draft:
     """Chooses the model and its tuning, checks that they suit the data, and times the device."""

@@ -90,10 +90,9 @@ def _outlook(draft: Draft) -> dict[str, Any]:
         warnings += delta_warnings(draft.delta, users)
         warnings += few_users_warnings(users, draft.epsilon, draft.delta, draft.config.privacy.level)
         warnings += [INHERITED_COST_WARNING] if draft.start.private_charge_ids else []
-    method = draft.config.tuning.method
-    if method != draft.recipe.tuning["method"] and not draft.given("training", "learning_rate"):
+    if (untuned := draft.untuned_setting) and not draft.given("training", "learning_rate"):
         warnings.append(
-            f"The recipe was not tuned for `tuning.method: {method}`, so its learning rate is a guess. "
+            f"The recipe was not tuned for {untuned}, so its learning rate is a guess. "
             "Set training.learning_rate if you know a good one."
         )
     if draft.budget.minutes and minutes > _MOST_OVERRUN * draft.budget.minutes:

@@ -6,7 +6,7 @@ from scipy import stats
 
 from trainer.data.tasks import with_label
 from trainer.evaluation.scores import Scored, classifier_scores, language_scores
-from trainer.evaluation.verdict import judge_classifier, judge_language_model
+from trainer.evaluation.verdict import Verdict, judge_classifier, judge_language_model, with_length_caveat
 from trainer.inference.scoring import Score
 from trainer.models.encoded import EncodedExample
 
@@ -99,3 +99,10 @@ def test_a_classifier_that_only_keeps_its_starting_models_skill_has_not_improved
     truth = np.resize([0, 1, 2], 300)
     good = np.where(np.arange(300) % 10, truth, (truth + 1) % 3)
     assert judge_classifier(classified(truth, good, base=good)).verdict == "not_improved"
+
+
+def test_the_advice_says_when_the_gain_was_seen_on_only_the_start_of_many_examples():
+    improved, worse = Verdict("improved", "Why.", "Read some."), Verdict("not_improved", "Why.", "Do not ship it.")
+    advice = with_length_caveat(improved, 64, 0.55).advice
+    assert advice.startswith("Read some. ") and "64 tokens at a time, and 55% of these examples are longer" in advice
+    assert with_length_caveat(improved, 64, 0.05) == improved and with_length_caveat(worse, 64, 0.55) == worse

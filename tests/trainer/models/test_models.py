@@ -103,6 +103,8 @@ def test_evaluation_equals_a_plain_loop_in_transformers(tmp_path, base, config):
         losses = [model(torch.tensor([e]), labels=torch.tensor([e])).loss.item() for e in examples]
         assert scores[key] == pytest.approx(np.average(losses, weights=[len(e) - 1 for e in examples]), abs=1e-5)
     assert scores["perplexity"] == pytest.approx(np.exp(scores["loss"]))
+    share_cut = np.mean([len(text.split()) + 1 > 16 for text in texts])
+    assert scores["sequence_length"] == 16 and scores["share_cut"] == pytest.approx(share_cut) and 0 < share_cut < 1
     assert usertune.evaluate(tmp_path / "run", max_examples=5)["examples"] == 5
 
 

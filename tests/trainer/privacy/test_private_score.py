@@ -92,7 +92,8 @@ def test_a_score_of_other_users_costs_nothing_more_and_is_near_the_exact_one(tmp
     assert usertune.verify(tmp_path)["epsilon"] == result["epsilon"]
     score, exact = statement(tmp_path)["score"], usertune.evaluate(tmp_path, split="test")
     assert 0 < abs(score["loss_gain"] - exact["user_mean_loss_gain"]) < 5 * score["noise"] < 0.06
-    assert f"{abs(score['loss_gain']):.3f} nats" in (tmp_path / "release" / "README.md").read_text()
+    card = (tmp_path / "release" / "README.md").read_text()
+    assert f"{abs(score['loss_gain']):.3f} nats" in card and "one window of 16 tokens" in card
 
     logged = {
         row["step"]: row["validation_loss"] for row in read_metrics(RunPaths(tmp_path)) if "validation_loss" in row
