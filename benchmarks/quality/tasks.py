@@ -44,6 +44,7 @@ _TEXT = QualityTask(
 TASKS = {
     "stackexchange": _TEXT,
     "shakespeare": _TEXT,
+    "news": _TEXT,
     "airline": QualityTask(
         gradients=5120,
         gain="gain_over_majority",

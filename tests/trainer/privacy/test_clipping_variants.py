@@ -1,7 +1,8 @@
-"""Adaptive clipping and noise schedules, through the real step and into the release."""
+"""Adaptive clipping and noise schedules, through the real step and into the release, and clipping's compiled size."""
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -12,6 +13,7 @@ from tests import tiny
 from tests.trainer.harness import Harness, text_unit
 from tests.trainer.interruption import interrupt
 from trainer.errors import TrainingError
+from trainer.privacy.clipping import ClipRule, clip_and_sum
 
 ADAPTIVE = "privacy.clipping=adaptive"
 
@@ -95,3 +97,14 @@ def test_a_schedule_is_calibrated_spent_and_verified_by_its_segments(tmp_path, c
     path.write_text(json.dumps(statement))
     with pytest.raises(TrainingError, match="for a charge that costs"):
         usertune.verify(run)
+
+
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_the_compiled_program_grows_no_faster_than_the_number_of_tensors(per_layer):
+    def instructions(tensors):
+        shapes = {f"layer{number}.weight": (16, 1) for number in range(tensors)}
+        gradients = {name: np.ones((4, *shape), np.float32) for name, shape in shapes.items()}
+        clip = jax.jit(lambda gradients: clip_and_sum(gradients, shapes, ClipRule(1.0, per_layer)))
+        return clip.lower(gradients).compile().as_text().count("\n")
+
+    assert instructions(60) < 3.3 * instructions(20)
