@@ -78,8 +78,8 @@ def _block_norms(gradients_U: Sequence[jax.Array | Ghost]) -> jax.Array:
     squares, uncancelled_squares = zip(*map(_squared_norms, gradients_U), strict=True)
     squares_U, uncancelled_U = sum(squares), sum(uncancelled_squares)
     safe_squares_U = jnp.maximum(squares_U + _ROUNDING_SHARE * uncancelled_U, _MIN_TRUSTED_SHARE * uncancelled_U)
-    # The root comes last because the compiler never repeats one. It would repeat anything cheaper, and so the whole sum,
-    # for every parameter that it scales, which takes minutes to compile with hundreds of them.
+    # The root comes last because the compiler never repeats one. It would repeat anything cheaper, and so the whole
+    # sum, for every parameter that it scales, which takes minutes to compile with hundreds of them.
     return jnp.sqrt(jnp.where(jnp.isfinite(squares_U + uncancelled_U), safe_squares_U, jnp.nan))
 
 
