@@ -51,7 +51,7 @@ class ModelConfig(Section):
 
     name: str | None = None
     sequence_length: Annotated[int, Field(ge=2)] = 128
-    window: Literal["random", "start"] = "random"
+    window: Literal["random", "anchored", "start"] = "random"
     tokenizer: str | None = None
     layers: Count | None = None
     width: Count | None = None

@@ -188,6 +188,11 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it(plan):
     assert plan("privacy.method=none", "tuning.method=full", gradients=1000)["settings"]["tuning"] == {"method": "full"}
 
 
+def test_text_gets_anchored_windows_unless_another_kind_is_given(plan):
+    assert plan(gradients=64)["settings"]["model"]["window"] == "anchored"
+    assert plan("model.window=start", gradients=64)["settings"]["model"]["window"] == "start"
+
+
 def test_another_tuning_method_gets_its_own_learning_rate_and_a_warning(plan):
     usual, full = plan(gradients=64), plan("tuning.method=full", gradients=64)
     assert full["settings"]["training"]["learning_rate"] == 5e-4 < usual["settings"]["training"]["learning_rate"] / 10

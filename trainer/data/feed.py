@@ -46,7 +46,10 @@ def read_units(
         return lambda option_count: int(stream().words(1)[0]) % option_count
 
     pairs = [(draw.user, example) for draw in draws for example in draw.examples]
-    remaining = iter(task.windows(split.stream(split.flat_numbers(pairs)), itertools.starmap(pick_for, pairs)))
+    windows = task.windows(split.stream(split.flat_numbers(pairs)), itertools.starmap(pick_for, pairs))
+    if config.window == "anchored" and task.kind == "text":
+        windows = [None if window is None else task.anchored(window) for window in windows]
+    remaining = iter(windows)
     units = []
     for draw in draws:
         drawn_windows = itertools.islice(remaining, len(draw.examples))

@@ -122,6 +122,18 @@ class TextTask(_BaseTask):
         texts = [example.text for example in examples]
         return [EncodedExample.all_in_loss(tokens) for tokens in self.tokenizer.encode(texts)]
 
+    def anchored(self, window: EncodedExample) -> EncodedExample:
+        """Returns a window from within a text with the begin token in place of its first, as a whole text has it.
+
+        Otherwise long texts teach the model that the first position is mid-sentence, and it forgets how texts open.
+        The token that then follows the begin token opens no text, so it is left out of the loss.
+        """
+        if window.tokens[0] == self.tokenizer.begin or window.input_count < 2:
+            return window
+        tokens, in_loss = window.tokens.copy(), window.in_loss.copy()
+        tokens[0], in_loss[1] = self.tokenizer.begin, False
+        return EncodedExample(tokens, in_loss)
+
     def _excerpt(self, example: Example, pick: Pick) -> _Excerpt:
         count = long_records.piece_count(example.text, self.whole_characters)
         if count == 1:

@@ -142,12 +142,12 @@ def _model_settings(recipe: Recipe, given: Settings, budget: RunBudget) -> Setti
     is_short = (budget.minutes or 0) < _SHORT_MINUTES and (budget.gradients or 0) < _SHORT_GRADIENTS
     execution = {"buckets": _BUCKETS_OF_A_SHORT_RUN} if is_short else {}
     if given_model.get("tokenizer"):  # A model from scratch trains all its weights.
-        return {"model": {"sequence_length": length}, "execution": execution}
+        return {"model": {"sequence_length": length, "window": recipe.window}, "execution": execution}
     name = str(given_model.get("name") or recipe.models[is_accelerator])
     architecture = read_architecture(locate_model(name, CONFIG_FILES).folder)
     keeps_method = given.get("tuning", {}).get("method") in (None, recipe.tuning["method"])
     return {
-        "model": {"name": name, "sequence_length": min(length, architecture.sizes.positions)},
+        "model": {"name": name, "sequence_length": min(length, architecture.sizes.positions), "window": recipe.window},
         "tuning": recipes.tuning_for(recipe, architecture.model_type) if keeps_method else {},
         "execution": execution,
     }

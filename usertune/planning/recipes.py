@@ -42,6 +42,7 @@ class Recipe:
     # Each pair is for a CPU, and for an accelerator.
     models: tuple[str, str]
     sequence_lengths: tuple[int, int]
+    window: str = "random"
     tuning: Settings
     optimizer: str
     # The learning rate for `_REFERENCE_STEPS` steps with plain noise.
@@ -56,6 +57,7 @@ class Recipe:
 _TEXT_RECIPE = Recipe(
     models=("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"),
     sequence_lengths=(64, 256),
+    window="anchored",
     tuning={"method": "lora", "rank": 1},
     optimizer="tensor_adam",
     learning_rate=0.0265,
@@ -71,6 +73,7 @@ RECIPES: dict[TaskKind, Recipe] = {
         _TEXT_RECIPE,
         models=("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
         sequence_lengths=(128, 512),
+        window="random",
     ),
     "classification": Recipe(
         models=("FacebookAI/roberta-base", "FacebookAI/roberta-base"),

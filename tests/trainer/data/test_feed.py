@@ -10,6 +10,7 @@ from tests import tiny
 from trainer.config import ModelConfig
 from trainer.data import feed, shuffling
 from trainer.data.tasks import TextTask
+from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
 from trainer.privacy.sampling import Draw
 from trainer.privacy.secret import Secret
@@ -26,6 +27,26 @@ def test_a_long_example_gives_a_window(tmp_path, base, window, starts):
     ]
     whole = [tokenizer.begin, *range(8), tokenizer.end]
     assert {tuple(unit[0][0].tokens) for unit in units} == {tuple(whole[start : start + 5]) for start in starts}
+
+
+def test_an_anchored_window_opens_with_the_begin_token_and_teaches_no_false_opening(tmp_path, base):
+    text, tokenizer = " ".join(tiny.WORDS[:8]), Tokenizer(UPath(base))
+    split = open_dataset(tiny.write_users(tmp_path / "data", {"one": [text]})).split("train")
+    config = ModelConfig(name="any", sequence_length=4, window="anchored")
+    found = set()
+    for step in range(80):
+        ((window,),) = feed.read_units(
+            split, [Draw(0, (0,))], TextTask(tokenizer, 4), config, Secret.from_seed(0), step
+        )
+        assert window.tokens[0] == tokenizer.begin
+        found.add((tuple(window.tokens[1:]), tuple(window.target_mask)))
+    targets = [*range(8), tokenizer.end]
+    assert found == {(tuple(targets[start : start + 4]), (start == 0, True, True, True)) for start in range(6)}
+
+
+def test_anchoring_never_takes_the_only_target_of_a_window(base):
+    window = TextTask(Tokenizer(UPath(base)), 4).anchored(EncodedExample.all_in_loss(np.array([3, 4])))
+    assert window.tokens.tolist() == [3, 4] and window.target_mask.tolist() == [True]
 
 
 def test_a_packed_corpus_loses_no_token_and_resumes_at_its_cursor(tmp_path, base):
