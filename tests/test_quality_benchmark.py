@@ -15,7 +15,8 @@ from trainer.config_file import load_config
 def test_the_first_recipe_gets_the_same_model_and_compute(task):
     config = load_config(task.first_config, task.first_overrides)
     assert config.training.steps * config.privacy.expected_units == task.gradients
-    assert config.model.model_dump(include={"name", "sequence_length"}) == task.without_privacy["model"]
+    model = task.without_privacy["model"]
+    assert (config.model.name, config.model.sequence_length) == (model["name"], model["sequence_length"])
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ _TEXT = QualityTask(
     gain="loss_gain",
     first_config=CONFIGS / "uls.yaml",
     without_privacy={
-        "model": {"name": "distilbert/distilgpt2", "sequence_length": 64},
+        "model": {"name": "distilbert/distilgpt2", "sequence_length": 64, "window": "anchored"},
         "tuning": {"method": "lora", "rank": 8, "targets": ["c_attn", "c_proj", "c_fc"]},
     },
     batch_size=16,
