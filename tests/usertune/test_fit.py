@@ -7,7 +7,9 @@ import pytest
 import usertune
 from tests import tiny
 from tests.trainer.interruption import Crash
+from trainer.config_file import load_config
 from trainer.errors import TrainingError
+from trainer.privacy.disclosures import not_covered_by
 from trainer.runs import checkpoints
 from trainer.survey.balancing import balanced_scales
 from trainer.training.timing import Speed
@@ -186,6 +188,17 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it(plan):
     els = plan("privacy.batch_size=50", method="els", gradients=1000)["settings"]
     assert (els["privacy"]["method"], els["training"]["steps"]) == ("els", 20) and "cohort_size" not in els["privacy"]
     assert plan("privacy.method=none", "tuning.method=full", gradients=1000)["settings"]["tuning"] == {"method": "full"}
+
+
+def test_a_private_run_made_from_a_plan_without_privacy_discloses_its_exact_counts(tmp_path, plan, dataset):
+    def discloses(*config):
+        return any("uncharged read" in sentence for sentence in not_covered_by(load_config(*config).privacy))
+
+    assert not discloses(plan(gradients=64)["config"])
+    baseline = plan("privacy.method=none", gradients=64)["config"]
+    assert discloses(baseline, ["privacy.method=els", "privacy.epsilon=8", "privacy.planning={}"])
+    replanned = usertune.plan(dataset, method="uls", config=baseline, epsilon=8, gradients=64, out=tmp_path / "b.yaml")
+    assert discloses(replanned["config"])
 
 
 def test_text_gets_anchored_windows_unless_another_kind_is_given(plan):

@@ -2,7 +2,7 @@
 
 Every choice follows from the user's settings, a recipe, the starting model, the device's speed on generated text, and a
 noisy census that is charged. Exact facts about the data go only into the estimate of the time and into warnings, which
-decide nothing.
+decide nothing. A plan without privacy uses exact facts, and is marked as having done so.
 """
 
 import logging
@@ -65,6 +65,8 @@ def plan_whole_run(
         assert history.census
         census = history.census
     else:
+        # The sizes may then be exact counts, which a private run that is later made from this plan must disclose.
+        history = history.with_charges(PlanningConfig(uncharged=("data",)))
         census = _exact_census(draft)
     sizes, scoring = choose_sizes(draft, census)
     settings = complete_settings(draft, census.users, sizes, scoring, history.spent.epsilon_left(draft.epsilon))
@@ -117,7 +119,7 @@ def _estimate_seconds(draft: Draft) -> float:
 
 
 def _exact_census(draft: Draft) -> Census:
-    """Returns the census with no noise. Nothing that a private run does may follow from it."""
+    """Returns the census with no noise. No choice of a private plan may follow from it."""
     split = draft.dataset.split("train")
     users = evenly_spaced(split.users, _USERS_SAMPLED_FOR_ESTIMATE)
     lengths = row_lengths(split, users, draft.setup.task, draft.speed.padded, Secret.from_seed(0))
