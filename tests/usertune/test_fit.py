@@ -196,7 +196,7 @@ def test_a_private_run_made_from_a_plan_without_privacy_discloses_its_exact_coun
 
     assert not discloses(plan(gradients=64)["config"])
     baseline = plan("privacy.method=none", gradients=64)["config"]
-    assert discloses(baseline, ["privacy.method=els", "privacy.epsilon=8", "privacy.planning={}"])
+    assert discloses(baseline, ["privacy.method=els", "privacy.epsilon=8"])
     replanned = usertune.plan(dataset, method="uls", config=baseline, epsilon=8, gradients=64, out=tmp_path / "b.yaml")
     assert discloses(replanned["config"])
 
