@@ -1,0 +1,42 @@
+"""The study's comparison of the planners with a sweep, on a tiny model."""
+
+import json
+
+import pytest
+
+import usertune
+from benchmarks import study_planners
+from tests import tiny
+from usertune.sweeps.state import SweepFolder
+
+
+@pytest.mark.slow
+def test_each_planner_gets_the_guarantee_and_the_compute_of_the_sweep(tmp_path, base, monkeypatch):
+    rows = [{"user": user, "text": text} for user, texts in tiny.people(600).items() for text in texts]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    usertune.prepare("table", tmp_path / "rows.jsonl", tmp_path / "data")
+    config = {
+        "data": str(tmp_path / "data"),
+        "model": {"name": str(base), "sequence_length": tiny.LENGTH},
+        "privacy": {"delta": 1e-5},
+        "training": {"steps": 4},
+        "sweep": {"methods": ["uls", "none"], "epsilons": [4], "budgets": [64], "learning_rates": [1e-6, 0.003]},
+    }
+    usertune.sweep(config, out=tmp_path / "sweep")
+    (comparison,) = study_planners.comparisons_in(SweepFolder(tmp_path / "sweep"))
+    assert comparison.config["training"]["learning_rate"] == 0.003
+
+    results = {}
+    for planner in study_planners.PLANNERS:
+        results[planner] = study_planners.planned_runs(comparison, planner, tmp_path / "planned")
+        run = tmp_path / "planned" / f"{planner}-eps4-budget64-repeat1" / "run"
+        spent = usertune.spent(run)
+        assert 3.9 < spent["epsilon"] <= 4 and spent["delta"] == 1e-5
+        trained = json.loads((run / "private" / "run.json").read_text())["config"]
+        privacy = trained["privacy"]
+        per_step = privacy["batch_size"] or privacy["cohort_size"] * privacy["group_size"]
+        assert 0.95 * 4 * 64 < trained["training"]["steps"] * per_step <= 4 * 64
+        assert results[planner][0]["test_loss"] == pytest.approx(usertune.evaluate(run, split="test")["loss"])
+
+    monkeypatch.setattr(study_planners, "usertune", None)
+    assert study_planners.planned_runs(comparison, "recipe", tmp_path / "planned") == results["recipe"]
