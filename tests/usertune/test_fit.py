@@ -229,16 +229,6 @@ def test_scales_from_a_private_model_cannot_be_used_without_its_cost(tmp_path, p
         usertune.train(planned["config"], f"model.name={base}", out=tmp_path / "second")
 
 
-def test_heavy_noise_lowers_a_language_models_learning_rate(plan):
-    def learning_rate(kind, noise):
-        return recipes.training_for(recipes.RECIPES[kind], steps=20, bands=1, noise=noise)["learning_rate"]
-
-    assert [learning_rate("text", noise) for noise in (0, 0.003, 0.012)] == [0.026, 0.026, 0.013]
-    assert learning_rate("classification", 0.012) == learning_rate("classification", 0)
-    strict, loose = (plan("privacy.bands=1", epsilon=epsilon, gradients=2560) for epsilon in (0.2, 8))
-    assert strict["settings"]["training"]["learning_rate"] < 0.7 * loose["settings"]["training"]["learning_rate"]
-
-
 def test_conversations_make_a_chat_model(tmp_path, plan, families):
     chats = families["llama"][1].removeprefix("data=")
     assert plan(families["llama"][0], data=chats, gradients=64)["settings"]["task"] == {"kind": "chat"}

@@ -87,8 +87,7 @@ def complete_settings(draft: Draft, users: int, sizes: RunSizes, scoring: Scorin
     # The census counts users, which are ELS's units too only if each keeps one example.
     if method.unit_name == "user" or draft.given("privacy", "group_size", 1) == 1:
         privacy["population"] = max(users, bands * sizes.cohort_size)
-    noise = recipes.run_noise(sizes, users, epsilon_left, draft.delta)
-    training = recipes.training_for(draft.recipe, sizes.steps, min(bands, sizes.steps), noise)
+    training = recipes.training_for(draft.recipe, sizes.steps, min(bands, sizes.steps))
     return merged({"privacy": privacy, "training": training}, draft.settings)
 
 

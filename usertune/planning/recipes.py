@@ -47,8 +47,6 @@ class Recipe:
     optimizer: str
     # The learning rate for `_REFERENCE_STEPS` steps with plain noise.
     learning_rate: float
-    # Above this `run_noise`, the rate falls as its square root. None keeps the rate.
-    most_noise_at_full_rate: float | None = None
     warmup_share: float
     decay_share: float
     clip_norm: float
@@ -61,7 +59,6 @@ _TEXT_RECIPE = Recipe(
     tuning={"method": "lora", "rank": 1},
     optimizer="tensor_adam",
     learning_rate=0.0265,
-    most_noise_at_full_rate=0.003,
     warmup_share=0.1,
     decay_share=0.5,
     clip_norm=0.01,
@@ -112,7 +109,7 @@ def adapted_to(recipe: Recipe, tuning_method: str) -> Recipe:
     if tuning_method == recipe.tuning["method"]:
         return recipe
     learning_rate = _UNTUNED_LEARNING_RATES.get(tuning_method, 1e-3)
-    return replace(recipe, optimizer="adam", learning_rate=learning_rate, most_noise_at_full_rate=None)
+    return replace(recipe, optimizer="adam", learning_rate=learning_rate)
 
 
 def sizes_for(
@@ -146,23 +143,12 @@ def bands_for(sizes: RunSizes, users: int, epsilon: float, delta: float) -> int:
     return best_bands
 
 
-def run_noise(sizes: RunSizes, users: int, epsilon: float, delta: float) -> float:
-    """Returns the deviation that plain noise leaves in each entry of the mean of all the run's clipped gradients."""
-    rate = min(1.0, sizes.cohort_size / users)
-    multiplier = accounting.calibrate(method="uls", rate=rate, steps=sizes.steps, epsilon=epsilon, delta=delta)
-    return multiplier / (sizes.cohort_size * math.sqrt(sizes.steps))
-
-
-def training_for(recipe: Recipe, steps: int, bands: int, noise: float = 0) -> Settings:
-    """Returns the `training` section, for a run with this `run_noise`."""
-    share = math.sqrt(_REFERENCE_STEPS / steps)
-    if recipe.most_noise_at_full_rate and noise > recipe.most_noise_at_full_rate:
-        # Adam takes steps of one size, however little of each is signal.
-        share *= math.sqrt(recipe.most_noise_at_full_rate / noise)
+def training_for(recipe: Recipe, steps: int, bands: int) -> Settings:
+    """Returns the `training` section."""
     # Adam divides by the size of one step's noise, which banded noise raises by about 1 / c₀.
     first_coefficient = accounting.best_coefficients(bands, steps)[0]
     # A shorter run gets no higher rate, since its first steps would overshoot.
-    learning_rate = recipe.learning_rate * min(1, share) / first_coefficient
+    learning_rate = recipe.learning_rate * min(1, math.sqrt(_REFERENCE_STEPS / steps)) / first_coefficient
     return {
         "steps": steps,
         "optimizer": recipe.optimizer,
