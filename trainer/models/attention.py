@@ -6,6 +6,7 @@ context (the keys that the queries are scored against), H the heads, E a row's e
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,8 @@ def within_examples(
         whole_row_cost = length**2
         banded_cost = 2.5 * longest * length  # Each token scores two chunks, and copying the chunks costs some more.
         if most_examples and most_examples * longest**2 < min(whole_row_cost, banded_cost):
-            return _attend_per_example(positions_S, most_examples, longest)
+            attend_in_one = functools.partial(_masked_attention, visible_SxC=jnp.tri(longest, dtype=bool))
+            return in_slots(positions_S, most_examples, longest, jax.vmap(attend_in_one))
         if banded_cost < whole_row_cost:
             return _attend_in_band(positions_S, longest)
     return functools.partial(_masked_attention, visible_SxC=visible_in_row(positions_S, causal))
@@ -64,8 +66,10 @@ def _masked_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, vi
     return (probabilities_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
 
 
-def _attend_per_example(positions_S: jax.Array, max_examples: int, longest: int) -> Attend:
-    """Copies out the `longest` tokens from each example's start, and attends within each copy.
+def in_slots(
+    positions_S: jax.Array, max_examples: int, longest: int, attend_in_each: Callable[..., jax.Array]
+) -> Attend:
+    """Copies out the `longest` tokens from each example's start, and gives the copies to a causal `attend_in_each`.
 
     A short example's copy ends in tokens of other examples, which the causal mask hides. Each padding token looks
     like the start of one more example, so those beyond `max_examples` read their output from the last copy.
@@ -73,7 +77,6 @@ def _attend_per_example(positions_S: jax.Array, max_examples: int, longest: int)
     starts_E = jnp.flatnonzero(positions_S == 0, size=max_examples)
     indices_ExL = jnp.minimum(starts_E[:, None] + jnp.arange(longest), positions_S.size - 1)
     example_numbers_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, max_examples - 1)
-    attend_in_each = jax.vmap(functools.partial(_masked_attention, visible_SxC=jnp.tri(longest, dtype=bool)))
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         mixed = attend_in_each(queries[indices_ExL], keys[indices_ExL], values[indices_ExL])

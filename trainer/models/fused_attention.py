@@ -1,23 +1,53 @@
 """`attention.within_examples` by the accelerators' own kernels, which never store a row's attention scores."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from trainer.models.attention import visible_in_row
+from trainer.models.attention import in_slots, visible_in_row
 from trainer.models.layers import Attend
 
 # The TPU kernel works in tiles of this many tokens, so a row is padded to a multiple of it.
 _TPU_TILE = 128
 
 
-def on_gpu(positions_S: jax.Array, causal: bool = True) -> Attend:
-    """Returns attention by cuDNN's kernel. It needs bfloat16, and an Ampere GPU or a later one."""
-    visible_SxS = visible_in_row(positions_S, causal)
+def on_gpu(positions_S: jax.Array, longest: int, causal: bool = True, most_examples: int | None = None) -> Attend:
+    """Returns attention by cuDNN's kernel. It needs bfloat16, and an Ampere GPU or a later one.
+
+    With a mask, the kernel writes a gradient as large as the scores. So each example gets a slot of its own, which
+    needs no mask, wherever the attention is causal and the row has at most `most_examples`.
+    """
+    if not (causal and most_examples):
+        return _on_gpu_with_mask(positions_S, causal)
+    attend_causally = functools.partial(_cudnn_attention, is_causal=True)
+    if most_examples == 1:  # Only padding follows the example.
+        return attend_causally
+    return in_slots(positions_S, most_examples, min(longest, positions_S.size), attend_causally)
+
+
+def _on_gpu_with_mask(positions_S: jax.Array, causal: bool) -> Attend:
+    visible_SxS = visible_in_row(_pad_to_even(positions_S, axis=0), causal)
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        return jax.nn.dot_product_attention(queries, keys, values, mask=visible_SxS[None], implementation="cudnn")
+        # Under `jax.vmap`, the kernel does not broadcast one mask over the heads.
+        visible_HxSxS = jnp.broadcast_to(visible_SxS, (queries.shape[1], *visible_SxS.shape))
+        return _cudnn_attention(queries, keys, values, mask=visible_HxSxS)
 
     return attend
+
+
+def _cudnn_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
+    """Calls the kernel, which needs an even length, on arrays whose last axes are [S, heads, head width]."""
+    inputs = (_pad_to_even(array, axis=-3) for array in (queries, keys, values))
+    return jax.nn.dot_product_attention(*inputs, implementation="cudnn", **options)[..., : queries.shape[-3], :, :]
+
+
+def _pad_to_even(array: jax.Array, axis: int) -> jax.Array:
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, array.shape[axis] % 2)
+    return jnp.pad(array, padding)
 
 
 def on_tpu(positions_S: jax.Array, longest: int, causal: bool = True, interpret: bool = False) -> Attend:

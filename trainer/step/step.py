@@ -52,8 +52,8 @@ class Step:
         true_float32 = self._on_cpu and self._dtype == "float32"
         chosen = choose_shapes(config, mesh, averaging, averaging.may_top_up(true_float32))
         self.shapes, self.microbatch_size, self.default_microbatch_size = chosen
-        # A limit of one would gain nothing, and a row of a packed corpus holds parts of any number of documents.
-        examples_per_row = averaging.examples_per_unit if averaging.examples_per_unit > 1 else None
+        # Without privacy, a row may be one of a packed corpus, which holds parts of any number of documents.
+        examples_per_row = averaging.examples_per_unit if isinstance(averaging, PrivateMean) else None
         chooser = TacticsChooser(network, config, device, examples_per_row)
         self.shape_groups = averaging.shape_groups([chooser.ghosts(shape) for shape in self.shapes], true_float32)
         self.summation = Summation(chooser, mesh, averaging)

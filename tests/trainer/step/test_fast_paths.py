@@ -174,6 +174,21 @@ def test_the_tpu_kernel_equals_plain_attention(causal, heads):
     np.testing.assert_allclose(output_and_gradients(splash), output_and_gradients(attention.within_examples), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("causal", "most_examples", "has_mask"), [(True, 1, 0), (True, 3, 0), (True, None, 1), (False, 3, 1)]
+)
+def test_the_gpu_kernel_traces_over_several_rows_of_odd_length(monkeypatch, causal, most_examples, has_mask):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+
+    def total(queries, keys, positions):
+        return jnp.sum(queries * fused_attention.on_gpu(positions, 8, causal, most_examples)(queries, keys, keys))
+
+    queries, keys = (jnp.ones((5, 15, heads, 8), jnp.bfloat16) for heads in (4, 2))
+    program = jax.make_jaxpr(jax.vmap(jax.grad(total)))(queries, keys, jnp.zeros((5, 15), jnp.int32))
+    assert program.out_avals[0].shape == queries.shape
+    assert ("bf16[5,4,16,16]" in str(program)) == has_mask
+
+
 def test_the_microbatch_shrinks_to_fit_memory_and_a_hopeless_step_is_refused(config, monkeypatch):
     job = Harness(config, "privacy.cohort_size=4", "execution={mesh: {data: 1}, buckets: 1}").job
     arguments = job.network, job.step.mesh, job.config, job.step.averaging

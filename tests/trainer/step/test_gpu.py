@@ -23,18 +23,28 @@ def test_the_gpus_noise_is_the_hosts():
     np.testing.assert_allclose(drawn_on("gpu"), drawn_on("cpu"), atol=1e-5)
 
 
-def test_cudnn_equals_plain_attention_on_each_of_several_rows():
-    layouts = [(100, 7, 21), (128,), (1, 1, 126)]
+@pytest.mark.parametrize(
+    ("layouts", "causal", "most_examples"),
+    [
+        ([(100, 7, 21), (128,), (1, 1, 126)], True, None),
+        ([(100, 7, 20), (127,), (1, 1, 125)], False, None),
+        ([(100, 7, 21), (28, 100), (27, 1, 100)], True, 3),
+        ([(99,), (99,)], True, 1),
+    ],
+    ids=["mask", "bidirectional-of-odd-length", "slots", "one-example"],
+)
+def test_cudnn_equals_plain_attention_on_each_of_several_rows(layouts, causal, most_examples):
     positions = jnp.stack([jnp.concatenate([jnp.arange(size) for size in sizes]) for sizes in layouts])
     inputs = jnp.asarray(np.random.default_rng(0).standard_normal((3, *positions.shape, 4, 64)), jnp.bfloat16)
 
     def output_and_gradients(kernel, positions, queries, keys, values):
-        output, backward = jax.vjp(kernel(positions), queries, keys, values)
-        return jnp.stack([output, *backward(values)]).astype(jnp.float32)
+        output, backward = jax.vjp(kernel(positions, causal=causal), queries, keys[:, :2], values[:, :2])
+        return jnp.concatenate([output, *backward(values)], axis=1).astype(jnp.float32)
 
+    cudnn = functools.partial(fused_attention.on_gpu, longest=max(map(max, layouts)), most_examples=most_examples)
     fused, plain = (
         jax.jit(jax.vmap(functools.partial(output_and_gradients, kernel)))(positions, *inputs)
-        for kernel in (fused_attention.on_gpu, attention.within_examples)
+        for kernel in (cudnn, attention.within_examples)
     )
     assert np.linalg.norm(fused - plain) < 0.01 * np.linalg.norm(plain)
 
