@@ -70,7 +70,8 @@ def table_row(comparison: Comparison, runs_by_planner: list[list[dict[str, Any]]
     for runs in runs_by_planner:
         losses = [run["test_loss"] for run in runs]
         deviation = f" ± {statistics.stdev(losses):.3f}" if len(losses) > 1 else ""
-        cells.append(f"{statistics.fmean(losses):.3f}{deviation}, {', '.join(map(_choice, runs))}")
+        choices = " or ".join(sorted(set(map(_choice, runs))))
+        cells.append(f"{statistics.fmean(losses):.3f}{deviation}, {choices}")
     return f"| {' | '.join(cells)} |"
 
 

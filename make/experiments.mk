@@ -11,14 +11,16 @@ study_input = $(or $($(1)),$(error The study needs $(1): see docs/study.md))
 
 study: install ## Compare ELS, ULS and no privacy on a small model: DUMPS=stackexchange/ C4=c4/
 	$(USERTUNE) prepare stackexchange $(call study_input,DUMPS) --out $(call study_data,stackexchange)
+	$(USERTUNE) prepare stackexchange $(DUMPS) --sentences --out $(call study_data,sentences)
 	$(USERTUNE) decontaminate $(call study_input,C4) --against $(call study_data,stackexchange) \
 		--exclude-domain stackexchange.com --exclude-domain stackoverflow.com --out $(call study_data,c4)
 	$(USERTUNE) vocab $(call study_data,c4) --size=1024 --out $(call study_data,vocabulary)
 	$(USERTUNE) train configs/study/pretrain.yaml data=$(call study_data,c4) \
 		model.tokenizer=$(call study_data,vocabulary) --out $(call study_run,pretrain)
-	$(USERTUNE) sweep configs/study/sweep.yaml data=$(call study_data,stackexchange) \
+	$(USERTUNE) sweep configs/study/sweep.yaml data=$(call study_data,sentences) \
 		model.name=$(call study_run,pretrain) $(ARGS) --out $(call study_run,sweep)
 	$(USERTUNE) report $(call study_run,sweep)
+	$(BIN)/python -m benchmarks.study_planners $(call study_run,sweep) --out $(call study_run,planners)
 
 paper_configs = $(or $(CONFIGS),configs/paper)
 paper_sweep = $(USERTUNE) sweep $(call quote,$(paper_configs)/$(1)-sweep.yaml) $(call quote,data=$(datasets)/$(1)) \

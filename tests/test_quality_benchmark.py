@@ -1,10 +1,7 @@
 """The quality benchmark, on a tiny model."""
 
-import json
-
 import pytest
 
-import usertune
 from benchmarks.quality import __main__ as benchmark
 from benchmarks.quality.tasks import TASKS, QualityTask
 from tests import tiny
@@ -21,9 +18,7 @@ def test_the_first_recipe_gets_the_same_model_and_compute(task):
 
 @pytest.mark.slow
 def test_it_compares_three_kinds_of_run_and_repeats_none_of_them(tmp_path, base, monkeypatch):
-    rows = [{"user": user, "text": text} for user, texts in tiny.people(600).items() for text in texts]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    usertune.prepare("table", tmp_path / "rows.jsonl", tmp_path / "data")
+    tiny.prepare_users(tmp_path / "data", count=600)
     model = {"name": str(base), "sequence_length": tiny.LENGTH}
     same_model = tuple(f"model.{key}={value}" for key, value in model.items())
     task = QualityTask(

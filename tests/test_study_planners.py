@@ -12,9 +12,7 @@ from usertune.sweeps.state import SweepFolder
 
 @pytest.mark.slow
 def test_each_planner_gets_the_guarantee_and_the_compute_of_the_sweep(tmp_path, base, monkeypatch):
-    rows = [{"user": user, "text": text} for user, texts in tiny.people(600).items() for text in texts]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    usertune.prepare("table", tmp_path / "rows.jsonl", tmp_path / "data")
+    tiny.prepare_users(tmp_path / "data", count=600)
     config = {
         "data": str(tmp_path / "data"),
         "model": {"name": str(base), "sequence_length": tiny.LENGTH},
@@ -37,6 +35,10 @@ def test_each_planner_gets_the_guarantee_and_the_compute_of_the_sweep(tmp_path, 
         per_step = privacy["batch_size"] or privacy["cohort_size"] * privacy["group_size"]
         assert 0.95 * 4 * 64 < trained["training"]["steps"] * per_step <= 4 * 64
         assert results[planner][0]["test_loss"] == pytest.approx(usertune.evaluate(run, split="test")["loss"])
+
+    row = study_planners.table_row(comparison, list(results.values()))
+    assert row.startswith(f"| 64 | 4 | {comparison.best['test_loss']:.3f}, ULS at G = ")
+    assert all(f"| {runs[0]['test_loss']:.3f}, " in row for runs in results.values())
 
     monkeypatch.setattr(study_planners, "usertune", None)
     assert study_planners.planned_runs(comparison, "recipe", tmp_path / "planned") == results["recipe"]

@@ -90,6 +90,16 @@ def write_users(folder, train, unit="person", form=lambda text: text):
     return folder
 
 
+def prepare_users(folder, count):
+    """Goes through `prepare`, so the dataset has test users too."""
+    import usertune
+
+    rows = [{"user": user, "text": text} for user, texts in people(count).items() for text in texts]
+    table = folder.with_suffix(".jsonl")
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    usertune.prepare("table", table, folder)
+
+
 def write_public(folder, documents=80):
     from pipelines.dataset.writer import write_corpus
 
