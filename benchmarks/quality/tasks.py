@@ -46,11 +46,11 @@ TASKS = {
     "shakespeare": _TEXT,
     "news": _TEXT,
     "airline": QualityTask(
-        gradients=5120,
+        gradients=2560,
         gain="gain_over_majority",
         fit_overrides=(_SET_SENTIMENTS,),
         first_config=CONFIGS / "tasks" / "sst2.yaml",
-        first_overrides=(_SET_SENTIMENTS, "privacy.level=user", "privacy.group_size=1", "training.steps=40"),
+        first_overrides=(_SET_SENTIMENTS, "privacy.level=user", "privacy.group_size=1", "training.steps=20"),
         without_privacy={
             "model": {"name": "FacebookAI/roberta-base", "sequence_length": 64},
             "task": {"kind": "classification", "labels": _SENTIMENTS},
