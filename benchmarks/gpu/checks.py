@@ -103,7 +103,7 @@ def resume(base: Model, length: int, folder: Path, overrides: Sequence[str]) -> 
         "data": str(folder / "users"),
         "model": {"name": str(folder / "base"), "sequence_length": length},
         "tuning": {"method": "lora"},
-        "privacy": {"method": "uls", "noise_multiplier": 1, "cohort_size": 16, "group_size": 1, "bands": 2, "seed": 0},
+        "privacy": {"method": "uls", "noise_multiplier": 1, "cohort_size": 16, "group_size": 1, "bands": 2},
         "training": {"steps": 4},
         "execution": {"dtype": "bfloat16", "buckets": 1, "checkpoint_steps": 2},
     }
@@ -113,12 +113,15 @@ def resume(base: Model, length: int, folder: Path, overrides: Sequence[str]) -> 
         save(*arguments)
         raise _Crash
 
-    train(config, folder / "whole")
-    with mock.patch.object(checkpoints, "save", save_and_crash), contextlib.suppress(_Crash):
+    # Both runs begin with one key. The resume must read it from the run's folder.
+    with mock.patch.object(Secret, "fresh", return_value=Secret.fresh()):
+        train(config, folder / "whole")
+        with mock.patch.object(checkpoints, "save", save_and_crash), contextlib.suppress(_Crash):
+            train(config, folder / "resumed")
+    with mock.patch.object(checkpoints, "save", wraps=save) as saves:
         train(config, folder / "resumed")
-    if (folder / "resumed" / "release").exists():
-        raise RuntimeError("The run that should have crashed has finished, so no resume was checked.")
-    train(config, folder / "resumed")
+    if saves.call_count != 1:
+        raise RuntimeError(f"The resume saved {saves.call_count} checkpoints, so it did not begin half-way.")
 
     start, whole, resumed = (
         load_file(folder / name / "model.safetensors") for name in ("base", "whole/release", "resumed/release")

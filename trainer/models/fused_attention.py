@@ -11,20 +11,24 @@ from trainer.models.layers import Attend
 
 # The TPU kernel works in tiles of this many tokens, so a row is padded to a multiple of it.
 _TPU_TILE = 128
+# The most tokens that a row's slots may hold for each token of the row. More would cost more than a mask does.
+_MAX_SLOT_TOKENS_PER_TOKEN = 2
 
 
 def on_gpu(positions_S: jax.Array, longest: int, causal: bool = True, most_examples: int | None = None) -> Attend:
     """Returns attention by cuDNN's kernel. It needs bfloat16, and an Ampere GPU or a later one.
 
     With a mask, the kernel writes a gradient as large as the scores. So each example gets a slot of its own, which
-    needs no mask, wherever the attention is causal and the row has at most `most_examples`.
+    needs no mask, wherever the attention is causal and slots for `most_examples` would not be mostly empty.
     """
-    if not (causal and most_examples):
+    length = positions_S.size
+    slot_length = min(longest, length)
+    if not (causal and most_examples) or most_examples * slot_length > _MAX_SLOT_TOKENS_PER_TOKEN * length:
         return _on_gpu_with_mask(positions_S, causal)
     attend_causally = functools.partial(_cudnn_attention, is_causal=True)
     if most_examples == 1:  # Only padding follows the example.
         return attend_causally
-    return in_slots(positions_S, most_examples, min(longest, positions_S.size), attend_causally)
+    return in_slots(positions_S, most_examples, slot_length, attend_causally)
 
 
 def _on_gpu_with_mask(positions_S: jax.Array, causal: bool) -> Attend:

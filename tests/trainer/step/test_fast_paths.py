@@ -175,7 +175,7 @@ def test_the_tpu_kernel_equals_plain_attention(causal, heads):
 
 
 @pytest.mark.parametrize(
-    ("causal", "most_examples", "has_mask"), [(True, 1, 0), (True, 3, 0), (True, None, 1), (False, 3, 1)]
+    ("causal", "most_examples", "has_mask"), [(True, 1, 0), (True, 3, 0), (True, 8, 1), (True, None, 1), (False, 3, 1)]
 )
 def test_the_gpu_kernel_traces_over_several_rows_of_odd_length(monkeypatch, causal, most_examples, has_mask):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)

@@ -28,7 +28,7 @@ def test_the_gpus_noise_is_the_hosts():
     [
         ([(100, 7, 21), (128,), (1, 1, 126)], True, None),
         ([(100, 7, 20), (127,), (1, 1, 125)], False, None),
-        ([(100, 7, 21), (28, 100), (27, 1, 100)], True, 3),
+        ([(60, 47, 21), (64, 64), (63, 1, 64)], True, 3),
         ([(99,), (99,)], True, 1),
     ],
     ids=["mask", "bidirectional-of-odd-length", "slots", "one-example"],
