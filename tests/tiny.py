@@ -18,7 +18,7 @@ TEMPLATE = (
 
 
 def architecture_of(family):
-    from trainer.models.storage import FAMILIES
+    from trainer.models.families import FAMILIES
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 26}
     shapes = {

@@ -15,21 +15,13 @@ from upath import UPath
 
 from trainer.errors import TrainingError
 from trainer.files import read_json, write_json
-from trainer.models.families.gpt2 import Gpt2Architecture
-from trainer.models.families.llama import LlamaArchitecture
-from trainer.models.families.roberta import RobertaArchitecture
+from trainer.models.families import parse_architecture
 from trainer.models.family import CLASSIFIER_PREFIX, Architecture
 from trainer.models.locate import ADAPTER_CONFIG
 from trainer.models.network import Network
 from trainer.models.new_head import initialise_head
 from trainer.models.tokenizer import Tokenizer
 
-# Every supported family, by the `model_type` in its config.json.
-FAMILIES: dict[str, type[Architecture]] = {
-    "gpt2": Gpt2Architecture,
-    "llama": LlamaArchitecture,
-    "roberta": RobertaArchitecture,
-}
 # Ends the `model_type` of a model with adapters. Otherwise transformers would load it, and quietly leave them out.
 _ADAPTERS_SUFFIX = "-with-adapters"
 _OUTPUT = "lm_head.weight"
@@ -121,17 +113,7 @@ def read_architecture(folder: UPath) -> Architecture:
     path = folder / "config.json"
     config = read_json(path)
     family = str(config.get("model_type")).removesuffix(_ADAPTERS_SUFFIX)
-    if family not in FAMILIES:
-        raise TrainingError(f"{path}: the architecture {family!r} is not supported. Use one of {', '.join(FAMILIES)}.")
-    if "quantization_config" in config:
-        raise TrainingError(f"{path}: quantised weights are not supported. Use the model that they were made from.")
-    try:
-        return FAMILIES[family].model_validate(config | {"model_type": family})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        # A check that compares several sizes has no key of its own.
-        key = ".".join(map(str, problem["loc"])) or "its shape"
-        raise TrainingError(f"{path}: {key} is not supported ({problem['msg']}). Use a plain {family} model.") from None
+    return parse_architecture(config | {"model_type": family}, str(path))
 
 
 def _read_weights(

@@ -12,9 +12,9 @@ from tests import tiny
 from trainer.config import TuningConfig
 from trainer.models import taps
 from trainer.models.attention import within_examples
+from trainer.models.families import FAMILIES
 from trainer.models.network import Network, Rows, Tactics
 from trainer.models.stacking import Stacking, run_blocks
-from trainer.models.storage import FAMILIES
 
 LENGTH, WIDTH = 8, 4
 # The settings of each tuning method, and whether the matrices are tapped for ghost clipping.
