@@ -106,6 +106,10 @@ class Architecture(BaseModel):
         """Returns a parameter's name in transformers' files."""
         return name if name.startswith(_HEAD_PREFIXES) else self.PREFIX + name
 
+    def parameter_name(self, stored_name: str) -> str:
+        """Returns the parameter that a name in transformers' files stands for. A base model's lack the prefix."""
+        return stored_name.removeprefix(self.PREFIX)
+
     def for_transformers(self) -> dict[str, Any]:
         """Returns the settings that go into config.json."""
         return {"architectures": [self.TRANSFORMERS_CLASS], "dtype": "float32", **self.model_dump(exclude_none=True)}

@@ -19,6 +19,7 @@ TOKENIZER_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     STATEMENT_FILE,
 ]
 ADAPTER_CONFIG = "adapter_config.json"

@@ -129,7 +129,7 @@ def _read_weights(
                 f"{file} is missing or damaged. Save the model again, in the safetensors format."
             ) from None
         for stored_name, tensor in tensors:
-            name = stored_name.removeprefix(architecture.PREFIX)
+            name = architecture.parameter_name(stored_name)
             if name in shapes and tuple(tensor["shape"]) == shapes[name] and tensor["dtype"] in _DTYPES:
                 values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
                 weights[name] = values.reshape(shapes[name]).astype(np.float32, copy=False)

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -13,8 +13,9 @@ from upath import UPath
 from trainer.errors import TrainingError
 from trainer.files import read_json
 
-_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
-# RoBERTa and GPT-2 do not declare their special tokens in their files.
+_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
+# BERT, RoBERTa and GPT-2 do not declare their special tokens in their files.
+_BERT_SPECIAL_TOKENS = {"bos_token": "[CLS]", "eos_token": "[SEP]", "unk_token": "[UNK]", "pad_token": "[PAD]"}
 _ROBERTA_SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _GPT2_SPECIAL_TOKENS = {"eos_token": "<|endoftext|>"}
 # Our key in tokenizer_config.json. Its sentences say what the vocabulary's corpus took from private data, which the
@@ -24,12 +25,22 @@ _NOT_COVERED_KEY = "usertune_not_covered"
 _TELLTALE_TEXT = "Tokenizers  differ:\tCASE, café, ﬁ, 你好, 12345, they're\r\n unbelievably_joinedWords!?"
 
 
+class PairLayout(NamedTuple):
+    """How two texts become one input of an encoder."""
+
+    # The number of end tokens between the two.
+    separators: int
+    # The token type of the second text and its end token. All other tokens have type 0.
+    second_token_type: int
+
+
 class Tokenizer:
     """A model's tokenizer, with its special tokens and its chat template, if it has one.
 
     `begin` and `end` are the ids of the special tokens that go around a text, and `size` is one more than the largest
     id. `special_tokens` spells the special tokens by role, such as "eos_token", and `special_token_ids` has all that
-    the backend knows as special.
+    the backend knows as special. Some models have a `tool_template` too, which transformers takes in place of
+    `chat_template` for a conversation that defines tools.
     """
 
     def __init__(self, folder: UPath) -> None:
@@ -38,7 +49,8 @@ class Tokenizer:
         self._backend.no_truncation()
         config = _read_config(folder)
         self.special_tokens = _find_special_tokens(folder, config, self._backend)
-        self.chat_template = _read_chat_template(folder, config)
+        self.chat_template = _read_chat_template(folder, config, "default")
+        self.tool_template = _read_chat_template(folder, config, "tool_use")
         self.not_covered = [str(sentence) for sentence in config.get(_NOT_COVERED_KEY, ())]
         self._backend_json = self._backend.to_str()
         # A user who types "<|endoftext|>" has written text, so it is encoded as text and not as the special token.
@@ -50,11 +62,20 @@ class Tokenizer:
         added_tokens = self._backend.get_added_tokens_decoder()
         self.special_token_ids = {token_id for token_id, token in added_tokens.items() if token.special}
 
-    def with_chat_template(self, template: str) -> Self:
-        """Returns a copy that has this chat template."""
+    def with_chat_template(self, template: str, tool_template: str | None = None) -> Self:
+        """Returns a copy that has these templates, and no others."""
         tokenizer = copy.copy(self)
         tokenizer.chat_template = template
+        tokenizer.tool_template = tool_template
         return tokenizer
+
+    @functools.cached_property
+    def pair_layout(self) -> PairLayout:
+        """How an encoder reads a pair of texts: as BERT does if the tokenizer's files say so, or else as RoBERTa."""
+        empty_pair = self._backend.encode("", "")
+        if empty_pair.ids == [self.begin, self.end, self.end]:
+            return PairLayout(separators=1, second_token_type=empty_pair.type_ids[-1])
+        return PairLayout(separators=2, second_token_type=0)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns each text's tokens, between `begin` and `end`. A special token's spelling counts as plain text."""
@@ -84,12 +105,16 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """Returns the contents, by file name, of the files from which we and transformers can load this tokenizer."""
+        token_types = ["token_type_ids"] if self.pair_layout.second_token_type else []
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **self.special_tokens,
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": ["input_ids", *token_types, "attention_mask"],
         }
-        if self.chat_template:
+        if self.tool_template:
+            templates = {"default": self.chat_template, "tool_use": self.tool_template}
+            config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+        elif self.chat_template:
             config["chat_template"] = self.chat_template
         if self.not_covered:
             config[_NOT_COVERED_KEY] = self.not_covered
@@ -127,15 +152,18 @@ def _read_config(folder: UPath) -> dict[str, Any]:
     return config
 
 
-def _read_chat_template(folder: UPath, config: dict[str, Any]) -> str | None:
-    template_file = folder / "chat_template.jinja"
+def _read_chat_template(folder: UPath, config: dict[str, Any], name: str) -> str | None:
+    """Returns the template of this name. As in transformers, one in a file replaces all those in the config."""
+    default_file = folder / "chat_template.jinja"
+    template_file = default_file if name == "default" else folder / "additional_chat_templates" / f"{name}.jinja"
     if template_file.is_file():
         return template_file.read_text("utf-8")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        templates_by_name = {entry["name"]: entry["template"] for entry in template}
-        return templates_by_name.get("default")
-    return template
+    if default_file.is_file():
+        return None
+    templates = config.get("chat_template")
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}.get(name)
+    return templates if name == "default" else None
 
 
 def _find_special_tokens(folder: UPath, config: dict[str, Any], backend: tokenizers.Tokenizer) -> dict[str, Any]:
@@ -154,10 +182,14 @@ def _find_special_tokens(folder: UPath, config: dict[str, Any], backend: tokeniz
 
 
 def _guess_special_tokens(backend: tokenizers.Tokenizer) -> dict[str, str]:
-    """Returns RoBERTa's special tokens, as far as the vocabulary has them, or else GPT-2's.
+    """Returns BERT's special tokens if the tokenizer puts those around a text, or else RoBERTa's, or else GPT-2's.
 
-    RoBERTa's are tried first, since its vocabulary holds GPT-2's too.
+    GPT-2's come last, since the vocabularies of RoBERTa and ModernBERT hold them too.
     """
-    if backend.token_to_id(_ROBERTA_SPECIAL_TOKENS["eos_token"]) is None:
+    if backend.encode("").tokens == [_BERT_SPECIAL_TOKENS["bos_token"], _BERT_SPECIAL_TOKENS["eos_token"]]:
+        guess = _BERT_SPECIAL_TOKENS
+    elif backend.token_to_id(_ROBERTA_SPECIAL_TOKENS["eos_token"]) is not None:
+        guess = _ROBERTA_SPECIAL_TOKENS
+    else:
         return _GPT2_SPECIAL_TOKENS
-    return {role: token for role, token in _ROBERTA_SPECIAL_TOKENS.items() if backend.token_to_id(token) is not None}
+    return {role: token for role, token in guess.items() if backend.token_to_id(token) is not None}
