@@ -1,5 +1,6 @@
 """The typed, frozen settings of a run. docs/config.md describes each key."""
 
+import datetime
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -75,6 +76,8 @@ class TaskConfig(Section):
     kind: TaskKind = "text"
     labels: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     template: str | None = None
+    # The day that a chat template is told it is. A new run fixes it, so that a resume reads the same tokens.
+    date: datetime.date | None = Field(default=None, exclude_if=lambda date: date is None)
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -90,8 +93,9 @@ class TaskConfig(Section):
             raise ValueError("`kind: classification` and `labels` go together, since labels never come from the data")
         if self.labels and len({label.casefold() for label in self.labels}) < len(self.labels):
             raise ValueError("`labels` names one twice")
-        if self.template and self.kind != "chat":
-            raise ValueError("`template` needs `kind: chat`")
+        for key in ("template", "date"):
+            if getattr(self, key) and self.kind != "chat":
+                raise ValueError(f"`{key}` needs `kind: chat`")
         return self
 
 
