@@ -45,13 +45,15 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def families(tmp_path_factory, base):
     """For each family, the overrides that train its tiny model on a task that suits it."""
-    llama, roberta = (tiny.write_base(tmp_path_factory.mktemp(name), name) for name in ("llama", "roberta"))
+    from trainer.models.families import ENCODERS, FAMILIES
+
     data = tiny.write_users(tmp_path_factory.mktemp("tasks") / "users", tiny.people(60), form=tiny.for_every_task)
-    return {
-        "gpt2": (f"model.name={base}",),
-        "llama": (f"model.name={llama}", f"data={data}", "task.kind=chat"),
-        "roberta": (f"model.name={roberta}", f"data={data}", f"task={{kind: classification, labels: {tiny.LABELS}}}"),
-    }
+
+    def overrides_for(family):
+        task = f"task={{kind: classification, labels: {tiny.LABELS}}}" if family in ENCODERS else "task.kind=chat"
+        return f"model.name={tiny.write_base(tmp_path_factory.mktemp(family), family)}", f"data={data}", task
+
+    return {family: (f"model.name={base}",) if family == "gpt2" else overrides_for(family) for family in FAMILIES}
 
 
 @pytest.fixture(scope="session")

@@ -21,10 +21,26 @@ def architecture_of(family):
     from trainer.models.families import FAMILIES
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 26}
+    decoder = shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    encoder = shape | {"num_attention_heads": 2, "id2label": LABELS}
+    # Every window is shorter than an example, and where a family's layers can differ, they do.
+    windows = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
     shapes = {
         "gpt2": {"n_positions": 24, "n_embd": 16, "n_layer": 2, "n_head": 2},
-        "llama": shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True},
-        "roberta": shape | {"num_attention_heads": 2, "id2label": LABELS},
+        "llama": decoder,
+        "qwen2": decoder | windows,
+        "qwen3": decoder | windows | {"head_dim": 8, "tie_word_embeddings": False},
+        "mistral": decoder | {"sliding_window": 5, "tie_word_embeddings": False},
+        "smollm3": decoder | windows | {"no_rope_layer_interval": 2, "pad_token_id": None},
+        "gemma3_text": decoder
+        | {"head_dim": 8, "query_pre_attn_scalar": 5, "sliding_window": 5, "sliding_window_pattern": 2}
+        | {"final_logit_softcapping": 2.0},
+        "bert": encoder,
+        "roberta": encoder,
+        "xlm-roberta": encoder,
+        "modernbert": encoder
+        | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6}
+        | {"classifier_pooling": "mean", "pad_token_id": None},
     }
     return FAMILIES[family](vocab_size=len(VOCABULARY), **shapes[family])
 
@@ -42,12 +58,16 @@ def write_base(folder, family="gpt2"):
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     if family != "gpt2":
         words.add_special_tokens(["[BOS]", "[EOS]"])
-    if family == "roberta":
+    if family == "bert":
+        words.post_processor = tokenizers.processors.BertProcessing(("[EOS]", 31), ("[BOS]", 30))
+    if family.endswith("roberta"):
         words.post_processor = tokenizers.processors.RobertaProcessing(("[EOS]", 31), ("[BOS]", 30))
     words.save(str(folder / "tokenizer.json"))
-    declared = {"bos_token": "[BOS]", "eos_token": "[EOS]"} | ({"chat_template": TEMPLATE} if family == "llama" else {})
-    (folder / "tokenizer_config.json").write_text(json.dumps(declared))
     architecture = architecture_of(family)
+    declared = {"bos_token": "[BOS]", "eos_token": "[EOS]"}
+    if family != "gpt2" and not architecture.is_classifier:
+        declared["chat_template"] = TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps(declared))
     network, rng = Network(architecture), np.random.default_rng(0)
     weights = {
         name: weight + 0.15 * rng.standard_normal(weight.shape, np.float32)

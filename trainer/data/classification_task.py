@@ -7,7 +7,7 @@ import numpy as np
 
 from pipelines.dataset import PAIR_FIELD, Example
 from trainer.data.base_task import BaseTask, Excerpt, Pick
-from trainer.models.encoded import EncodedExample
+from trainer.models.encoded import EncodedExample, with_token_type
 from trainer.models.tokenizer import Tokenizer
 
 
@@ -30,7 +30,10 @@ class ClassificationTask(BaseTask):
         return encoded
 
     def inputs(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        """Returns each example's tokens as RoBERTa was pretrained on them: <s> A </s>, or <s> A </s></s> B </s>."""
+        """Returns each example's tokens as the encoder was pretrained on them.
+
+        A pair is <s> A </s></s> B </s> for RoBERTa, and [CLS] A [SEP] B [SEP] for BERT.
+        """
         openings = [self._opening(example) for example in examples]
         firsts = self.tokenizer.encode([example.text for example in openings])
         seconds = self.tokenizer.encode([(example.fields or {})[PAIR_FIELD] for example in openings])
@@ -47,13 +50,15 @@ class ClassificationTask(BaseTask):
     def _join(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Joins two texts within `length` tokens. As in transformers, the longer one is cut first."""
         begin, end = [self.tokenizer.begin], [self.tokenizer.end]
-        if not len(second) or self.length < 4:
+        layout = self.tokenizer.pair_layout
+        room = self.length - 2 - layout.separators
+        if not len(second) or room < 0:
             return np.concatenate([begin, first[: self.length - 2], end], dtype=np.int32)
-        room = self.length - 4
         # If both must be cut, an odd token goes to the longer one.
         half = (room + 1) // 2 if len(first) > len(second) else room // 2
         first = first[: max(room - len(second), half)]
-        return np.concatenate([begin, first, end, end, second[: room - len(first)], end], dtype=np.int32)
+        ending = with_token_type(np.append(second[: room - len(first)], end), layout.second_token_type)
+        return np.concatenate([begin, first, end * layout.separators, ending], dtype=np.int32)
 
 
 def with_label(tokens: np.ndarray, label_number: int) -> EncodedExample:

@@ -31,8 +31,7 @@ def within_examples(
         whole_row_cost = length**2
         banded_cost = 2.5 * longest * length  # Each token scores two chunks, and copying the chunks costs some more.
         if most_examples and most_examples * longest**2 < min(whole_row_cost, banded_cost):
-            attend_in_one = functools.partial(_masked_attention, visible_SxC=jnp.tri(longest, dtype=bool))
-            return in_slots(positions_S, most_examples, longest, jax.vmap(attend_in_one))
+            return in_slots(positions_S, most_examples, longest, _attend_causally_in_each)
         if banded_cost < whole_row_cost:
             return _attend_in_band(positions_S, longest)
     return functools.partial(_masked_attention, visible_SxC=visible_in_row(positions_S, causal))
@@ -54,7 +53,18 @@ def _causal_mask(positions: jax.Array, earlier_keys: int = 0) -> jax.Array:
     return (distance_back >= 0) & (distance_back <= positions[..., None])
 
 
-def _masked_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array) -> jax.Array:
+def within_window(visible_SxC: jax.Array, window: int | None) -> jax.Array:
+    """Returns the mask without the keys that are `window` or more tokens away. The last S keys are the queries' own."""
+    length, context = visible_SxC.shape
+    if window is None or window >= context:
+        return visible_SxC
+    distances_SxC = jnp.arange(length)[:, None] - jnp.arange(length - context, length)[None, :]
+    return visible_SxC & (jnp.abs(distances_SxC) < window)
+
+
+def _masked_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array, window: int | None = None
+) -> jax.Array:
     """Computes `jax.nn.dot_product_attention` with the heads as the first axis, which is a fifth faster on a CPU."""
     _, heads, head_width = queries.shape
     queries_per_key = heads // keys.shape[1]
@@ -62,8 +72,13 @@ def _masked_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, vi
     values = jnp.repeat(values, queries_per_key, axis=1).swapaxes(0, 1)
     queries = (queries * head_width**-0.5).swapaxes(0, 1)
     scores_HxSxC = jnp.matmul(queries, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
-    probabilities_HxSxC = jax.nn.softmax(jnp.where(visible_SxC, scores_HxSxC, -jnp.inf))
+    probabilities_HxSxC = jax.nn.softmax(jnp.where(within_window(visible_SxC, window), scores_HxSxC, -jnp.inf))
     return (probabilities_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
+
+
+def _attend_causally_in_each(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> jax.Array:
+    causal_LxL = jnp.tri(queries.shape[1], dtype=bool)
+    return jax.vmap(functools.partial(_masked_attention, visible_SxC=causal_LxL, window=window))(queries, keys, values)
 
 
 def in_slots(
@@ -78,8 +93,8 @@ def in_slots(
     indices_ExL = jnp.minimum(starts_E[:, None] + jnp.arange(longest), positions_S.size - 1)
     example_numbers_S = jnp.minimum(jnp.cumsum(positions_S == 0) - 1, max_examples - 1)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        mixed = attend_in_each(queries[indices_ExL], keys[indices_ExL], values[indices_ExL])
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
+        mixed = attend_in_each(queries[indices_ExL], keys[indices_ExL], values[indices_ExL], window)
         return mixed[example_numbers_S, positions_S]
 
     return attend
@@ -93,9 +108,9 @@ def _attend_in_band(positions_S: jax.Array, longest: int) -> Attend:
         return jnp.concatenate([jnp.roll(chunks(array), 1, axis=0), chunks(array)], axis=1)
 
     visible = _causal_mask(chunks(positions_S), earlier_keys=longest)
-    attend_in_each = jax.vmap(_masked_attention)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
+        attend_in_each = jax.vmap(functools.partial(_masked_attention, window=window))
         mixed = attend_in_each(chunks(queries), with_previous_chunk(keys), with_previous_chunk(values), visible)
         return mixed.reshape(-1, *queries.shape[1:])[: len(queries)]
 
@@ -111,16 +126,25 @@ def over_cache(cache: Cache, start: jax.Array, visible_SxC: jax.Array) -> Attend
     layer_numbers = itertools.count()
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
         layer = next(layer_numbers)
         if layer == len(cache):
             empty = jnp.zeros((visible_SxC.shape[1], *keys.shape[1:]), keys.dtype)
             cache.append((empty, empty))
         cached_keys, cached_values = cache[layer]
         cache[layer] = write(cached_keys, keys), write(cached_values, values)
-        return jax.nn.dot_product_attention(queries, *cache[layer], mask=visible_SxC[None])
+        mask_SxC = visible_SxC
+        if window is not None:
+            # What a token may see is cached in the order of the text, though with gaps, so its window is the last ones.
+            mask_SxC = visible_SxC & (jax.lax.cumsum(visible_SxC.astype(jnp.int32), axis=1, reverse=True) <= window)
+        return jax.nn.dot_product_attention(queries, *cache[layer], mask=mask_SxC[None])
 
     return attend
+
+
+def with_window(attend: Attend, window: int | None) -> Attend:
+    """Returns `attend` limited to a sliding window: a token sees only those fewer than `window` positions away."""
+    return functools.partial(attend, window=window)
 
 
 def with_rotary_positions(attend: Attend, positions_S: jax.Array, frequencies: np.ndarray) -> Attend:

@@ -1,9 +1,22 @@
 """An example as the model sees it: its tokens, and which of them the loss is taken on."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+
+# BERT gives the second text of a pair another *token type*. A token carries its type above the bits of its id.
+_ID_BITS = 24
+
+
+def with_token_type(tokens: np.ndarray, token_type: int) -> np.ndarray:
+    """Returns the tokens marked with a token type, which only a classifier can read."""
+    return tokens | (token_type << _ID_BITS)
+
+
+def split_token_types(tokens: Any) -> tuple[Any, Any]:
+    """Returns the tokens' ids, and their token types."""
+    return tokens & ((1 << _ID_BITS) - 1), tokens >> _ID_BITS
 
 
 @dataclass(frozen=True, eq=False)

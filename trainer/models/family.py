@@ -7,20 +7,20 @@ from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from trainer.models.layers import Attend
-from trainer.models.loss import output_loss
+from trainer.models.loss import capped_logits, output_loss
 from trainer.models.stacking import Stacking
 
 # Arrays by parameter name, such as "h.0.attn.c_attn.weight".
 Weights = dict[str, Any]
 
-# How the names of a classification head's parameters begin.
+# How the names in a classifier's last module begin.
 CLASSIFIER_PREFIX = "classifier."
-_HEAD_PREFIXES = (CLASSIFIER_PREFIX, "lm_head.")
+# The parameters that transformers keeps outside its base model, and so without `Architecture.PREFIX`.
+_OUTSIDE_BASE_MODEL = (CLASSIFIER_PREFIX, "head.", "lm_head.")
 
 
 class Sizes(NamedTuple):
@@ -38,6 +38,9 @@ class Transformer(nnx.Module):
     A language model supplies `output_matrix`. A classifier overrides `logits` and `loss` instead.
     """
 
+    # If set, a language model's logits are squeezed smoothly to within this distance of zero.
+    logit_cap: float | None = None
+
     @abstractmethod
     def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
         """Returns each token's final hidden state, which `logits` and `loss` take."""
@@ -49,11 +52,11 @@ class Transformer(nnx.Module):
 
     def logits(self, x_SxD: jax.Array) -> jax.Array:
         """Returns each token's logits, in float32."""
-        return (x_SxD @ self.output_matrix.T).astype(jnp.float32)
+        return capped_logits(self.output_matrix, x_SxD, self.logit_cap)
 
     def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int) -> jax.Array:
         """Returns the weighted sum of the tokens' cross-entropies. More `chunks` hold fewer logits in memory."""
-        return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunks)
+        return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunks, self.logit_cap)
 
 
 class Architecture(BaseModel):
@@ -67,6 +70,8 @@ class Architecture(BaseModel):
 
     # The class with which transformers loads a model that we write.
     TRANSFORMERS_CLASS: ClassVar[str]
+    # The name on the hub of a model of this family, for messages.
+    EXAMPLE: ClassVar[str]
     # What transformers puts before the names of all weights but the head's.
     PREFIX: ClassVar[str]
     # The name of a language model's token embeddings, to which its output layer may be tied.
@@ -75,6 +80,8 @@ class Architecture(BaseModel):
     LABEL_LAYER: ClassVar[str]
     # The projections that LoRA tunes by default, by the ends of their names.
     LORA_TARGETS: ClassVar[tuple[str, ...]]
+    # Every projection of a block, likewise.
+    ALL_PROJECTIONS: ClassVar[tuple[str, ...]]
     # The last projection of the attention and that of the feed-forward network, likewise. Adapters go after them.
     BLOCK_OUTPUTS: ClassVar[tuple[str, ...]]
 
@@ -102,14 +109,29 @@ class Architecture(BaseModel):
         """Whether the model predicts a label, and so sees a whole example at once, rather than the next token."""
         return self.labels is not None
 
+    @property
+    def head_modules(self) -> tuple[str, ...]:
+        """The names of the top-level modules that make up a classifier's head. A language model has none."""
+        return ()
+
+    def is_in_head(self, name: str) -> bool:
+        """Returns whether a parameter belongs to a classifier's head."""
+        return name.partition(".")[0] in self.head_modules
+
     def stored_name(self, name: str) -> str:
         """Returns a parameter's name in transformers' files."""
-        return name if name.startswith(_HEAD_PREFIXES) else self.PREFIX + name
+        return name if name.startswith(_OUTSIDE_BASE_MODEL) else self.PREFIX + name
 
     def parameter_name(self, stored_name: str) -> str:
         """Returns the parameter that a name in transformers' files stands for. A base model's lack the prefix."""
         return stored_name.removeprefix(self.PREFIX)
 
     def for_transformers(self) -> dict[str, Any]:
-        """Returns the settings that go into config.json."""
-        return {"architectures": [self.TRANSFORMERS_CLASS], "dtype": "float32", **self.model_dump(exclude_none=True)}
+        """Returns the settings that go into config.json. A None is left out unless it overrides a default."""
+        fields = type(self).model_fields
+        settings = {
+            key: value
+            for key, value in self.model_dump().items()
+            if value is not None or fields[key].default is not None
+        }
+        return {"architectures": [self.TRANSFORMERS_CLASS], "dtype": "float32", **settings}

@@ -1,12 +1,11 @@
 """`attention.within_examples` by the accelerators' own kernels, which never store a row's attention scores."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from trainer.models.attention import in_slots, visible_in_row
+from trainer.models.attention import in_slots, visible_in_row, within_window
 from trainer.models.layers import Attend
 
 # The TPU kernel works in tiles of this many tokens, so a row is padded to a multiple of it.
@@ -25,18 +24,22 @@ def on_gpu(positions_S: jax.Array, longest: int, causal: bool = True, most_examp
     slot_length = min(longest, length)
     if not (causal and most_examples) or most_examples * slot_length > _MAX_SLOT_TOKENS_PER_TOKEN * length:
         return _on_gpu_with_mask(positions_S, causal)
-    attend_causally = functools.partial(_cudnn_attention, is_causal=True)
     if most_examples == 1:  # Only padding follows the example.
-        return attend_causally
-    return in_slots(positions_S, most_examples, slot_length, attend_causally)
+        return _on_gpu_causally
+    return in_slots(positions_S, most_examples, slot_length, _on_gpu_causally)
+
+
+def _on_gpu_causally(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
+    reach = (window - 1, 0) if window and window < queries.shape[-3] else None
+    return _cudnn_attention(queries, keys, values, is_causal=True, local_window_size=reach)
 
 
 def _on_gpu_with_mask(positions_S: jax.Array, causal: bool) -> Attend:
     visible_SxS = visible_in_row(_pad_to_even(positions_S, axis=0), causal)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
         # Under `jax.vmap`, the kernel does not broadcast one mask over the heads.
-        visible_HxSxS = jnp.broadcast_to(visible_SxS, (queries.shape[1], *visible_SxS.shape))
+        visible_HxSxS = jnp.broadcast_to(within_window(visible_SxS, window), (queries.shape[1], *visible_SxS.shape))
         return _cudnn_attention(queries, keys, values, mask=visible_HxSxS)
 
     return attend
@@ -64,15 +67,14 @@ def on_tpu(positions_S: jax.Array, longest: int, causal: bool = True, interpret:
     length = positions_S.size
     padding = -length % _TPU_TILE
     example_numbers = jnp.cumsum(jnp.pad(positions_S, (0, padding)) == 0, dtype=jnp.int32)
-    reach_back = longest - 1
-    reach_ahead = 0 if causal else longest - 1
-    band = splash.LocalMask((length + padding, length + padding), window_size=(reach_back, reach_ahead), offset=0)
 
     def pad_with_heads_first(array: jax.Array) -> jax.Array:
         return jnp.pad(array, ((0, padding), (0, 0), (0, 0))).swapaxes(0, 1)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
         _, heads, head_width = queries.shape
+        reach = min(longest, window or longest) - 1
+        band = splash.LocalMask((length + padding,) * 2, window_size=(reach, 0 if causal else reach), offset=0)
         kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([band] * heads), interpret=interpret)
         inputs = map(pad_with_heads_first, (queries * head_width**-0.5, keys, values))
         mixed = kernel(*inputs, splash.SegmentIds(example_numbers, example_numbers))

@@ -15,7 +15,8 @@ from trainer.models import taps
 
 # Attention itself, without the projections around it: (queries, keys, values) -> for each query, a weighted mean of
 # the values that it may see. Each is [S, heads, head width], though keys and values may have fewer heads.
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+# Those that `attention.py` and `fused_attention.py` make also take a `window`: see `attention.with_window`.
+Attend = Callable[..., jax.Array]
 
 # The standard deviation of a new matrix's entries, as in transformers.
 INIT_STD = 0.02
@@ -116,9 +117,9 @@ class Embedding(nnx.Module):
 class LayerNorm(nnx.Module):
     """Layer normalisation. The mean and the variance are taken in float32, whatever the input's dtype."""
 
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, bias: bool = True) -> None:
         self.weight = parameter((width,), mean=1.0)
-        self.bias = parameter((width,))
+        self.bias = nnx.data(parameter((width,)) if bias else None)
         self.epsilon = epsilon
 
     def __call__(self, x_SxD: jax.Array) -> jax.Array:
@@ -126,8 +127,9 @@ class LayerNorm(nnx.Module):
 
     def _normalise(self, x_SxD: jax.Array) -> jax.Array:
         centred_SxD = x_SxD.astype(jnp.float32) - jnp.mean(x_SxD, -1, jnp.float32, keepdims=True)
-        normalised_SxD = _divide_by_root_mean_square(centred_SxD, self.epsilon)
-        return normalised_SxD.astype(x_SxD.dtype) * self.weight.get_value() + self.bias.get_value()
+        normalised_SxD = divide_by_root_mean_square(centred_SxD, self.epsilon)
+        scaled_SxD = normalised_SxD.astype(x_SxD.dtype) * self.weight.get_value()
+        return scaled_SxD if self.bias is None else scaled_SxD + self.bias.get_value()
 
 
 class RmsNorm(nnx.Module):
@@ -141,9 +143,10 @@ class RmsNorm(nnx.Module):
         return recomputed(self._normalise)(x_SxD)
 
     def _normalise(self, x_SxD: jax.Array) -> jax.Array:
-        normalised_SxD = _divide_by_root_mean_square(x_SxD.astype(jnp.float32), self.epsilon)
+        normalised_SxD = divide_by_root_mean_square(x_SxD.astype(jnp.float32), self.epsilon)
         return normalised_SxD.astype(x_SxD.dtype) * self.weight.get_value()
 
 
-def _divide_by_root_mean_square(x_SxD: jax.Array, epsilon: float) -> jax.Array:
+def divide_by_root_mean_square(x_SxD: jax.Array, epsilon: float) -> jax.Array:
+    """Returns each vector scaled to a root mean square of 1. `epsilon` keeps a vector of zeros finite."""
     return x_SxD * jax.lax.rsqrt(jnp.mean(x_SxD**2, -1, keepdims=True) + epsilon)

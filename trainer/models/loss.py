@@ -1,5 +1,6 @@
 """The output layer and its cross-entropy, in bounded memory. In the names of arrays, N is a row's chunks."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,23 +11,30 @@ from trainer.models import taps
 from trainer.models.layers import split_into_chunks
 
 
+def capped_logits(matrix: Any, x_SxD: jax.Array, cap: float | None) -> jax.Array:
+    """Returns the output layer's logits in float32. With a `cap`, a tanh keeps them within that distance of zero."""
+    logits_SxV = taps.apply("score", matrix, x_SxD).astype(jnp.float32)
+    return logits_SxV if cap is None else cap * jnp.tanh(logits_SxV / cap)
+
+
 def output_loss(
-    matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int
+    matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int, cap: float | None
 ) -> jax.Array:
     """Returns the weighted sum of a row's cross-entropies, with the logits of only one chunk in memory at a time.
 
     A tapped `matrix` is never chunked: one factor of its gradient is as large as all the logits, and is kept anyway.
     """
     if chunks == 1 or isinstance(matrix, taps.Tapped):
-        return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S)
+        return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S, cap)
     chunk_size = math.ceil(len(x_SxD) / chunks)
     chunked_arrays = [split_into_chunks(array, chunk_size) for array in (x_SxD, targets_S, loss_weights_S)]
-    return _chunked_loss(matrix, *chunked_arrays)
+    return _chunked_loss(cap, matrix, *chunked_arrays)
 
 
-def _unchunked_loss(matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array) -> jax.Array:
-    logits_SxV = taps.apply("score", matrix, x_SxD).astype(jnp.float32)
-    return jnp.sum(loss_weights_S * cross_entropy(logits_SxV, targets_S))
+def _unchunked_loss(
+    matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, cap: float | None
+) -> jax.Array:
+    return jnp.sum(loss_weights_S * cross_entropy(capped_logits(matrix, x_SxD, cap), targets_S))
 
 
 @jax.custom_vjp
@@ -55,17 +63,17 @@ def _cross_entropy_backward(saved: Any, output_gradient_S: jax.Array) -> tuple[j
 cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked_loss(
-    matrix: jax.Array, x_NxSxD: jax.Array, targets_NxS: jax.Array, loss_weights_NxS: jax.Array
+    cap: float | None, matrix: jax.Array, x_NxSxD: jax.Array, targets_NxS: jax.Array, loss_weights_NxS: jax.Array
 ) -> jax.Array:
     """Sums the chunks' losses. It takes their gradients in the forward pass, so no logit is kept or computed twice."""
-    loss, _ = _chunked_loss_forward(matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
+    loss, _ = _chunked_loss_forward(cap, matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
     return loss
 
 
-def _chunked_loss_forward(matrix: jax.Array, *chunked_arrays: jax.Array) -> tuple[jax.Array, Any]:
-    loss_and_gradients = jax.value_and_grad(_unchunked_loss, argnums=(0, 1))
+def _chunked_loss_forward(cap: float | None, matrix: jax.Array, *chunked_arrays: jax.Array) -> tuple[jax.Array, Any]:
+    loss_and_gradients = jax.value_and_grad(functools.partial(_unchunked_loss, cap=cap), argnums=(0, 1))
 
     def add_chunk(total_matrix_gradient: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         loss, (matrix_gradient, x_gradient_SxD) = loss_and_gradients(matrix, *chunk)
@@ -77,7 +85,7 @@ def _chunked_loss_forward(matrix: jax.Array, *chunked_arrays: jax.Array) -> tupl
     return jnp.sum(losses_N), (matrix_gradient.astype(matrix.dtype), x_gradient_NxSxD)
 
 
-def _chunked_loss_backward(saved_gradients: Any, output_gradient: jax.Array) -> tuple[Any, ...]:
+def _chunked_loss_backward(cap: float | None, saved_gradients: Any, output_gradient: jax.Array) -> tuple[Any, ...]:
     matrix_gradient, x_gradient = (gradient * output_gradient.astype(gradient.dtype) for gradient in saved_gradients)
     return matrix_gradient, x_gradient, None, None
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 from trainer.config import TuningConfig
 from trainer.models.attention import within_examples
-from trainer.models.family import CLASSIFIER_PREFIX, Architecture, Transformer, Weights
+from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Attend
 from trainer.models.stacking import Stacking
 from trainer.models.taps import MatrixUse
@@ -79,7 +79,7 @@ class Network:
         self.trainable_names = tuple(
             name
             for name in self.shapes
-            if (self.tuning.trains_in_head(name) if name.startswith(CLASSIFIER_PREFIX) else self.tuning.trains(name))
+            if (self.tuning.trains_in_head(name) if architecture.is_in_head(name) else self.tuning.trains(name))
         )
         self.optimized_names = self.tuning.optimized_names(self.trainable_names)
         self.frozen_names = self._names_except([*self.trainable_names, *self.optimized_names])

@@ -17,9 +17,11 @@ class Gpt2Architecture(family.Architecture):
     """GPT-2's config.json. The defaults are those of its smallest size."""
 
     TRANSFORMERS_CLASS = "GPT2LMHeadModel"
+    EXAMPLE = "distilbert/distilgpt2"
     PREFIX = "transformer."
     TOKEN_EMBEDDINGS = "wte.weight"
     LORA_TARGETS = ("c_attn",)
+    ALL_PROJECTIONS = ("c_attn", "c_proj", "c_fc")
     BLOCK_OUTPUTS = ("c_proj",)
 
     model_type: Literal["gpt2"] = "gpt2"
@@ -48,6 +50,10 @@ class Gpt2Architecture(family.Architecture):
 
     def build(self) -> "Gpt2":
         return Gpt2(self)
+
+    def for_transformers(self) -> dict[str, Any]:
+        """Adds `n_ctx`, an older name for the positions, which llama.cpp's converter needs."""
+        return super().for_transformers() | {"n_ctx": self.n_positions}
 
 
 def _residual_std(architecture: Gpt2Architecture) -> float:

@@ -1,5 +1,6 @@
 """The interface of a tuning method, and the helpers with which a method finds the layers to change."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 from flax import nnx
 
 from trainer.errors import TrainingError
-from trainer.models.family import CLASSIFIER_PREFIX, Architecture, Transformer, Weights
+from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Linear
 
 
@@ -71,11 +72,8 @@ def find_projections(model: Transformer, targets: Iterable[str] | None, rank: in
 
     It refuses a target that matches nothing, and a `rank` that a chosen layer is too narrow for.
     """
-    projections = {
-        name: linear
-        for name, linear in find_modules(model, Linear).items()
-        if not name.startswith((CLASSIFIER_PREFIX, "lm_head"))
-    }
+    # Only a block's layers have a number in their names.
+    projections = {name: linear for name, linear in find_modules(model, Linear).items() if re.search(r"\.\d+\.", name)}
     if targets is not None:
         projections = _select_targets(projections, targets)
     for name, linear in projections.items():
