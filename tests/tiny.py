@@ -40,7 +40,7 @@ def architecture_of(family):
         "xlm-roberta": encoder,
         "modernbert": encoder
         | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6}
-        | {"classifier_pooling": "mean", "pad_token_id": None},
+        | {"classifier_pooling": "mean", "pad_token_id": None, "cls_token_id": 30, "sep_token_id": 31},
     }
     return FAMILIES[family](vocab_size=len(VOCABULARY), **shapes[family])
 

@@ -1,6 +1,6 @@
 """Mixes of models, tasks, tuning, selection and clipping, so that a few runs take each through the shared tests.
 
-Each mix runs under one sampling method in the quick tests, and under the other in the slow ones.
+The quick tests take a few of them. With the slow ones, every family runs under both sampling methods.
 """
 
 import pytest
@@ -30,6 +30,22 @@ ALL = [
     _mix("els-llama-full", *_ELS, "llama", _PER_LAYER, "privacy.selection=highest_perplexity", slow=True),
     _mix("uls-roberta-lora", *_ULS, "roberta", _LORA, _ADAPTIVE, _SCHEDULE, "privacy.selection=longest", slow=True),
     _mix("uls-gpt2-compacter", *_ULS, _COMPACTER, "privacy.selection=lowest_perplexity", slow=True),
+    _mix("uls-gemma3-full", *_ULS, "gemma3_text"),
+    _mix("els-gemma3-adapter", *_ELS, "gemma3_text", _ADAPTER, slow=True),
+    _mix("uls-qwen2-lora", *_ULS, "qwen2", _LORA, slow=True),
+    _mix("els-qwen2-full", *_ELS, "qwen2", slow=True),
+    _mix("uls-qwen3-full", *_ULS, "qwen3", _PER_LAYER, slow=True),
+    _mix("els-qwen3-lora", *_ELS, "qwen3", _LORA, slow=True),
+    _mix("uls-mistral-rgp", *_ULS, "mistral", _RGP, slow=True),
+    _mix("els-mistral-full", *_ELS, "mistral", slow=True),
+    _mix("uls-smollm3-full", *_ULS, "smollm3", slow=True),
+    _mix("els-smollm3-compacter", *_ELS, "smollm3", _COMPACTER, slow=True),
+    _mix("uls-bert-full", *_ULS, "bert", slow=True),
+    _mix("els-bert-head", *_ELS, "bert", "tuning.method=head", slow=True),
+    _mix("uls-xlm-roberta-lora", *_ULS, "xlm-roberta", _LORA, slow=True),
+    _mix("els-xlm-roberta-full", *_ELS, "xlm-roberta", slow=True),
+    _mix("uls-modernbert-full", *_ULS, "modernbert", slow=True),
+    _mix("els-modernbert-lora", *_ELS, "modernbert", _LORA, slow=True),
 ]
 
 

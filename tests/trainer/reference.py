@@ -15,9 +15,8 @@ def gradients(job, weights, units):
     architecture, names = job.base.architecture, job.network.trainable_names
     loader = getattr(transformers, architecture.TRANSFORMERS_CLASS)
     model = loader.from_pretrained(job.config.model.name).double().eval()
-    if architecture.labels:
-        # The tiny vocabulary has no padding token, and uses that number for a word.
-        model.roberta.embeddings.word_embeddings.padding_idx = None
+    # The tiny vocabulary has no padding token, and uses that number for a word.
+    model.get_input_embeddings().padding_idx = None
     leaves = {name: torch.tensor(np.asarray(one, np.float64), requires_grad=True) for name, one in weights.items()}
     for name, module in model.named_modules():
         if any(leaf.startswith(f"{name.removeprefix(architecture.PREFIX)}.adapter.") for leaf in leaves):
@@ -25,18 +24,19 @@ def gradients(job, weights, units):
     for unit in units:
         tuned = {architecture.stored_name(name): _tuned(job, leaves, name) for name in job.base.weights}
         forward = functools.partial(torch.func.functional_call, model, tuned)
-        loss = sum(_loss(forward, example, architecture.labels) for example in unit) / len(unit)
+        loss = sum(_loss(forward, example, architecture) for example in unit) / len(unit)
         found = torch.autograd.grad(loss, [leaves[name] for name in names])
         yield {name: gradient.numpy() for name, gradient in zip(names, found, strict=True)}
 
 
-def _loss(forward, example, labels):
+def _loss(forward, example, architecture):
     import torch
 
     inputs = torch.tensor([example.tokens[:-1].tolist()])
     targets = torch.tensor(np.where(example.in_loss[1:], example.tokens[1:], -100).tolist())
-    if labels:
-        logits = forward(inputs, {"position_ids": 2 + torch.arange(len(targets))[None]}).logits
+    if architecture.labels:
+        first_position = 2 if architecture.model_type.endswith("roberta") else 0
+        logits = forward(inputs, {"position_ids": first_position + torch.arange(len(targets))[None]}).logits
         return torch.nn.functional.cross_entropy(logits, targets[-1:])
     return torch.nn.functional.cross_entropy(forward(inputs).logits[0], targets)
 

@@ -128,13 +128,23 @@ def loss_and_variables(network, tapped):
     return loss, trainable | probes
 
 
-@pytest.mark.parametrize(("tuning", "tapped"), VARIANTS.values(), ids=VARIANTS)
-@pytest.mark.parametrize("family", FAMILIES)
+def family_and_variant(family, variant):
+    """The quick tests take every variant through three families. Each family is scanned in `test_fast_paths` too."""
+    is_quick = family in ("gpt2", "llama", "roberta")
+    return pytest.param(
+        family, *VARIANTS[variant], id=f"{family}-{variant}", marks=[] if is_quick else pytest.mark.slow
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "tapped"), [family_and_variant(family, variant) for family in FAMILIES for variant in VARIANTS]
+)
 def test_every_family_is_scanned_and_computes_the_same(family, tuning, tapped):
     network = Network(tiny.architecture_of(family), TuningConfig(**tuning))
     loss, variables = loss_and_variables(network, tapped)
     scanned = functools.partial(loss, tactics=Tactics(scan=True))
     looped = functools.partial(loss, tactics=Tactics(scan=False))
-    assert scan_lengths(scanned, variables) == [network.architecture.sizes.layers]
+    # ModernBERT's first block differs from the others, and runs apart.
+    assert scan_lengths(scanned, variables) == [network.architecture.sizes.layers - (family == "modernbert")]
     assert scan_lengths(looped, variables) == []
     assert_all_close(jax.jit(jax.value_and_grad(scanned))(variables), jax.jit(jax.value_and_grad(looped))(variables))

@@ -16,6 +16,7 @@ from trainer.config_file import load_config
 from trainer.data.tasks import with_label
 from trainer.errors import TrainingError
 from trainer.models import attention, fused_attention
+from trainer.models.families import FAMILIES
 from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.network import Network
 from trainer.models.taps import Factors
@@ -35,8 +36,11 @@ PATHS = {
     "ghost-remat-scan": ((GHOST, "execution.remat=true"), {"scan": True}),
     "direct-chunks": ((DIRECT,), {"logit_chunks": 5}),
     "lora-remat-scan-chunks": ((*LORA, SCALES, "execution.remat=true"), {"scan": True, "logit_chunks": 3}),
-    "llama-ghost-scan": (("llama", GHOST), {"scan": True}),
-    "roberta-ghost-scan": (("roberta", GHOST), {"scan": True}),
+    "gemma3-direct-remat-scan-chunks": (
+        ("gemma3_text", DIRECT, "execution.remat=true"),
+        {"scan": True, "logit_chunks": 3},
+    ),
+    **{f"{family}-ghost-scan": ((family, GHOST), {"scan": True}) for family in FAMILIES if family != "gpt2"},
     "lora-on-one-layer-scan": ((*LORA, "tuning.targets=[h.1.attn.c_attn]"), {"scan": True}),
 }
 
@@ -150,24 +154,37 @@ def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
     ],
     ids=["whole", "banded", "slots", "slots-with-padding"],
 )
-def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(sizes, hints):
+@pytest.mark.parametrize("window", [None, 3])
+def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(sizes, hints, window):
     positions = np.concatenate([np.arange(size) for size in sizes])
     queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, 4, 8), np.float32)
     parts = queries, keys[:, :2], values[:, :2]
-    mixed = jax.jit(lambda *parts: attention.within_examples(jnp.array(positions), **hints)(*parts))(*parts)
+    mixed = jax.jit(lambda *parts: attention.within_examples(jnp.array(positions), **hints)(*parts, window=window))(
+        *parts
+    )
+    reach = (window - 1, 0) if window else None
     for end, size in list(zip(np.cumsum(sizes), sizes, strict=True))[: hints.get("most_examples")]:
-        alone = jax.nn.dot_product_attention(*(part[end - size : end] for part in parts), is_causal=True)
+        alone = jax.nn.dot_product_attention(
+            *(part[end - size : end] for part in parts), is_causal=True, local_window_size=reach
+        )
         np.testing.assert_allclose(mixed[end - size : end], alone, atol=1e-5)
 
 
-@pytest.mark.parametrize(("causal", "heads"), [(True, 2), pytest.param(False, 1, marks=pytest.mark.slow)])
-def test_the_tpu_kernel_equals_plain_attention(causal, heads):
+@pytest.mark.parametrize(
+    ("causal", "heads", "window"),
+    [
+        (True, 2, None),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(False, 1, None), (True, 1, 20), (False, 1, 20)]),
+    ],
+)
+def test_the_tpu_kernel_equals_plain_attention(causal, heads, window):
     positions = jnp.concatenate([jnp.arange(size) for size in (100, 7, 128, 1, 60)])
     queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, heads, 128), np.float32)
 
     @functools.partial(jax.jit, static_argnums=0)
     def output_and_gradients(kernel):
-        output, backward = jax.vjp(kernel(positions, causal=causal), queries, keys[:, :1], values[:, :1])
+        attend = attention.with_window(kernel(positions, causal=causal), window)
+        output, backward = jax.vjp(attend, queries, keys[:, :1], values[:, :1])
         return jnp.concatenate([output, *backward(values)], axis=1)
 
     splash = functools.partial(fused_attention.on_tpu, longest=128, interpret=True)
@@ -177,16 +194,20 @@ def test_the_tpu_kernel_equals_plain_attention(causal, heads):
 @pytest.mark.parametrize(
     ("causal", "most_examples", "has_mask"), [(True, 1, 0), (True, 3, 0), (True, 8, 1), (True, None, 1), (False, 3, 1)]
 )
-def test_the_gpu_kernel_traces_over_several_rows_of_odd_length(monkeypatch, causal, most_examples, has_mask):
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_gpu_kernel_traces_over_several_rows_of_odd_length(monkeypatch, causal, most_examples, has_mask, window):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
 
     def total(queries, keys, positions):
-        return jnp.sum(queries * fused_attention.on_gpu(positions, 8, causal, most_examples)(queries, keys, keys))
+        return jnp.sum(
+            queries * fused_attention.on_gpu(positions, 8, causal, most_examples)(queries, keys, keys, window)
+        )
 
     queries, keys = (jnp.ones((5, 15, heads, 8), jnp.bfloat16) for heads in (4, 2))
     program = jax.make_jaxpr(jax.vmap(jax.grad(total)))(queries, keys, jnp.zeros((5, 15), jnp.int32))
     assert program.out_avals[0].shape == queries.shape
     assert ("bf16[5,4,16,16]" in str(program)) == has_mask
+    assert ("sliding_window_length=3" in str(program)) == bool(window and not has_mask)
 
 
 def test_the_microbatch_shrinks_to_fit_memory_and_a_hopeless_step_is_refused(config, monkeypatch):

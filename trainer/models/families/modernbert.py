@@ -37,6 +37,8 @@ class ModernBertArchitecture(EncoderArchitecture):
     intermediate_size: PositiveInt = 1152
     num_hidden_layers: PositiveInt = 22
     pad_token_id: NonNegativeInt | None = 50283
+    cls_token_id: NonNegativeInt | None = 50281
+    sep_token_id: NonNegativeInt | None = 50282
     hidden_activation: Literal["gelu"] = "gelu"
     norm_eps: PositiveFloat = 1e-5
     norm_bias: bool = False
