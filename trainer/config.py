@@ -47,10 +47,16 @@ class Section(BaseModel):
         return value
 
 
+# The keys under `model` that say where files are. They may be spelt in any way that finds the same model.
+MODEL_PATH_KEYS = {"name", "base", "tokenizer"}
+
+
 class ModelConfig(Section):
     """The model to start from: a pretrained one by `name`, or a new one by its tokenizer and sizes."""
 
     name: str | None = None
+    # If `name` is a PEFT adapter, the model that it goes on.
+    base: str | None = None
     sequence_length: Annotated[int, Field(ge=2)] = 128
     window: Literal["random", "anchored", "start"] = "random"
     tokenizer: str | None = None
@@ -63,6 +69,8 @@ class ModelConfig(Section):
     def _check_pretrained_or_from_scratch(self) -> Self:
         if self.name and self.tokenizer:
             raise ValueError("`tokenizer` is for a model from scratch, so remove it or `name`")
+        if self.base and not self.name:
+            raise ValueError("`base` is for a PEFT adapter, so give that as `name`, or remove it")
         if not self.name and not (self.tokenizer and self.layers and self.width and self.heads):
             raise ValueError("give `name`, or all of `tokenizer`, `layers`, `width` and `heads`")
         if self.width and self.heads and self.width % self.heads:
@@ -276,6 +284,20 @@ class TrainingConfig(Section):
         return self
 
 
+class ReleaseConfig(Section):
+    """The form of the released weights."""
+
+    weights: Literal["merged", "adapter"] = "merged"
+    # "base" is the dtype that the starting model is stored in.
+    dtype: Literal["float32", "base"] = "float32"
+
+    @model_validator(mode="after")
+    def _check_dtype_applies(self) -> Self:
+        if self.weights == "adapter" and self.dtype != "float32":
+            raise ValueError("an adapter is always float32, so remove `dtype` or `weights`")
+        return self
+
+
 class MeshConfig(Section):
     """How the devices are arranged: `data` copies of the model, each spread over `fsdp` devices."""
 
@@ -323,7 +345,17 @@ class CoreConfig(Section):
     task: TaskConfig = TaskConfig()
     tuning: TuningConfig = TuningConfig()
     training: TrainingConfig
+    release: ReleaseConfig = ReleaseConfig()
     execution: ExecutionConfig = ExecutionConfig()
+
+    @field_validator("release")
+    @classmethod
+    def _check_there_is_an_adapter(cls, release: ReleaseConfig, info: ValidationInfo) -> ReleaseConfig:
+        # A section is absent when it has a mistake of its own, which is then the one to report.
+        model, tuning = info.data.get("model"), info.data.get("tuning")
+        if release.weights == "adapter" and model and tuning and not (model.name and tuning.method == "lora"):
+            raise ValueError("`weights: adapter` needs `tuning.method: lora`, and a pretrained model in `model.name`")
+        return release
 
     def with_execution(self, **changes: Any) -> Self:
         """Returns a copy in which some keys of `execution` have other values."""

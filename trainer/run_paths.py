@@ -9,6 +9,8 @@ from trainer.files import PathLike, as_path
 
 # In a release, the file that states its guarantee. It is written last, and so also marks the release as complete.
 STATEMENT_FILE = "privacy.json"
+# In a release with LoRA merged in, the folder that holds the adapter alone.
+ADAPTER_FOLDER = "adapter"
 
 HeldOutResult = Literal["evaluation", "personalization", "predictions", "scores"]
 

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from upath import UPath
 
 from pipelines.dataset import open_dataset
@@ -154,7 +154,8 @@ def _dataset_of(inputs: Sequence[PathLike], folder: FitFolder, table_options: Ma
 def _plan_unless_begun(folder: FitFolder, budget: RunBudget, settings: dict[str, Any]) -> FitRecord:
     """Plans the run, unless it has begun. Then it must have been asked for in the same way."""
     fixed_settings = {section: values for section, values in settings.items() if section not in ("data", "execution")}
-    request = budget.model_dump() | fixed_settings
+    # In the form that it is stored in, where a date is text.
+    request = TypeAdapter(dict).dump_python(budget.model_dump() | fixed_settings, mode="json")
     if folder.run.read_spec():
         record = read_versioned(folder.record_file, FitRecord, FORMAT_VERSION)
         if changed := [key for key in record.request | request if record.request.get(key) != request.get(key)]:

@@ -43,7 +43,9 @@ def release_without_weights_and_ids(run):
         content = path.read_bytes()
         if path.suffix == ".safetensors":
             content = content[: 8 + int.from_bytes(content[:8], "little")]  # its header
-        files[str(path.relative_to(run))] = re.sub(rb'("id"|safetensors"): "[0-9a-f]{32,64}"', rb"\1", content)
+        files[str(path.relative_to(run))] = re.sub(
+            rb'("id"|safetensors"|merged_weights"|privacy.json"): "[0-9a-f]{32,64}"', rb"\1", content
+        )
     return files
 
 

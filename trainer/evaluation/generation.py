@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import assert_never
 
 import numpy as np
-from upath import UPath
 
 from pipelines.dataset import Example, Message
 from trainer.data.tasks import ChatTask, ClassificationTask, Task, TextTask, with_label
 from trainer.errors import TrainingError
-from trainer.files import PathLike, read_json
+from trainer.files import PathLike
 from trainer.inference.decoding import MAX_BEAMS, DecodingSettings, decode
 from trainer.inference.scoring import Scorer
 from trainer.models.chat_template import USER
@@ -41,9 +40,8 @@ def generate(
         raise TrainingError(f"--samples runs from 1 to {_MAX_SAMPLES:,}, and --temperature and --seed start at 0.")
     if beams > 1 and temperature:
         raise TrainingError("--beams searches for the likeliest text, and --temperature samples. Give one of them.")
-    folder = locate(str(run), MODEL_FILES).folder
-    model = read_model(folder)
-    task, tokenizer = _task_of(model, folder, chat), model.tokenizer
+    model = read_model(locate(str(run), MODEL_FILES))
+    task, tokenizer = _task_of(model, chat), model.tokenizer
 
     def complete(tokens: np.ndarray, stops: set[int]) -> list[list[int]]:
         if len(tokens) > task.length:
@@ -79,11 +77,11 @@ def classify(model: Model, task: ClassificationTask, examples: Sequence[Example]
     return [task.labels[score.last_prediction] for score in scorer(scorer.place(model.weights), encoded)]
 
 
-def _task_of(model: Model, folder: UPath, chat: bool | None) -> Task:
+def _task_of(model: Model, chat: bool | None) -> Task:
     """Returns the task of a model that comes without a config. `chat` overrides how a language model was trained."""
     tokenizer, length, labels = model.tokenizer, model.architecture.sizes.positions, model.architecture.labels
     if labels:
         return ClassificationTask(tokenizer, length, labels)
     if chat is None:
-        chat = read_json(folder / "config.json").get(TASK_MARK) == "chat"
+        chat = model.notes.get(TASK_MARK) == "chat"
     return ChatTask(tokenizer, length) if chat else TextTask(tokenizer, length)

@@ -36,8 +36,10 @@ class HeldOut:
         config, base = self.spec.config, self.spec.base
         # The config may hold a relative path. The spec's reference works from any folder.
         location_key = "name" if config.model.name else "tokenizer"
-        model_config = config.model.model_copy(update={location_key: base.reference})
-        model, _ = load_base_model(config.model_copy(update={"model": model_config}), base.revision)
+        under = base.under_adapter
+        paths = {location_key: base.reference, "base": under.reference if under else None}
+        config = config.model_copy(update={"model": config.model.model_copy(update=paths)})
+        model, _ = load_base_model(config, base.revision, under.revision if under else None)
         if model.digest() != base.digest:
             raise TrainingError(f"{base.reference} has changed since training, so it gives no base score. Restore it.")
         return model

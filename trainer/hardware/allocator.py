@@ -16,6 +16,12 @@ _M_ARENA_MAX = -8
 ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 
 
+def return_freed_memory() -> None:
+    """Gives the memory that this process has freed so far back to the operating system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Makes this process keep the memory that it frees, and so stay at its peak size. Without glibc it does nothing."""
     if platform.libc_ver()[0] != "glibc":

@@ -114,10 +114,12 @@ def shardings_of(mesh: Mesh, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: NamedSharding(mesh, partition_of(mesh, leaf.shape)), tree)
 
 
-def abstract_arrays(mesh: Mesh, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_arrays(
+    mesh: Mesh, shapes: Mapping[str, tuple[int, ...]], dtypes: Mapping[str, str]
+) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns stand-ins for arrays of these shapes on the mesh. They hold no data, and are enough to compile with."""
     return {
-        name: jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, partition_of(mesh, shape)))
+        name: jax.ShapeDtypeStruct(shape, dtypes[name], sharding=NamedSharding(mesh, partition_of(mesh, shape)))
         for name, shape in shapes.items()
     }
 

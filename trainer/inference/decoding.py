@@ -21,6 +21,7 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.models.attention import Cache, over_cache
+from trainer.models.lazy_tensor import place
 from trainer.models.network import Network, Weights
 from trainer.models.stacking import Stacking
 from trainer.models.storage import Model
@@ -121,7 +122,7 @@ class _BatchDecoder:
 
     def __init__(self, model: Model, settings: DecodingSettings, rows: int, prompt_slots: int) -> None:
         self._network = Network(model.architecture)
-        self._weights = jax.device_put(model.weights)
+        self._weights = place(model.weights)
         self._vocabulary_size = model.tokenizer.size
         self._max_positions = model.architecture.sizes.positions
         self._settings = settings

@@ -13,6 +13,8 @@ from tqdm import tqdm
 from trainer.errors import TrainingError
 from trainer.models import attention
 from trainer.models.encoded import EncodedExample
+from trainer.models.family import Architecture
+from trainer.models.lazy_tensor import place
 from trainer.models.loss import cross_entropy
 from trainer.models.network import Network, Rows, Tactics, Weights
 from trainer.models.storage import Model
@@ -24,6 +26,8 @@ log = logging.getLogger("usertune")
 _TOKENS_IN_A_ROW = 512
 # A row is padded to one of this many lengths, each of which is compiled once.
 _ROW_LENGTHS = 8
+# A scan compiles faster, but copies the blocks' weights, for which a larger model may leave no room.
+_MAX_PARAMETERS_TO_SCAN = 2 * 10**9
 
 # Audits and sweeps score many models of one architecture, which then compile only once.
 _scorers: dict[tuple[str, int], "Scorer"] = {}
@@ -48,7 +52,7 @@ class Scorer:
         self._row_capacity = max(length, _TOKENS_IN_A_ROW)
         tactics = Tactics(
             attention=lambda positions, causal: attention.within_examples(positions, length, causal),
-            scan=self._device.platform != "cpu",
+            scan=self._device.platform != "cpu" and network.count(network.base_names) <= _MAX_PARAMETERS_TO_SCAN,
         )
 
         def score_tokens(weights: Weights, row: Rows) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +63,7 @@ class Scorer:
 
     def place(self, weights: Weights) -> Weights:
         """Returns the weights on the scorer's device, so that repeated calls do not copy them again."""
-        return jax.device_put(weights, self._device)
+        return place(weights, lambda weight: jax.device_put(weight, self._device))
 
     def __call__(self, weights: Weights, examples: Sequence[EncodedExample]) -> Iterator[Score]:
         """Yields each example's score, in order."""
@@ -87,12 +91,17 @@ class Scorer:
             yield members
 
 
+def scorer_for(architecture: Architecture, length: int) -> Scorer:
+    """Returns the scorer that all models of this architecture share."""
+    key = repr(architecture), length
+    if key not in _scorers:
+        _scorers[key] = Scorer(Network(architecture), length)
+    return _scorers[key]
+
+
 def scores_of(model: Model, examples: Sequence[EncodedExample], length: int, title: str) -> list[Score]:
     """Returns each example's score under a model. In a terminal it shows a progress bar with the `title`."""
-    key = repr(model.architecture), length
-    if key not in _scorers:
-        _scorers[key] = Scorer(Network(model.architecture), length)
-    scorer = _scorers[key]
+    scorer = scorer_for(model.architecture, length)
     scores = scorer(scorer.place(model.weights), examples)
     quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
     results = list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))

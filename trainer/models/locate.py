@@ -1,20 +1,37 @@
-"""Finds the files behind a model's name: in a folder, in an earlier run, or on the Hugging Face hub."""
+"""Finds the files behind a model's name: in a folder, in an earlier run, or on the Hugging Face hub.
+
+The name may be that of a PEFT adapter, whose base model then has to be found too.
+"""
 
 import errno
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partialmethod
 
 from upath import UPath
 
 from pipelines.dataset.errors import printable
+from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.paths import locate as locate_path
 from trainer.errors import TrainingError
-from trainer.run_paths import STATEMENT_FILE, RunPaths
+from trainer.files import read_json, sha256_of
+from trainer.run_paths import ADAPTER_FOLDER, STATEMENT_FILE, RunPaths
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Among our notes in an adapter's config: `Model.digest_as_base` of the model that it was trained on.
+BASE_NOTE = "usertune_base"
+# The files in which PyTorch's tools pickle weights. They are never read, or downloaded.
+PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+PICKLED_ADAPTER = "adapter_model.bin"
 
 # Patterns of the files to download. A release's privacy statement is among them, since a run that starts from that
 # release must account for it.
 TOKENIZER_FILES = [
     "tokenizer*.json",
+    "tokenizer.model",
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
@@ -22,9 +39,8 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
     STATEMENT_FILE,
 ]
-ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_FILES = ["config.json", ADAPTER_CONFIG]
-MODEL_FILES = [*TOKENIZER_FILES, *CONFIG_FILES, "model*.safetensors", "model.safetensors.index.json"]
+MODEL_FILES = [*TOKENIZER_FILES, *CONFIG_FILES, GENERATION_CONFIG, "model*.safetensors", WEIGHTS_INDEX, ADAPTER_WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -34,11 +50,24 @@ class Location:
     folder: UPath
     hub_name: str | None = None
     revision: str | None = None
+    # Where the base model of a PEFT adapter is, once `with_base` has found it.
+    base: "Location | None" = None
 
     @property
     def reference(self) -> str:
         """A name that finds the same files from any working directory."""
         return self.hub_name or str(self.folder)
+
+    def offers(self, name: str) -> bool:
+        """Returns whether the model has a file of this name, even one that was not downloaded from the hub."""
+        if is_file(self.folder / name) or not self.hub_name:
+            return is_file(self.folder / name)
+        from huggingface_hub import file_exists
+
+        try:
+            return file_exists(self.hub_name, name, revision=self.revision)
+        except Exception:  # The answer only chooses between two error messages.
+            return False
 
 
 def locate(name: str, patterns: list[str], revision: str | None = None) -> Location:
@@ -53,6 +82,57 @@ def locate(name: str, patterns: list[str], revision: str | None = None) -> Locat
     return _download(name, patterns, revision)
 
 
+def with_base(
+    location: Location, patterns: list[str], name: str | None = None, revision: str | None = None
+) -> Location:
+    """Returns the location with that of its base model, if it holds a PEFT adapter.
+
+    `name` is the base that the user gives, and `revision` a commit to take in place of the one that the adapter names.
+    """
+    folder = location.folder
+    if not is_file(folder / ADAPTER_CONFIG):
+        if name:
+            raise TrainingError(
+                f"`model.base` is for a PEFT adapter, and {location.reference} is a whole model. Remove it."
+            )
+        return location
+    if not name and any(is_file(folder / file) for file in (WEIGHTS, WEIGHTS_INDEX, *PICKLED_WEIGHTS)):
+        return replace(location, base=location)
+    config = read_json(folder / ADAPTER_CONFIG)
+    named_base, named_revision = _base_in_run(folder) or (config.get("base_model_name_or_path"), config.get("revision"))
+    if not (name := name or named_base):
+        raise TrainingError(
+            f"{location.reference} holds a PEFT adapter that does not name its base model. To train from it, set "
+            f"`model.base`. For other commands, give the adapter's run, or merge it with PEFT's merge_and_unload."
+        )
+    try:
+        base = locate(str(name), patterns, revision or (named_revision if name == named_base else None))
+    except TrainingError as error:
+        raise TrainingError(
+            f"The base model of the adapter in {location.reference} was not found. {error} To train from the adapter, "
+            "`model.base` can give its place."
+        ) from error
+    # Our own adapter names such a folder when it has taken in the adapter that lies there.
+    is_meant_alone = base.folder == folder or BASE_NOTE in (config.get("auto_mapping") or ())
+    if is_file(base.folder / ADAPTER_CONFIG) and not (is_meant_alone and is_file(base.folder / "config.json")):
+        raise TrainingError(
+            f"{base.reference}, the base of the adapter in {location.reference}, is a PEFT adapter too. Give a whole "
+            "model as `model.base`. PEFT's merge_and_unload makes one."
+        )
+    return replace(location, base=base)
+
+
+def _base_in_run(adapter: UPath) -> tuple[str, str | None] | None:
+    """Returns the base's name and revision if the adapter is still in its run, whose spec knows even a local path."""
+    release = adapter.parent if adapter.name == ADAPTER_FOLDER else adapter
+    run = RunPaths(release.parent)
+    if release != run.release or not is_file(run.spec_file):
+        return None
+    start = read_json(run.spec_file).get("base", {})
+    base = start.get("under_adapter", start)
+    return base.get("reference"), base.get("revision")
+
+
 def local_folder(name: str) -> UPath | None:
     """Returns the folder of a model's files on a disk or in a bucket, or None if the name is not that of a folder."""
     path = locate_path(name)
@@ -60,14 +140,28 @@ def local_folder(name: str) -> UPath | None:
 
 
 def _model_folder_in(folder: UPath, name: str) -> UPath:
-    """Returns the release if the folder is a run, and otherwise the folder itself."""
+    """Returns the release if the folder is a run or a part of that release, and otherwise the folder itself."""
     run = RunPaths(folder)
     is_run = run.spec_file.is_file() or run.release.is_dir()
     if not is_run:
-        return folder
+        return folder.parent if _is_adapter_without_statement(folder) else folder
     if not run.is_finished():
         raise TrainingError(f"The run in {name} is unfinished. Repeat its train command to resume.")
     return run.release
+
+
+def _is_adapter_without_statement(folder: UPath) -> bool:
+    """Returns whether the folder is the adapter/ of a release that was written before those had their own statement.
+
+    That release is the same model, with the adapter merged in float32, and it says what the model has cost.
+    """
+    if folder.name != ADAPTER_FOLDER or not is_file(folder.parent / STATEMENT_FILE):
+        return False
+    hashes = read_json(folder.parent / STATEMENT_FILE).get("files", {})
+    return f"{ADAPTER_FOLDER}/{STATEMENT_FILE}" not in hashes and all(
+        is_file(folder / name) and sha256_of(folder / name) == hashes.get(f"{ADAPTER_FOLDER}/{name}")
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    )
 
 
 def _is_plainly_a_path(name: str, path: UPath) -> bool:

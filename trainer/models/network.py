@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -13,7 +14,7 @@ from trainer.models.attention import within_examples
 from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Attend
 from trainer.models.stacking import Stacking
-from trainer.models.taps import MatrixUse
+from trainer.models.taps import MatrixUse, Tapped
 from trainer.models.tuning import method_for
 from trainer.models.tuning.adapters import add_adapters
 
@@ -112,9 +113,21 @@ class Network:
         return trainable, frozen
 
     def bind(self, weights: Mapping[str, Any]) -> Transformer:
-        """Returns the model with these weights in place of its placeholders, ready to be called."""
+        """Returns the model with these weights in place of its placeholders, ready to be called.
+
+        It computes in the dtype of its vectors, and its matrices may be narrower. One that is only multiplied by is
+        widened by that product, so a scan stacks the narrow ones. The others are widened here.
+        """
         module_weights = self.tuning.module_weights(weights)
-        flat_state = [(path, nnx.Param(module_weights[name])) for name, path in self._paths.items()]
+        dtype = jnp.result_type(*(weights[name] for name in self._paths if len(self.shapes.get(name, ())) == 1))
+
+        def widened(name: str) -> Any:
+            weight, uses = module_weights[name], self.uses.get(name)
+            if isinstance(weight, Tapped) or (uses and "look_up" not in uses):
+                return weight
+            return weight.astype(jnp.promote_types(weight.dtype, dtype))
+
+        flat_state = [(path, nnx.Param(widened(name))) for name, path in self._paths.items()]
         return nnx.merge(self._graph, nnx.from_flat_state(flat_state))
 
     def logits(

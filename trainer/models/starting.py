@@ -5,7 +5,7 @@ from trainer.errors import TrainingError
 from trainer.limits import check_fits_host
 from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.family import Architecture
-from trainer.models.locate import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, Location, locate
+from trainer.models.locate import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, Location, locate, with_base
 from trainer.models.network import Network
 from trainer.models.storage import Model, read_architecture, read_model, with_labels
 from trainer.models.tokenizer import Tokenizer
@@ -14,14 +14,16 @@ from trainer.models.tokenizer import Tokenizer
 _SIZE_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "vocabulary_size": "vocab_size"}
 
 
-def load_base_model(config: CoreConfig, revision: str | None = None) -> tuple[Model, Location]:
+def load_base_model(
+    config: CoreConfig, revision: str | None = None, revision_under_adapter: str | None = None
+) -> tuple[Model, Location]:
     """Returns the base model and the location of its files. A model from scratch has only its tokenizer's files."""
     seed = config.training.init_seed
     if config.model.name:
         # This refuses an unsuitable model before its weights are downloaded.
-        _read_pretrained_architecture(config, revision)
-        location = locate(config.model.name, MODEL_FILES, revision)
-        return read_model(location.folder, config.task.labels, seed), location
+        _check_pretrained(config, _locate_pretrained(config.model, CONFIG_FILES, revision, revision_under_adapter))
+        location = _locate_pretrained(config.model, MODEL_FILES, revision, revision_under_adapter)
+        return read_model(location, config.task.labels, seed), location
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES, revision)
     tokenizer = Tokenizer(location.folder)
     architecture = _new_architecture(config, tokenizer.size)
@@ -42,15 +44,30 @@ def architecture_of(config: CoreConfig) -> Architecture:
     if all(getattr(config.model, key) for key in _SIZE_KEYS):
         return _new_architecture(config, tokenizer_size=0)
     if config.model.name:
-        return _read_pretrained_architecture(config)
+        return _check_pretrained(config, _locate_pretrained(config.model, CONFIG_FILES))
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES)
     return _new_architecture(config, Tokenizer(location.folder).size)
 
 
-def _read_pretrained_architecture(config: CoreConfig, revision: str | None = None) -> Architecture:
-    """Reads only the model's config.json, and checks it against the config."""
-    location = locate(str(config.model.name), CONFIG_FILES, revision)
-    architecture = read_architecture(location.folder)
+def pretrained_architecture(name: str, base: str | None = None) -> Architecture:
+    """Returns the architecture behind `model.name` and `model.base`, without reading or downloading weights."""
+    return read_architecture(with_base(locate(name, CONFIG_FILES), CONFIG_FILES, base))
+
+
+def _locate_pretrained(
+    model: ModelConfig, patterns: list[str], revision: str | None = None, revision_under_adapter: str | None = None
+) -> Location:
+    return with_base(locate(str(model.name), patterns, revision), patterns, model.base, revision_under_adapter)
+
+
+def _check_pretrained(config: CoreConfig, location: Location) -> Architecture:
+    """Reads only the model's config.json, checks it against the config, and returns the architecture."""
+    architecture = read_architecture(location)
+    if architecture.adapter_bottleneck and config.release.weights == "adapter":
+        raise TrainingError(
+            f"{config.model.name} has adapters that PEFT cannot load, so LoRA on it cannot be released alone. "
+            "Remove `release.weights`."
+        )
     _check_sizes(config.model, architecture)
     _check_task(config, architecture)
     return with_labels(architecture, config.task.labels)
@@ -77,10 +94,13 @@ def _check_task(config: CoreConfig, architecture: Architecture) -> None:
     if architecture.is_classifier and not is_classification:
         raise TrainingError(
             f"{config.model.name} can only classify. Set task.kind=classification and `task.labels`, "
-            "or start from a GPT-2 or Llama model."
+            "or start from a language model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     if is_classification and not architecture.is_classifier:
-        raise TrainingError("`task.kind: classification` needs a RoBERTa model, such as FacebookAI/roberta-base.")
+        raise TrainingError(
+            "`task.kind: classification` needs an encoder, such as sentence-transformers/all-MiniLM-L6-v2 or "
+            "FacebookAI/roberta-base."
+        )
 
 
 def _check_sizes(config: ModelConfig, architecture: Architecture) -> None:

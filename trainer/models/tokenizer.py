@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,6 +21,16 @@ _GPT2_SPECIAL_TOKENS = {"eos_token": "<|endoftext|>"}
 # Our key in tokenizer_config.json. Its sentences say what the vocabulary's corpus took from private data, which the
 # guarantee does not cover, and which every model that uses the vocabulary must disclose.
 _NOT_COVERED_KEY = "usertune_not_covered"
+# The settings in tokenizer_config.json that other tools read, with the values that are copied. None can be a path.
+_COPIED_SETTINGS = {
+    "add_bos_token": (True, False),
+    "add_eos_token": (True, False),
+    "add_prefix_space": (True, False),
+    "clean_up_tokenization_spaces": (True, False),
+    "padding_side": ("left", "right"),
+}
+_ADDED_TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+SENTENCEPIECE_FILE = "tokenizer.model"
 # Tokenizers with one vocabulary but other rules for spaces, case or Unicode encode this text differently.
 _TELLTALE_TEXT = "Tokenizers  differ:\tCASE, café, ﬁ, 你好, 12345, they're\r\n unbelievably_joinedWords!?"
 
@@ -40,7 +50,8 @@ class Tokenizer:
     `begin` and `end` are the ids of the special tokens that go around a text, and `size` is one more than the largest
     id. `special_tokens` spells the special tokens by role, such as "eos_token", and `special_token_ids` has all that
     the backend knows as special. Some models have a `tool_template` too, which transformers takes in place of
-    `chat_template` for a conversation that defines tools.
+    `chat_template` for a conversation that defines tools. `padding`, `max_length` and the bytes of the `sentencepiece`
+    file may be None, and are kept only for other tools.
     """
 
     def __init__(self, folder: UPath) -> None:
@@ -61,6 +72,18 @@ class Tokenizer:
         self.size = max(vocabulary.values()) + 1
         added_tokens = self._backend.get_added_tokens_decoder()
         self.special_token_ids = {token_id for token_id, token in added_tokens.items() if token.special}
+        self.padding = vocabulary.get(self.special_tokens.get("pad_token", ""))
+        self.max_length = length if isinstance(length := config.get("model_max_length"), int) else None
+        sentencepiece_file = folder / SENTENCEPIECE_FILE
+        self.sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file.is_file() else None
+        self._copied = {key: config[key] for key, values in _COPIED_SETTINGS.items() if config.get(key) in values}
+
+    def with_disclosures_in(self, folder: UPath) -> Self:
+        """Returns a copy that also discloses whatever the tokenizer in another folder does."""
+        tokenizer = copy.copy(self)
+        sentences = map(str, _read_config(folder).get(_NOT_COVERED_KEY, ()))
+        tokenizer.not_covered = list(dict.fromkeys([*self.not_covered, *sentences]))
+        return tokenizer
 
     def with_chat_template(self, template: str, tool_template: str | None = None) -> Self:
         """Returns a copy that has these templates, and no others."""
@@ -103,14 +126,22 @@ class Tokenizer:
         (telltale_tokens,) = self.encode([_TELLTALE_TEXT])
         return [vocabulary, telltale_tokens.tolist(), self.chat_template]
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, more_settings: Mapping[str, object] | None = None) -> dict[str, bytes]:
         """Returns the contents, by file name, of the files from which we and transformers can load this tokenizer."""
         token_types = ["token_type_ids"] if self.pair_layout.second_token_type else []
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **self.special_tokens,
             "model_input_names": ["input_ids", *token_types, "attention_mask"],
+            **self._copied,
+            **(more_settings or {}),
         }
+        if self.sentencepiece:
+            # That file lacks the tokens that were added later, and llama.cpp's converter looks for them here.
+            config["added_tokens_decoder"] = {
+                token_id: {field: getattr(token, field) for field in _ADDED_TOKEN_FIELDS}
+                for token_id, token in sorted(self._backend.get_added_tokens_decoder().items())
+            }
         if self.tool_template:
             templates = {"default": self.chat_template, "tool_use": self.tool_template}
             config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
@@ -124,12 +155,19 @@ class Tokenizer:
         }
 
 
+def has_tokenizer(folder: UPath) -> bool:
+    """Returns whether a folder has a tokenizer's vocabulary, in a form that we read."""
+    return (folder / "tokenizer.json").is_file() or all(
+        (folder / name).is_file() for name in ("vocab.json", "merges.txt")
+    )
+
+
 def _read_backend(folder: UPath) -> tokenizers.Tokenizer:
     """Reads tokenizer.json, or else the older pair of files in which GPT-2's tokenizer was published."""
     tokenizer_file = folder / "tokenizer.json"
     vocabulary_file = folder / "vocab.json"
     merges_file = folder / "merges.txt"
-    if not tokenizer_file.is_file() and not (vocabulary_file.is_file() and merges_file.is_file()):
+    if not has_tokenizer(folder):
         raise TrainingError(f"{folder} has no tokenizer.json. Save the model's tokenizer there too.")
     try:
         if tokenizer_file.is_file():

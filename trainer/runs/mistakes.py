@@ -22,6 +22,7 @@ from pipelines.dataset.mistakes import (
 from pipelines.dataset.paths import locate
 from trainer.errors import TrainingError
 from trainer.files import read_versioned
+from trainer.run_paths import ADAPTER_FOLDER
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import RunSpec
 
@@ -78,7 +79,8 @@ def _samples_behind(model: str | None) -> Iterator[tuple[str, DataSample]]:
             if (folder / SAMPLE_FILE).is_file():
                 sample = read_versioned(folder / SAMPLE_FILE, DataSample, SAMPLE_FORMAT_VERSION)
                 yield f"The corpus of the vocabulary {folder}", sample
-            run = RunFolder(folder.parent)
-            if folder == run.release and (spec := run.read_spec()):
+            release = folder.parent if folder.name == ADAPTER_FOLDER else folder
+            run = RunFolder(release.parent)
+            if release == run.release and (spec := run.read_spec()):
                 yield from _samples_of_datasets([spec.data] if spec.charge.kind == "public" else [])
                 model = spec.base.reference

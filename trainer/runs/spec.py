@@ -1,17 +1,19 @@
 """A run's *spec*: its config, data, starting model, mechanism and cost, all fixed before the first step."""
 
+import datetime
 import logging
 import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from accounting import Mechanism, epsilon_of
 from pipelines.dataset import Dataset
 from pipelines.dataset.disclosures import disclosures_of
-from trainer.config import Config, Level, PlanningCharge, PrivacyConfig
+from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningCharge, PrivacyConfig
 from trainer.errors import TrainingError
+from trainer.models.locate import Location
 from trainer.privacy.calibration import SCORE_SHARE_OF_DELTA, calibrate_mechanism, run_delta
 from trainer.privacy.charges import Charge, Cost, total_cost
 from trainer.privacy.disclosures import not_covered_by, up_to_date
@@ -40,13 +42,20 @@ _KEYS_OF_PRIVATE_RUNS = (
 )
 
 
-class BaseReference(BaseModel):
-    """Identifies the starting model, so that a resume or an evaluation finds the very same one."""
+class FilesReference(BaseModel):
+    """Says where a model's files were: in a folder, or at one commit on the hub."""
 
     reference: str
     hub_name: str | None
     revision: str | None
+
+
+class BaseReference(FilesReference):
+    """Identifies the starting model, so that a resume or an evaluation finds the very same one."""
+
     digest: str
+    # If the starting model is a PEFT adapter, the model that it goes on.
+    under_adapter: FilesReference | None = Field(default=None, exclude_if=lambda files: files is None)
 
 
 class RunSpec(BaseModel):
@@ -64,6 +73,8 @@ class RunSpec(BaseModel):
     base: BaseReference
     charges: list[Charge]
     not_covered: list[str]
+    # Whether `config.task.date` is the day on which the run began, because the user gave none.
+    chose_date: bool = False
 
     @property
     def charge(self) -> Charge:
@@ -81,7 +92,7 @@ class RunSpec(BaseModel):
         return total_cost(self.charges)
 
 
-def make_spec(config: Config, dataset: Dataset, start: StartingPoint) -> RunSpec:
+def make_spec(config: Config, dataset: Dataset, start: StartingPoint, chose_date: bool = False) -> RunSpec:
     """Returns the spec of a new run, and refuses one that cannot work or whose cost would be unknown."""
     split = dataset.split("train")
     if split.examples == 0:
@@ -91,27 +102,32 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint) -> RunSpec
     charges = [*_earlier_charges(config.privacy, start), *own_charges]
     total_cost(charges)  # Refuses an ancestor with another privacy unit.
     not_covered = [
-        *up_to_date(start.ancestor.not_covered if start.ancestor else ()),
+        *up_to_date(start.not_covered),
         *start.model.tokenizer.not_covered,
         *disclosures_of(dataset.manifest),
         *not_covered_by(config.privacy),
     ]
     location = start.location
+    under_adapter = FilesReference(**_describe(location.base)) if location.base else None
     return RunSpec(
         config=config,
         data=dataset.path,
         fingerprint=dataset.fingerprint,
         users=split.users,
         examples=split.examples,
-        base=BaseReference(
-            reference=location.reference,
-            hub_name=location.hub_name,
-            revision=location.revision,
-            digest=start.model.digest(),
-        ),
+        base=BaseReference(**_describe(location), digest=start.digest, under_adapter=under_adapter),
         charges=charges,
         not_covered=list(dict.fromkeys(not_covered)),
+        chose_date=chose_date,
     )
+
+
+def with_date(config: Config, spec: RunSpec | None, today: datetime.date) -> Config:
+    """Returns the config with a date for its chat template, if it has none: today, or the day that its run chose."""
+    if config.task.kind != "chat" or config.task.date or (spec and not spec.chose_date):
+        return config
+    task = config.task.model_copy(update={"date": spec.config.task.date if spec else today})
+    return config.model_copy(update={"task": task})
 
 
 def with_current_disclosures(spec: RunSpec, dataset: Dataset) -> RunSpec:
@@ -141,12 +157,16 @@ def check_same_settings(spec: RunSpec, config: Config, fingerprint: str) -> None
     remedy = "A resume may change only `execution`: undo that, or train into a new --out."
     if fingerprint != spec.fingerprint:
         raise TrainingError(f"{config.data} is not the dataset that this run began with. {remedy}")
-    may_change: Any = {"data": True, "execution": True, "model": {"name", "tokenizer"}}
+    may_change: Any = {"data": True, "execution": True, "model": MODEL_PATH_KEYS}
     before, now = spec.config.model_dump(exclude=may_change), config.model_dump(exclude=may_change)
     for section, settings in before.items():
-        for key, value in settings.items():
-            if now[section][key] != value:
-                raise TrainingError(f"`{section}.{key}` was {value} and is now {now[section][key]}. {remedy}")
+        for key in settings | now[section]:  # Some keys are left out while they are unset.
+            if (value := settings.get(key)) != now[section].get(key):
+                raise TrainingError(f"`{section}.{key}` was {value} and is now {now[section].get(key)}. {remedy}")
+
+
+def _describe(location: Location) -> dict[str, Any]:
+    return {"reference": location.reference, "hub_name": location.hub_name, "revision": location.revision}
 
 
 def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
@@ -175,10 +195,9 @@ def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
 
 def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charge]:
     """Returns what was spent before this run: by every run that it descends from, and by its planning."""
-    inherited = start.ancestor.lineage if start.ancestor else []
     planning = [_as_charge(charge) for charge in privacy.planning.charges]
     # One plan may serve both a run and its ancestor, and was paid for only once.
-    charges = list(dict.fromkeys([*inherited, *planning]))
+    charges = list(dict.fromkeys([*start.charges, *planning]))
     if not set(privacy.planning.after) <= {charge.id for charge in charges}:
         raise TrainingError(
             "These settings were planned with a model that was trained on users' data, and this run does not start "

@@ -2,41 +2,68 @@
 
 from dataclasses import dataclass
 
+from upath import UPath
+
 from pipelines.dataset.file_operations import is_file
 from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.files import read_json
-from trainer.models.locate import Location
+from trainer.models.locate import ADAPTER_CONFIG, Location
 from trainer.models.starting import load_base_model
 from trainer.models.storage import Model
+from trainer.privacy.charges import Charge
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release
 
-# A key in a release's config.json. It survives a save by transformers, which leaves privacy.json behind.
+# A key in a release's configs. It survives a save by transformers or PEFT, which leave privacy.json behind.
 LINEAGE_MARK = "usertune_trained_on_user_data"
+# Before adapters had that mark, their configs had exactly these keys. PEFT itself always writes more.
+_KEYS_OF_UNMARKED_ADAPTERS = {
+    *("peft_type", "task_type", "modules_to_save", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout"),
+    *("target_modules", "fan_in_fan_out", "bias"),
+}
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """A starting model and where it was found. `ancestor` is its statement, if it is a release of usertune's."""
+    """A starting model, where it was found, and its digest."""
 
     model: Model
     location: Location
-    ancestor: Statement | None
+    digest: str
+    # The statements of the releases that it is made of: none, its own, or an adapter's base's and then the adapter's.
+    ancestors: tuple[Statement, ...]
+
+    @property
+    def charges(self) -> list[Charge]:
+        """All that the model has cost. What an adapter inherited from its base counts once."""
+        return list(dict.fromkeys(charge for ancestor in self.ancestors for charge in ancestor.lineage))
+
+    @property
+    def not_covered(self) -> list[str]:
+        """The sentences in which its ancestors say what their guarantee does not cover."""
+        return [sentence for ancestor in self.ancestors for sentence in ancestor.not_covered]
 
     @property
     def private_charge_ids(self) -> tuple[str, ...]:
         """The ids of the model's charges for users' data. Whatever is measured on the model depends on that data."""
-        charges = self.ancestor.charges if self.ancestor else []
-        return tuple(charge.id for charge in charges if charge.kind != "public")
+        return tuple(charge.id for charge in self.charges if charge.kind != "public")
 
 
 def open_starting_point(config: CoreConfig) -> StartingPoint:
     """Loads a config's starting model, and finds and checks what it has cost. A model from scratch cost nothing."""
     model, location = load_base_model(config)
-    ancestor = _read_ancestor(location) if config.model.name else None
-    return StartingPoint(model, location, ancestor)
+    # This reads every weight, after which none can change unnoticed. So it comes before the statements are checked.
+    digest = model.digest()
+    parts = [part for part in (location.base, location) if part and config.model.name]
+    start = StartingPoint(model, location, digest, tuple(filter(None, map(_read_ancestor, parts))))
+    if len({charge.id for charge in start.charges}) < len(start.charges):
+        raise TrainingError(
+            f"The adapter in {location.reference} and its base are, or descend from, different releases of one run. "
+            "Their noise cancels, so together they have no guarantee. Give the base that the adapter was trained on."
+        )
+    return start
 
 
 def _read_ancestor(location: Location) -> Statement | None:
@@ -46,9 +73,23 @@ def _read_ancestor(location: Location) -> Statement | None:
         # From the hub come only the files that training reads.
         statement, _ = check_release(folder, complete=location.hub_name is None)
         return statement
-    if read_json(folder / "config.json").get(LINEAGE_MARK):
+    if _comes_from_a_release(folder):
         raise TrainingError(
-            f"{folder} was trained on users' data but has lost its {STATEMENT_FILE}, so its cost is "
-            "unknown. Start from the original release."
+            f"{location.reference} comes from a model that was trained on users' data, but has lost its "
+            f"{STATEMENT_FILE}, so its cost is unknown. Start from the original release."
         )
     return None
+
+
+def _comes_from_a_release(folder: UPath) -> bool:
+    """Returns whether anything shows that a folder without a statement was made from one of our releases."""
+    model_config, tokenizer_config, adapter_config = (
+        read_json(folder / name) if is_file(folder / name) else {}
+        for name in ("config.json", "tokenizer_config.json", ADAPTER_CONFIG)
+    )
+    if any(
+        notes.get(LINEAGE_MARK) for notes in (model_config, tokenizer_config, adapter_config.get("auto_mapping") or {})
+    ):
+        return True
+    lies_in_a_release = bool(adapter_config) and is_file(folder.parent / STATEMENT_FILE)
+    return lies_in_a_release or adapter_config.keys() == _KEYS_OF_UNMARKED_ADAPTERS

@@ -2,15 +2,18 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from upath import UPath
 
 from trainer.files import read_versioned
+from trainer.models.locate import ADAPTER_WEIGHTS, WEIGHTS
 from trainer.privacy.charges import Charge, Cost
 from trainer.run_paths import STATEMENT_FILE
 
 # Version 2 added fields, all with defaults that mean what version 1 did.
 FORMAT_VERSION = 2
+# The statement of an adapter's folder. A reader of version 2 would not tell two releases of one run apart by it.
+ADAPTER_FORMAT_VERSION = 3
 
 
 class PrivateScore(BaseModel):
@@ -46,15 +49,17 @@ class Statement(Cost):
     settings: dict[str, Any]
     # The SHA-256 of each other file in the release, by name.
     files: dict[str, str]
+    # In the adapter/ of a release, the SHA-256 of that release's merged weights. The two are one release.
+    merged_weights: str | None = Field(default=None, exclude_if=lambda weights: weights is None)
 
     @property
     def lineage(self) -> list[Charge]:
         """The charges as a run that starts from this release inherits them: the last names the weights it made."""
-        weights_hash = self.files.get("model.safetensors")
+        weights_hash = self.files.get(WEIGHTS) or self.merged_weights or self.files.get(ADAPTER_WEIGHTS)
         last = [charge.model_copy(update={"weights": weights_hash}) for charge in self.charges[-1:]]
         return [*self.charges[:-1], *last]
 
 
 def read_statement(release: UPath) -> Statement:
     """Returns a release's statement as it stands. `verification` checks it."""
-    return read_versioned(release / STATEMENT_FILE, Statement, FORMAT_VERSION)
+    return read_versioned(release / STATEMENT_FILE, Statement, ADAPTER_FORMAT_VERSION)

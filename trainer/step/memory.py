@@ -11,6 +11,7 @@ from trainer.errors import TrainingError
 from trainer.limits import host_memory
 from trainer.models.network import Network
 from trainer.step.averaging import Averaging
+from trainer.step.dtypes import StoredDtypes
 from trainer.step.step import Step
 
 # The rest of a device's memory is for the programs themselves, the next microbatches and fragmentation.
@@ -21,10 +22,12 @@ _TPU_REFUSAL = re.compile(r"RESOURCE_EXHAUSTED.*?hbm.*?([\d.]+)([GT])", re.IGNOR
 _BYTES_IN = {"G": 2**30, "T": 2**40}
 
 
-def fitted_step(network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging) -> Step:
+def fitted_step(
+    network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging, stored_dtypes: StoredDtypes | None = None
+) -> Step:
     """Returns the fastest step that fits the mesh's devices, and refuses a run for which none does."""
     limit = capacity(mesh)
-    step = fastest_within(network, mesh, config, averaging, limit)
+    step = fastest_within(network, mesh, config, averaging, limit, stored_dtypes)
     if not fits(step, limit):
         raise TrainingError(
             f"A step needs {bytes_needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
@@ -43,10 +46,17 @@ def capacity(mesh: Mesh) -> int:
     return host_memory() // len(mesh.local_devices)
 
 
-def fastest_within(network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging, limit: int) -> Step:
+def fastest_within(
+    network: Network,
+    mesh: Mesh,
+    config: CoreConfig,
+    averaging: Averaging,
+    limit: int,
+    stored_dtypes: StoredDtypes | None = None,
+) -> Step:
     """Returns the fastest step that fits in `limit` bytes, or else the smallest. What the config sets is kept."""
     size_is_fixed = config.execution.microbatch_size is not None
-    step = Step(network, mesh, config, averaging)
+    step = Step(network, mesh, config, averaging, stored_dtypes)
     while not fits(step, limit):
         can_shrink = not size_is_fixed and step.microbatch_size > 1
         # Recomputing costs a third more time, and a microbatch of a quarter of the default size about as much.
@@ -57,7 +67,7 @@ def fastest_within(network: Network, mesh: Mesh, config: CoreConfig, averaging: 
             config = config.with_execution(microbatch_size=step.microbatch_size // 2)
         else:
             break
-        step = Step(network, mesh, config, averaging)
+        step = Step(network, mesh, config, averaging, stored_dtypes)
     return step
 
 

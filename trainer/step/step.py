@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from trainer.config import CoreConfig
 from trainer.hardware import devices, hosts
+from trainer.models.lazy_tensor import cast, place
 from trainer.models.network import Network, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Unit
@@ -22,6 +23,7 @@ from trainer.privacy.gradients import StepStatistics
 from trainer.privacy.private_mean import PrivateMean
 from trainer.privacy.secret import Secret
 from trainer.step.averaging import Averaging
+from trainer.step.dtypes import StoredDtypes, device_dtypes
 from trainer.step.optimizers import make_optimizer
 from trainer.step.shapes import choose_shapes
 from trainer.step.summation import Summation, Sums
@@ -39,24 +41,31 @@ class TrainState(NamedTuple):
 class Step:
     """The compiled programs of a run's step. It holds no weights, so making one allocates nothing."""
 
-    def __init__(self, network: Network, mesh: Mesh, config: CoreConfig, averaging: Averaging) -> None:
+    def __init__(
+        self,
+        network: Network,
+        mesh: Mesh,
+        config: CoreConfig,
+        averaging: Averaging,
+        stored_dtypes: StoredDtypes | None = None,
+    ) -> None:
         self.mesh = mesh
         self.averaging = averaging
         self.remat = bool(config.execution.remat)
         self._network = network
-        self._dtype = config.execution.dtype
+        self._dtypes = device_dtypes(network, config.execution.dtype, stored_dtypes)
         self._optimizer = make_optimizer(config.training)
         device = mesh.devices.flat[0]
         self._on_cpu = device.platform == "cpu"
 
-        true_float32 = self._on_cpu and self._dtype == "float32"
+        true_float32 = self._on_cpu and config.execution.dtype == "float32"
         chosen = choose_shapes(config, mesh, averaging, averaging.may_top_up(true_float32))
         self.shapes, self.microbatch_size, self.default_microbatch_size = chosen
         # Without privacy, a row may be one of a packed corpus, which holds parts of any number of documents.
         examples_per_row = averaging.examples_per_unit if isinstance(averaging, PrivateMean) else None
         chooser = TacticsChooser(network, config, device, examples_per_row)
         self.shape_groups = averaging.shape_groups([chooser.ghosts(shape) for shape in self.shapes], true_float32)
-        self.summation = Summation(chooser, mesh, averaging)
+        self.summation = Summation(chooser, mesh, averaging, self._dtypes)
         self._build_update_programs()
 
     def __call__(
@@ -81,7 +90,7 @@ class Step:
 
     def first_state(self, weights: Weights) -> TrainState:
         """Returns the state before the first step, on the devices."""
-        optimized = devices.copy_to_mesh(self.mesh, {name: weights[name] for name in self._network.optimized_names})
+        optimized = self._place(weights, self._network.optimized_names)
         clip_norm = devices.copy_to_mesh(self.mesh, np.array(self.averaging.first_clip_norm, np.float32))
         return TrainState(optimized, self._init_optimizer(optimized), clip_norm)
 
@@ -91,8 +100,11 @@ class Step:
 
     def place_frozen(self, weights: Weights) -> Weights:
         """Returns the weights that training leaves as they are, on the devices."""
-        frozen = {name: weights[name].astype(self._dtype, copy=False) for name in self._network.frozen_names}
-        return devices.copy_to_mesh(self.mesh, frozen)
+        return self._place(weights, self._network.frozen_names)
+
+    def _place(self, weights: Weights, names: Sequence[str]) -> Weights:
+        on_demand = {name: cast(weights[name], self._dtypes[name]) for name in names}
+        return place(on_demand, lambda weight: devices.copy_to_mesh(self.mesh, np.asarray(weight)))
 
     def peak_bytes(self) -> Iterator[int]:
         """Yields the bytes in use on one device during each of the step's programs, which this compiles."""
@@ -125,7 +137,7 @@ class Step:
         """Makes the programs that start the optimizer, derive a step's own weights, and apply a gradient."""
         mesh, network = self.mesh, self._network
         weights = devices.abstract_arrays(
-            mesh, {name: network.shapes[name] for name in network.optimized_names}, "float32"
+            mesh, {name: network.shapes[name] for name in network.optimized_names}, self._dtypes
         )
         clip_norm = devices.abstract_scalar(mesh)
         unsharded_state = TrainState(weights, jax.eval_shape(self._optimizer.init, weights), clip_norm)

@@ -4,7 +4,7 @@ Each device works on its own units and keeps its own running sum, and the sums m
 That part is an explicit `shard_map`, so that it is plain that no gradient leaves a device before it is clipped.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -34,9 +34,10 @@ class Summation:
     """The compiled programs that add up `averaging.sum_microbatch` over a mesh.
 
     Its `abstract_` attributes give the shapes and shardings of those programs' arguments, and hold no data.
+    `dtypes` are those of the weights on the devices.
     """
 
-    def __init__(self, chooser: TacticsChooser, mesh: Mesh, averaging: Averaging) -> None:
+    def __init__(self, chooser: TacticsChooser, mesh: Mesh, averaging: Averaging, dtypes: Mapping[str, str]) -> None:
         network = chooser.network
         self._network = network
         self._chooser = chooser
@@ -76,8 +77,8 @@ class Summation:
 
         trainable_shapes, frozen_shapes = network.split_trainable(network.shapes)
         self.abstract_running = jax.eval_shape(self.start)
-        self.abstract_trainable = devices.abstract_arrays(mesh, trainable_shapes, "float32")
-        self.abstract_frozen = devices.abstract_arrays(mesh, frozen_shapes, self._dtype)
+        self.abstract_trainable = devices.abstract_arrays(mesh, trainable_shapes, dtypes)
+        self.abstract_frozen = devices.abstract_arrays(mesh, frozen_shapes, dtypes)
 
     def __call__(self, trainable: Weights, frozen: Weights, clip_norm: jax.Array, microbatches: Iterable[Rows]) -> Sums:
         """Returns the sums over all hosts. Each host passes its own microbatches, of the same shapes in turn."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.config import MAX_LORA_SCALE, MIN_LORA_SCALE, TuningConfig
+from trainer.models.lazy_tensor import place
 from trainer.models.loss import cross_entropy
 from trainer.models.network import Network, Tactics, Weights
 from trainer.models.sample_text import SENTENCES
@@ -56,7 +57,7 @@ def squared_gradient_norms(model: Model, targets: tuple[str, ...] | None) -> dic
         logits_SxV = network.logits(others | ups, tokens_S, jnp.arange(len(tokens_S)), Tactics(scan=True))
         return jnp.sum(cross_entropy(logits_SxV, jax.random.categorical(key, logits_SxV)))
 
-    gradient_of, base = jax.jit(jax.grad(loss)), jax.device_put(model.weights)
+    gradient_of, base = jax.jit(jax.grad(loss)), place(model.weights)
     generator, rows, totals = np.random.default_rng(0), sample_rows(model), dict.fromkeys(projections, 0.0)
     for number, tokens_S in enumerate(rows):
         downs = {

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from pipelines.dataset import Split
 from trainer.data import feed
+from trainer.models.lazy_tensor import cast, place
 from trainer.models.network import Rows, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Shape, Unit
@@ -18,6 +19,7 @@ from trainer.privacy.clipping import ClipRule
 from trainer.privacy.gradients import clip_units
 from trainer.privacy.sampling import Draw, shuffled_examples
 from trainer.privacy.secret import Secret
+from trainer.step.dtypes import device_dtypes
 from trainer.step.shapes import shapes_for
 from trainer.step.tactics import TacticsChooser
 from trainer.training.setup import Setup
@@ -57,7 +59,8 @@ def unit_norms(setup: Setup, units: Sequence[Unit], examples_per_unit: int) -> n
     """
     config, network = setup.config, setup.network
     chooser = TacticsChooser(network, config, jax.devices()[0])
-    weights = jax.device_put(setup.starting_weights())
+    dtypes = device_dtypes(network, "float32", setup.stored_dtypes)
+    weights = place({name: cast(weight, dtypes[name]) for name, weight in setup.starting_weights().items()})
     trainable, frozen = network.split_trainable(weights | jax.jit(network.tuning.step_weights)(weights, np.int32(0)))
 
     @functools.partial(jax.jit, static_argnums=0)

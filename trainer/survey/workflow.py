@@ -56,7 +56,7 @@ def ensure_survey(history: SurveyHistory, request: SurveyRequest, config: Survey
     setup = set_up(config, start.model)
     check_usable(setup.task, split, request.data)
     history = history.with_charges(PlanningConfig(after=start.private_charge_ids))
-    subject = _subject(dataset, setup)
+    subject = _subject(dataset, config, start.digest)
     if history.survey and not request.again:
         if (history.survey.reading, history.survey.subject) == (request.reading, subject):
             log.info("Using the earlier survey again, which costs nothing more.")
@@ -101,9 +101,11 @@ def _take_survey(
     return survey, PlanningConfig(charges=(charge,))
 
 
-def _subject(dataset: Dataset, setup: Setup) -> str:
+def _subject(dataset: Dataset, config: SurveyConfig, model_digest: str) -> str:
     """Returns a hash of all that a survey's answers depend on."""
-    settings = setup.config.model_dump(
-        include={"model": {"sequence_length", "window"}, "task": True, "tuning": True}, exclude_defaults=True
+    settings = config.model_dump(
+        mode="json",
+        include={"model": {"sequence_length", "window"}, "task": True, "tuning": True},
+        exclude_defaults=True,
     )
-    return hashlib.sha256(json.dumps([dataset.fingerprint, setup.base.digest(), settings]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([dataset.fingerprint, model_digest, settings]).encode()).hexdigest()

@@ -46,15 +46,18 @@ def has_blown_up(weights: Weights) -> bool:
     return not all(np.abs(weight).max(initial=0) <= _MAX_WEIGHT for weight in weights.values())
 
 
-def is_ruined(model: Model, base: Model, length: int) -> bool:
+def is_ruined(model: Model, base: Model, length: int, on_cpu: bool) -> bool:
     """Returns whether the tuned `model` has blown up, or does far worse than guessing on a sentence of English."""
-    changed = {name: weight for name, weight in model.weights.items() if weight is not base.weights.get(name)}
-    if has_blown_up(changed):
-        return True
-    if all(np.abs(weight - base.weights.get(name, 0)).max() <= _SMALL_CHANGE for name, weight in changed.items()):
+    has_moved_far = False
+    for name, weight in model.weights.items():
+        if weight is not base.weights.get(name):
+            values = np.asarray(weight, np.float32)
+            if has_blown_up({name: values}):
+                return True
+            has_moved_far |= np.abs(values - np.asarray(base.weights.get(name, 0), np.float32)).max() > _SMALL_CHANGE
+    if not has_moved_far:
         return False
     tokens = model.tokenizer.encode([_PUBLIC_TEXT])[0][:length]
     example = with_label(tokens, 0) if model.architecture.is_classifier else EncodedExample.all_in_loss(tokens)
-    # On the CPU, since a model that was trained on a mesh may not fit one accelerator.
-    scorer = Scorer(Network(model.architecture), length, on_cpu=True)
+    scorer = Scorer(Network(model.architecture), length, on_cpu)
     return not mean_loss(list(scorer(scorer.place(model.weights), [example]))) <= _MAX_LOSS

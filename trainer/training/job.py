@@ -1,5 +1,6 @@
 """Opens and checks all that a run needs. It writes nothing."""
 
+import datetime
 import logging
 import shutil
 import tempfile
@@ -21,7 +22,7 @@ from trainer.models.starting import load_base_model
 from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
 from trainer.runs.checkpoints import Progress
-from trainer.runs.spec import RunSpec, check_same_settings, make_spec, with_current_disclosures
+from trainer.runs.spec import RunSpec, check_same_settings, make_spec, with_current_disclosures, with_date
 from trainer.runs.starting_point import open_starting_point
 from trainer.step.averaging import averaging_for
 from trainer.step.step import Step
@@ -72,10 +73,11 @@ class Job(Setup):
         return split
 
 
-def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True) -> Job:
-    """Returns a job that resumes the run with this `spec` or, without one, begins a new run."""
+def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True, today: datetime.date | None = None) -> Job:
+    """Returns a job that resumes the run with this `spec` or, without one, begins a new run `today`."""
     devices.make_mesh(config.execution.mesh)  # Refuses a mesh that does not fit, before any model is downloaded.
     dataset = open_dataset(config.data)
+    given_date, config = config.task.date, with_date(config, spec, today or datetime.date.today())
     if spec:
         check_same_settings(spec, config, dataset.fingerprint)
         spec = with_current_disclosures(spec, dataset)
@@ -83,14 +85,15 @@ def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True) -> J
     else:
         start = open_starting_point(config)
         setup = set_up(config, start.model)
-        spec = make_spec(config, dataset, start)
+        spec = make_spec(config, dataset, start, chose_date=config.task.date != given_date)
         check_usable(setup.task, dataset.split("train"), config.data)
     step = setup.make_step(averaging_for(config.privacy, spec.charge.mechanism), fit_memory)
     return Job(config, setup.base, setup.network, setup.task, spec, dataset, step)
 
 
 def _same_base_again(config: Config, spec: RunSpec) -> Model:
-    base, location = load_base_model(config, spec.base.revision)
+    under_adapter = spec.base.under_adapter
+    base, location = load_base_model(config, spec.base.revision, under_adapter.revision if under_adapter else None)
     if base.digest() != spec.base.digest:
         raise TrainingError(
             f"{location.reference} is not the model that this run began with. Restore it, or train into a new --out."

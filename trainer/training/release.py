@@ -4,6 +4,7 @@ import importlib.resources
 import os
 from typing import Any
 
+import jax.numpy as jnp
 import jinja2
 import numpy as np
 from upath import UPath
@@ -11,18 +12,21 @@ from upath import UPath
 from accounting import round_up
 from pipelines.dataset.file_operations import make_folder, remove_tree
 from trainer.files import files_under, is_local, sha256_of, write_json
-from trainer.models.family import Architecture
-from trainer.models.storage import Model, write_model, write_tensors
+from trainer.models.locate import WEIGHTS
+from trainer.models.storage import Model, write_model
+from trainer.models.storage.adapting import adapter_for
+from trainer.models.storage.peft_adapter import write_adapter
+from trainer.models.storage.writing import write_generation_config, write_tokenizer
 from trainer.models.tuning.lora import LoraTuning
-from trainer.run_paths import STATEMENT_FILE
+from trainer.run_paths import ADAPTER_FOLDER, STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.spec import RunSpec
+from trainer.runs.spec import FilesReference, RunSpec
 from trainer.runs.starting_point import LINEAGE_MARK
-from trainer.runs.statement import PrivateScore, Statement
+from trainer.runs.statement import ADAPTER_FORMAT_VERSION, FORMAT_VERSION, PrivateScore, Statement
 from trainer.training.job import Job
 from trainer.training.scoring import MAX_LOSS_GAIN
 
-# A key in config.json that holds the task's kind, so that `generate` knows whether a prompt is a turn of a chat.
+# A key in the release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
 TASK_MARK = "usertune_task"
 
 
@@ -34,79 +38,139 @@ def write_release(
     folder = run.unfinished_release if is_local(run.root) else run.release
     remove_tree(folder)
     make_folder(folder)
-    spec, tuning = job.spec, job.network.tuning
-    write_model(folder, model, _extra_model_config(job))
-    if isinstance(tuning, LoraTuning) and not model.architecture.adapter_bottleneck:
-        _write_peft_adapter(folder / "adapter", *tuning.for_peft(trained, _public_base_name(spec)))
-    (folder / "README.md").write_text(_model_card(spec, model.architecture, score), encoding="utf-8")
-    write_json(folder / STATEMENT_FILE, _statement(spec, folder, score).model_dump(mode="json"))
+    if job.config.release.weights == "adapter":
+        _write_adapter_folder(folder, job, model, trained, score, merged_hash=None)
+    else:
+        _write_merged_folder(folder, job, model, trained, score)
     if folder != run.release:
         os.rename(folder.path, run.release.path)
 
 
-def _write_peft_adapter(folder: UPath, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    make_folder(folder)
-    write_json(folder / "adapter_config.json", config)
-    write_tensors(folder / "adapter_model.safetensors", tensors)
+def release_bytes(job: Job) -> int:
+    """Returns the least room that the job's release takes."""
+    network = job.network
+    names = network.trainable_names if job.config.release.weights == "adapter" else network.base_names
+    return network.count(names) * jnp.dtype(job.release_dtype).itemsize
 
 
-def _extra_model_config(job: Job) -> dict[str, Any]:
-    """Returns the keys that the release's config.json gets beside the architecture's."""
-    extra: dict[str, Any] = {TASK_MARK: job.task.kind}
-    if any(charge.kind != "public" for charge in job.spec.charges):
-        extra[LINEAGE_MARK] = True
-    if job.task.kind == "chat":
-        extra["eos_token_id"] = sorted(job.task.stops)
-    return extra
+def _write_merged_folder(
+    folder: UPath, job: Job, model: Model, trained: dict[str, np.ndarray], score: PrivateScore | None
+) -> None:
+    stops = {"eos_token_id": _stops(job)} if _stops(job) else {}
+    write_model(folder, model, _marks(job) | stops, model.dtype)
+    hashes = {WEIGHTS: sha256_of(folder / WEIGHTS)}
+    if isinstance(job.network.tuning, LoraTuning) and not model.architecture.adapter_bottleneck:
+        # Rounded weights are not quite the adapter's, so their score is not stated for it.
+        adapter_score = score if model.dtype == "float32" else None
+        make_folder(folder / ADAPTER_FOLDER)
+        _write_adapter_folder(folder / ADAPTER_FOLDER, job, model, trained, adapter_score, hashes[WEIGHTS])
+    _write_model_card(folder, job, model, score, is_adapter=False)
+    _write_statement(folder, job, hashes, score=score, format_version=FORMAT_VERSION)
 
 
-def _public_base_name(spec: RunSpec) -> str | None:
-    """Returns the starting model's name on the hub. A local path is left out, since it could name a person."""
-    return spec.base.hub_name if spec.config.model.name else None
+def _write_adapter_folder(
+    folder: UPath,
+    job: Job,
+    model: Model,
+    trained: dict[str, np.ndarray],
+    score: PrivateScore | None,
+    merged_hash: str | None,
+) -> None:
+    """Writes LoRA as PEFT has it, with all else that it takes to publish the folder alone."""
+    tuning, base = job.network.tuning, _adapter_base(job.spec)
+    assert isinstance(tuning, LoraTuning), "the config allows no other method"
+    _, unrounded = tuning.released(job.base.weights | trained)
+    adapter = adapter_for(job.base, unrounded, tuning.updates(trained), _marks(job))
+    targets = None if job.base.adaptation else tuning.targets
+    write_adapter(folder, adapter, model.architecture, targets, *_public_name_and_revision(job.spec, base))
+    write_generation_config(folder, model, _stops(job))
+    # The tokenizer is marked too, since a model that PEFT merges takes its config from the base.
+    write_tokenizer(folder, model, {key: value for key, value in _marks(job).items() if key == LINEAGE_MARK})
+    _write_model_card(folder, job, model, score, is_adapter=True)
+    _write_statement(folder, job, {}, score=score, format_version=ADAPTER_FORMAT_VERSION, merged_weights=merged_hash)
 
 
-def _public_settings(spec: RunSpec) -> dict[str, Any]:
+def _marks(job: Job) -> dict[str, Any]:
+    """Returns our own keys for the release's config."""
+    has_used_private_data = any(charge.kind != "public" for charge in job.spec.charges)
+    return {TASK_MARK: job.task.kind} | ({LINEAGE_MARK: True} if has_used_private_data else {})
+
+
+def _stops(job: Job) -> list[int] | None:
+    """Returns the tokens at which a chat's response ends, or None for another task."""
+    return sorted(job.task.stops) if job.task.kind == "chat" else None
+
+
+def _adapter_base(spec: RunSpec) -> FilesReference:
+    """Returns the model that the released adapter goes on. An adapter that the run started from is part of it."""
+    return spec.base.under_adapter or spec.base
+
+
+def _public_name_and_revision(spec: RunSpec, files: FilesReference) -> tuple[str | None, str | None]:
+    """Returns a model's name and commit on the hub. A local path is left out, since it could name a person."""
+    return (files.hub_name, files.revision) if spec.config.model.name else (None, None)
+
+
+def _public_settings(job: Job) -> dict[str, Any]:
     """Returns the settings that may be published. Those of the mechanism are in the run's charge."""
-    config = spec.config
+    spec, config = job.spec, job.spec.config
     privacy_keys = set()
     if spec.charge.mechanism:
         privacy_keys = {"clip_norm", "clipping", "selection"}
         if config.privacy.clipping == "adaptive":
             privacy_keys |= {"clip_quantile", "clip_rate"}
+    name, revision = _public_name_and_revision(spec, spec.base)
+    model = {"name": name, "revision": revision, **config.model.model_dump(include={"sequence_length", "window"})}
+    if spec.base.under_adapter:
+        model["base"], model["base_revision"] = _public_name_and_revision(spec, spec.base.under_adapter)
+    templates = job.task.tokenizer.chat_template, job.task.tokenizer.tool_template
+    # When a run began is nobody's business, unless the model has read that date.
+    hides_date = spec.chose_date and not any("strftime_now" in template for template in templates if template)
     return {
-        "model": {"name": _public_base_name(spec), **config.model.model_dump(include={"sequence_length", "window"})},
-        "task": config.task.model_dump(exclude_none=True),
+        "model": model,
+        "task": config.task.model_dump(mode="json", exclude_none=True, exclude={"date"} if hides_date else None),
         "tuning": {"method": config.tuning.method, **config.tuning.in_effect},
         "privacy": config.privacy.model_dump(include={"method", *privacy_keys}),
         "training": config.training.model_dump(),
+        "release": config.release.model_dump(),
     }
 
 
-def _statement(spec: RunSpec, folder: UPath, score: PrivateScore | None) -> Statement:
-    return Statement(
+def _write_statement(folder: UPath, job: Job, known_hashes: dict[str, str], **fields: Any) -> None:
+    """Writes privacy.json, which lists the files that are in the folder by now."""
+    spec = job.spec
+    statement = Statement(
         **spec.cost.model_dump(),
         adjacency=spec.cost.neighbours,
         charges=spec.charges,
         not_covered=spec.not_covered,
-        score=score,
-        settings=_public_settings(spec),
-        files={name: sha256_of(file) for name, file in files_under(folder).items()},
+        settings=_public_settings(job),
+        files={name: known_hashes.get(name) or sha256_of(file) for name, file in files_under(folder).items()},
+        **fields,
     )
+    write_json(folder / STATEMENT_FILE, statement.model_dump(mode="json"))
 
 
-def _model_card(spec: RunSpec, architecture: Architecture, score: PrivateScore | None) -> str:
+def _write_model_card(folder: UPath, job: Job, model: Model, score: PrivateScore | None, is_adapter: bool) -> None:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters["up"] = lambda value: f"{round_up(value):g}"
     template = importlib.resources.files("trainer.training").joinpath("model_card.md.jinja").read_text("utf-8")
-    return environment.from_string(template).render(
+    spec = job.spec
+    base_name, base_revision = _public_name_and_revision(spec, _adapter_base(spec) if is_adapter else spec.base)
+    card = environment.from_string(template).render(
         cost=spec.cost,
         charges=spec.charges,
         not_covered=spec.not_covered,
         score=score,
-        settings=_public_settings(spec),
-        architecture=architecture,
+        settings=_public_settings(job),
+        architecture=model.architecture,
+        dtype=model.dtype,
+        is_adapter=is_adapter,
+        base_name=base_name,
+        base_revision=base_revision,
         max_loss_gain=MAX_LOSS_GAIN,
         sequence_length=spec.config.model.sequence_length,
     )
+    (folder / "README.md").write_text(card, encoding="utf-8")

@@ -17,6 +17,7 @@ from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
 from trainer.step import memory
 from trainer.step.averaging import Averaging
+from trainer.step.dtypes import StoredDtypes
 from trainer.step.step import Step
 
 
@@ -29,6 +30,16 @@ class Setup:
     network: Network
     task: Task
 
+    @property
+    def stored_dtypes(self) -> StoredDtypes:
+        """The dtype of each of the starting model's weights."""
+        return {name: weight.dtype.name for name, weight in self.base.weights.items()}
+
+    @property
+    def release_dtype(self) -> str:
+        """The dtype of the released weights."""
+        return self.base.dtype if self.config.release.dtype == "base" else "float32"
+
     def starting_weights(self) -> Weights:
         """Returns the starting model's weights, and the first values of those that the tuning method adds."""
         added = self.network.initial_weights(self.network.added_names, self.config.training.init_seed)
@@ -38,14 +49,17 @@ class Setup:
         """Returns the step on the config's mesh. To `fit_memory` it compiles the step, and shrinks it if need be."""
         mesh = devices.make_mesh(self.config.execution.mesh)
         if fit_memory:
-            return memory.fitted_step(self.network, mesh, self.config, averaging)
-        return Step(self.network, mesh, self.config, averaging)
+            return memory.fitted_step(self.network, mesh, self.config, averaging, self.stored_dtypes)
+        return Step(self.network, mesh, self.config, averaging, self.stored_dtypes)
 
     def tuned_model(self, trained: Weights) -> Model:
-        """Returns a model that stands alone, with the `trained` weights merged in."""
+        """Returns a model that stands alone, with the `trained` weights merged in, and rounded as its release is."""
         architecture, weights = self.network.tuning.released(self.base.weights | trained)
         needed = {name: weights[name] for name in Network(architecture).base_names}
-        return Model(architecture, self.task.tokenizer, needed)
+        dtype = self.release_dtype
+        return Model(
+            architecture, self.task.tokenizer, needed, dtype=dtype, generation=self.base.generation
+        ).rounded_to(dtype)
 
 
 def set_up(config: CoreConfig, base: Model) -> Setup:

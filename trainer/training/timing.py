@@ -16,7 +16,7 @@ from accounting import Mechanism, SamplingMethod
 from trainer.config import PrivacyConfig
 from trainer.data.feed import Batch
 from trainer.data.tasks import with_label
-from trainer.inference.scoring import scores_of
+from trainer.inference.scoring import scorer_for
 from trainer.models.encoded import EncodedExample
 from trainer.privacy.private_mean import PrivateMean
 from trainer.privacy.secret import Secret
@@ -71,7 +71,9 @@ def time_device(setup: Setup, privacy: PrivacyConfig) -> Speed:
     per_microbatch = max(long_step - short_step, long_step / 10) / more
 
     examples = [example] * math.ceil(_SCORED_TOKENS / length)
-    first_scoring, scoring = (_seconds_of(lambda: scores_of(setup.base, examples, length, "Timing")) for _ in range(2))
+    scorer = scorer_for(setup.base.architecture, length)
+    weights = scorer.place(setup.base.weights)
+    first_scoring, scoring = (_seconds_of(lambda: list(scorer(weights, examples))) for _ in range(2))
     return Speed(
         gradient_per_token=per_microbatch / (rows_per_microbatch * length),
         scoring_per_token=scoring / (len(examples) * length),

@@ -5,6 +5,7 @@ With several hosts, all run this code. Only the leader writes, and a failure on 
 
 import contextlib
 import dataclasses
+import datetime
 import logging
 import shutil
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 import jax
 
 from pipelines.dataset.file_operations import is_file
-from trainer.config import Config
+from trainer.config import MODEL_PATH_KEYS, Config
 from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, read_versioned, write_json
-from trainer.hardware import devices, hosts
+from trainer.hardware import allocator, devices, hosts
 from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
@@ -28,7 +29,7 @@ from trainer.runs.statement import PrivateScore
 from trainer.training.checkpointing import run_steps
 from trainer.training.divergence import diverged_error, is_ruined
 from trainer.training.job import Job, open_job
-from trainer.training.release import write_release
+from trainer.training.release import release_bytes, write_release
 from trainer.training.reporting import announce
 from trainer.training.scoring import private_score
 from trainer.training.setup import configure_process
@@ -78,8 +79,10 @@ def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitSt
             confirm_claim = claim_if_leader()
         else:
             run.check_vacant()
+    # The leader's date, since the hosts' clocks may be on either side of midnight.
+    today = datetime.date.fromordinal(int(hosts.gather([datetime.date.today().toordinal()])[0, 0]))
     with hosts.fail_together():
-        job = open_job(config, spec, fit_memory=not run.is_finished())
+        job = open_job(config, spec, fit_memory=not run.is_finished(), today=today)
     hosts.check_agreement(_facts_that_hosts_share(job) | {"whether the run has begun": spec is not None})
     if spec:
         return job, confirm_claim
@@ -100,9 +103,9 @@ def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitSt
 
 
 def _facts_that_hosts_share(job: Job) -> dict[str, Any]:
-    may_differ: Any = {"data": True, "model": {"name", "tokenizer"}, "execution": {"hosts", "compilation_cache"}}
+    may_differ: Any = {"data": True, "model": MODEL_PATH_KEYS, "execution": {"hosts", "compilation_cache"}}
     return {
-        "the config": job.config.model_dump(exclude=may_differ),
+        "the config": job.config.model_dump(mode="json", exclude=may_differ),
         "the dataset": job.spec.fingerprint,
         "the starting model": job.spec.base.digest,
         "the mechanism": repr(job.spec.charge.mechanism),
@@ -124,6 +127,7 @@ def _train_and_release(job: Job, run: RunFolder, confirm_claim: ConfirmClaim, on
         devices.warn_of_unused_gpu()
         announce(job, progress.step)
         progress = run_steps(job, run, progress, secret, confirm_claim)
+        allocator.return_freed_memory()
     with hosts.fail_together():
         if hosts.is_leader():
             _release(job, run, progress, confirm_claim, only_copy)
@@ -135,9 +139,9 @@ def _check_work_can_be_saved(job: Job, run: RunFolder, progress: Progress) -> No
     if not is_local(run.root):
         return
     checkpoint_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(job.step.abstract_state))
-    release_bytes = sum(weight.nbytes for weight in job.base.weights.values())
+    released_bytes = release_bytes(job)
     # After a resume, the new checkpoint takes the room of the old one by the time that the release is written.
-    needed = max(checkpoint_bytes, release_bytes) if progress.step else checkpoint_bytes + release_bytes
+    needed = max(checkpoint_bytes, released_bytes) if progress.step else checkpoint_bytes + released_bytes
     free = shutil.disk_usage(run.private.path).free
     if free < needed:
         raise TrainingError(
@@ -162,7 +166,8 @@ def _release(job: Job, run: RunFolder, progress: Progress, confirm_claim: Confir
     # The weights come from the last checkpoint, so the key can be destroyed before anything is released.
     trained = checkpoints.restore_weights(run.checkpoints, progress.step, job.network.optimized_names)
     model = job.tuned_model(trained)
-    if is_ruined(model, job.base, job.task.length):
+    # A model that was spread over several devices may not fit one.
+    if is_ruined(model, job.base, job.task.length, on_cpu=job.config.execution.mesh.fsdp > 1):
         run.abandon()
         raise diverged_error(job.spec)
     score = _private_score(job, run, model, only_copy)

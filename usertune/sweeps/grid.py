@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from accounting import MAX_JOINT_RUNS, SamplingMethod
-from trainer.config import Config, CoreConfig, Count, Positive, PrivacyMethod, Section, sampling_of
+from trainer.config import MODEL_PATH_KEYS, Config, CoreConfig, Count, Positive, PrivacyMethod, Section, sampling_of
 from trainer.config_file import ConfigSource, check_settings, load_config, planning_in, read_settings
 from trainer.errors import TrainingError
 from usertune.sweeps.grid_point import GridPoint
@@ -105,11 +105,12 @@ class SweepGrid:
         """
         config = self.core_config
         return {
-            "model": config.model.model_dump(exclude={"name", "tokenizer"}),
-            "task": config.task.model_dump(),
+            "model": config.model.model_dump(exclude=MODEL_PATH_KEYS),
+            "task": config.task.model_dump(mode="json"),
             "tuning": config.tuning.model_dump(),
             "privacy": self._privacy_outside_the_grid(),
             "training": config.training.model_dump(exclude={"learning_rate"}),
+            "release": config.release.model_dump(),
             "sweep": self.sweep_config.model_dump(include={"max_examples", "repeat"}),
         }
 

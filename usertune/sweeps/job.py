@@ -12,7 +12,7 @@ from typing import Any
 from accounting import AccountingError
 from pipelines.dataset import open_dataset
 from pipelines.dataset.bucket import is_storage_failure
-from trainer.config import Config, TrainingConfig, TuningConfig
+from trainer.config import Config, ReleaseConfig, TrainingConfig, TuningConfig
 from trainer.errors import TrainingError
 from trainer.evaluation.loss import loss_of
 from trainer.files import write_atomically
@@ -40,6 +40,7 @@ _GIVEN_UP_ERROR = (
 )
 _DEFAULTS_BY_SECTION = {
     "tuning": TuningConfig().model_dump(),
+    "release": ReleaseConfig().model_dump(),
     "training": TrainingConfig(steps=1).model_dump(exclude={"steps", "learning_rate"}),
 }
 
@@ -57,7 +58,7 @@ class SweepJob:
             if not self._dataset.split(split).examples:
                 raise TrainingError(f"{config.data} has no {split} examples. Prepare it with a --{split}-share.")
         self._start = open_starting_point(config)
-        hashes = {"data": self._dataset.fingerprint, "model": self._start.model.digest()}
+        hashes = {"data": self._dataset.fingerprint, "model": self._start.digest}
         # Going through JSON turns tuples into lists, so that these compare equal to the stored ones.
         constants = json.loads(json.dumps(grid.fixed_settings() | {"hashes": hashes}))
         self._state = SweepState(constants=constants)

@@ -46,10 +46,3 @@ def test_a_distinct_output_layer_is_used_as_transformers_uses_it(with_output_lay
 def test_a_stored_copy_of_the_embeddings_leaves_the_model_as_it_is(with_output_layer, families, family):
     original = read_model(UPath(families[family][0].removeprefix("model.name=")))
     assert read_model(with_output_layer(family, 1)).digest() == original.digest()
-
-
-def test_an_adapter_beside_the_weights_is_not_ignored(tmp_path, base):
-    folder = shutil.copytree(base, tmp_path / "model")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(TrainingError, match=r"PEFT adapter.*merge_and_unload"):
-        read_model(UPath(folder))

@@ -45,7 +45,7 @@ def test_a_stranger_can_account_the_release_again(run):
 
 def test_the_release_holds_nothing_private(run, data, base):
     files = {path.name: path.read_bytes() for path in (run / "release").iterdir()}
-    model = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    model = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
     assert set(files) == model | {"README.md", "privacy.json"}
     plan = json.loads((run / "private" / "run.json").read_text())
     for private in (run.parent, data, base, open_dataset(data).fingerprint, plan["base"]["digest"], "loss", "seconds"):

@@ -1,14 +1,59 @@
-"""LoRA (Hu et al. 2021): attaching it, merging it into the weights, and writing it as the PEFT library does."""
+"""LoRA (Hu et al. 2021): attaching it, and merging its updates into the weights."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from flax import nnx
 
 from trainer.errors import TrainingError
-from trainer.models.family import CLASSIFIER_PREFIX, Architecture, Transformer, Weights
+from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Lora
+from trainer.models.lazy_tensor import Tensor, plus
 from trainer.models.tuning.method import TuningMethod, find_projections
+
+
+class LowRankUpdate(NamedTuple):
+    """What LoRA adds to a matrix with I inputs and O outputs: the product of two factors of rank R, times a scale."""
+
+    down_IxR: np.ndarray
+    up_RxO: np.ndarray
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.up_RxO)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The inputs and the outputs."""
+        return len(self.down_IxR), self.up_RxO.shape[1]
+
+    def added_to(self, matrix: Tensor, inputs_first: bool) -> Tensor:
+        """Returns the updated matrix, in float32."""
+
+        def product() -> np.ndarray:
+            update_IxO = self.scale * (self.down_IxR @ self.up_RxO)
+            return update_IxO if inputs_first else update_IxO.T
+
+        return plus(matrix, product)
+
+
+def joined(*adapters: Mapping[str, LowRankUpdate]) -> dict[str, LowRankUpdate]:
+    """Returns, by module, one update that is the sum of the adapters'. All have a scale of 1, and the same rank."""
+    parts: dict[str, list[LowRankUpdate]] = {}
+    for adapter in adapters:
+        for module, update in adapter.items():
+            parts.setdefault(module, []).append(update)
+    rank = max(sum(update.rank for update in updates) for updates in parts.values())
+
+    def join(updates: list[LowRankUpdate]) -> LowRankUpdate:
+        down_IxR = np.hstack([update.down_IxR for update in updates])
+        up_RxO = np.vstack([update.scale * update.up_RxO for update in updates])
+        padding = (0, rank - len(up_RxO))
+        return LowRankUpdate(np.pad(down_IxR, [(0, 0), padding]), np.pad(up_RxO, [padding, (0, 0)]), 1.0)
+
+    return {module: join(updates) for module, updates in parts.items()}
 
 
 class LoraTuning(TuningMethod):
@@ -16,10 +61,9 @@ class LoraTuning(TuningMethod):
 
     def attach(self, model: Transformer) -> None:
         self._rank = self.settings["rank"]
-        self._alpha = self.settings["alpha"] or self._rank
-        self._scale = self._alpha / self._rank
-        self._targets = self.settings["targets"] or self.architecture.LORA_TARGETS
-        self._projections = find_projections(model, self._targets, self._rank)
+        self._scale = (self.settings["alpha"] or self._rank) / self._rank
+        self.targets = self.settings["targets"] or self.architecture.LORA_TARGETS
+        self._projections = find_projections(model, self.targets, self._rank)
         for linear in self._projections.values():
             linear.lora = nnx.data(Lora(linear.inputs, linear.outputs, self._rank, self._scale))
         self._own_scales: Mapping[str, float] = self.settings["scales"] or {}
@@ -41,34 +85,15 @@ class LoraTuning(TuningMethod):
         return ".lora." in name
 
     def released(self, weights: Weights) -> tuple[Architecture, Weights]:
-        merged, factors = dict(weights), self.module_weights(weights)
-        for name, linear in self._projections.items():
-            update = self._scale * (factors[f"{name}.lora.down"] @ factors[f"{name}.lora.up"])
-            merged[f"{name}.weight"] = weights[f"{name}.weight"] + linear.reorient(update)
+        merged = dict(weights)
+        for name, update in self.updates(weights).items():
+            merged[f"{name}.weight"] = update.added_to(weights[f"{name}.weight"], self._projections[name].inputs_first)
         return self.architecture, merged
 
-    def for_peft(self, trained: Weights, base_name: str | None) -> tuple[dict[str, Any], Weights]:
-        """Returns the contents of PEFT's adapter_config.json and adapter_model.safetensors.
-
-        A classifier's head is included, since it was trained too.
-        """
-        tensors = {name: weight for name, weight in trained.items() if name.startswith(CLASSIFIER_PREFIX)}
+    def updates(self, trained: Weights) -> dict[str, LowRankUpdate]:
+        """Returns each tuned projection's update."""
         factors = self.module_weights(trained)
-        for name in self._projections:
-            tensors[f"{name}.lora_A.weight"] = factors[f"{name}.lora.down"].T
-            tensors[f"{name}.lora_B.weight"] = factors[f"{name}.lora.up"].T
-        is_classifier = self.architecture.is_classifier
-        config = {
-            "peft_type": "LORA",
-            "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
-            "modules_to_save": ["classifier"] if is_classifier else None,
-            "base_model_name_or_path": base_name,
-            "r": self._rank,
-            "lora_alpha": self._alpha,
-            "lora_dropout": 0.0,
-            "target_modules": list(self._targets),
-            "fan_in_fan_out": any(linear.inputs_first for linear in self._projections.values()),
-            "bias": "none",
+        return {
+            name: LowRankUpdate(factors[f"{name}.lora.down"], factors[f"{name}.lora.up"], self._scale)
+            for name in self._projections
         }
-        stored_name = self.architecture.stored_name
-        return config, {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}

@@ -8,6 +8,7 @@ Those are the gradients of dL and dR in W + dL·R + L·dR at zero, which is a Lo
 public randomness and from the change W − W₀, which is already noised, so they cost no privacy.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from flax import nnx
 
 from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Lora, parameter
+from trainer.models.lazy_tensor import plus
 from trainer.models.tuning.method import TuningMethod, find_projections
 
 
@@ -85,7 +87,9 @@ class RgpTuning(TuningMethod):
 
     def released(self, weights: Weights) -> tuple[Architecture, Weights]:
         changed = {
-            f"{name}.weight": weights[f"{name}.weight"] + linear.reorient(weights[f"{name}.rgp.change"])
+            f"{name}.weight": plus(
+                weights[f"{name}.weight"], functools.partial(linear.reorient, weights[f"{name}.rgp.change"])
+            )
             for name, linear in self._projections.items()
         }
         return self.architecture, weights | changed
