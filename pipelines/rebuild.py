@@ -1,6 +1,7 @@
 """`rebuild`: runs the job that a manifest describes, and compares the result with that manifest."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text
-from pipelines.dataset.manifest import READERS_VERSION, JobSpec, Manifest, read_manifest
+from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text, may_lack_tool_calls
+from pipelines.dataset.manifest import READERS_KEEP_ROWS_APART, JobSpec, Manifest, read_manifest
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
 from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
@@ -21,6 +22,11 @@ _DECONTAMINATE = "decontaminate"  # the `source` in the manifest of a filtered c
 _EARLIER_READERS_NOTE = (
     "An earlier version of usertune made this dataset, and may have guessed where this one asks. Give any such option "
     "to `prepare`, with the settings in the manifest, and compare the fingerprints."
+)
+_ABOUT_TOOLS = re.compile(r"\btool(?: call| definition|'s)")  # as the readers' messages put it
+_CORRECTED_READER_NOTE = (
+    "The reader has been corrected since this dataset was made: it left out tool calls and definitions, and now keeps "
+    "them. Run `prepare` again to train on them."
 )
 
 _PathMove = tuple[str, str]  # an old path and the new one
@@ -51,14 +57,15 @@ def rebuild(
         try:
             description = _run_job_again(_job_to_repeat(original), moves, rebuilt_folder, beam_options)
         except DataError as error:
-            if original.readers_version == READERS_VERSION or ", line " not in str(error):
+            if may_lack_tool_calls(original) and _ABOUT_TOOLS.search(str(error)):
+                raise DataError(f"{error} {_CORRECTED_READER_NOTE}") from None
+            if original.readers_version >= READERS_KEEP_ROWS_APART or ", line " not in str(error):
                 raise
             raise DataError(f"{error} {_EARLIER_READERS_NOTE}") from None
         rebuilt = read_manifest(rebuilt_folder)
     if not is_same_dataset(rebuilt, original):
-        differences = _describe_differences(original, rebuilt)
         where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
-        raise DataError(f"The rebuilt dataset differs from {folder}: {differences}. {where}.")
+        raise DataError(f"The rebuilt dataset differs from {folder}: {_explain(original, rebuilt)} {where}.")
     # A manifest may be passed on without its data, and then there are no files to check.
     if _has_shard_files(folder, original):
         check_files(folder, original.files)
@@ -139,6 +146,15 @@ def _run_job_again(job: JobSpec, moves: Sequence[_PathMove], out: UPath, beam_op
     return {name: value for name, value in description.items() if name != "record"}
 
 
+def _explain(original: Manifest, rebuilt: Manifest) -> str:
+    """Returns what differs, and the cause if it is known to be the reader."""
+    differences = _describe_differences(original, rebuilt)
+    drops_bad_calls = any(_ABOUT_TOOLS.search(record.problem) for record in rebuilt.malformed)
+    if may_lack_tool_calls(original) and (rebuilt.format_version > original.format_version or drops_bad_calls):
+        return f"{differences}. {_CORRECTED_READER_NOTE}"
+    return f"{differences}."
+
+
 def _describe_differences(original: Manifest, rebuilt: Manifest) -> str:
     """Returns a phrase that lists the counts which differ, or gives the likely causes if none does."""
     old_counts = _list_counts(original)
@@ -158,4 +174,5 @@ def _list_counts(manifest: Manifest) -> dict[str, int]:
     """Returns the manifest's counts, each under the words that a message uses for it."""
     input_bytes = sum(file.size for file in manifest.job.inputs)
     dropped = {f"dropped as {reason}": count for reason, count in manifest.dropped.items()}
-    return {"bytes of input": input_bytes, "records read": manifest.read, "kept": manifest.kept} | dropped
+    tool_use = {"tool calls": manifest.tool_calls, "examples with tool definitions": manifest.examples_with_tools}
+    return {"bytes of input": input_bytes, "records read": manifest.read, "kept": manifest.kept} | dropped | tool_use

@@ -4,7 +4,7 @@ This package imports neither Beam nor TensorFlow, so a training host can use it.
 """
 
 from pipelines.dataset.errors import DataError
-from pipelines.dataset.example import PAIR_FIELD, Example, Message
+from pipelines.dataset.example import PAIR_FIELD, Example, Message, ToolCall
 from pipelines.dataset.manifest import EXAMPLE_UNIT
 from pipelines.dataset.reader import Dataset, open_dataset
 from pipelines.dataset.split import Split
@@ -18,6 +18,7 @@ __all__ = [
     "Example",
     "Message",
     "Split",
+    "ToolCall",
     "field_header",
     "open_dataset",
     "tfrecord",

@@ -5,7 +5,7 @@ Each sentence follows from the dataset's settings alone. One that appeared only 
 
 from collections.abc import Iterable
 
-from pipelines.dataset.manifest import READERS_VERSION, Manifest
+from pipelines.dataset.manifest import READERS_KEEP_ROWS_APART, READERS_KEEP_TOOL_CALLS, Manifest
 
 EARLIER_READERS = (
     "The data was prepared by an earlier version of usertune. If it came from tables, one row may have changed how "
@@ -34,7 +34,8 @@ def disclosures_of(manifest: Manifest) -> list[str]:
 def inheritable_disclosures(manifest: Manifest) -> list[str]:
     """Returns the sentences that pass to a dataset which is made from this one's shards."""
     sentences = without_data_dependent(manifest.not_covered)
-    if manifest.readers_version < READERS_VERSION and manifest.job.source in _TABLE_SOURCES and not manifest.public:
+    is_by_earlier_readers = manifest.readers_version < READERS_KEEP_ROWS_APART
+    if is_by_earlier_readers and manifest.job.source in _TABLE_SOURCES and not manifest.public:
         sentences.append(EARLIER_READERS)
     return sentences
 
@@ -47,6 +48,12 @@ def without_data_dependent(sentences: Iterable[str]) -> list[str]:
 def kept_quotes_as_text(manifest: Manifest) -> bool:
     """Returns whether version 1 of the readers took a TSV's quotes as text, where --tsv-quotes must now say so."""
     return any(sentence.startswith(_QUOTES_OPENING) for sentence in manifest.not_covered)
+
+
+def may_lack_tool_calls(manifest: Manifest) -> bool:
+    """Returns whether the dataset holds chats from a version of the readers that left out tool calls."""
+    is_of_chats = manifest.job.settings.keys() & {"messages_field", "conversation_field"}
+    return manifest.readers_version < READERS_KEEP_TOOL_CALLS and bool(is_of_chats)
 
 
 def is_same_dataset(first: Manifest, second: Manifest) -> bool:

@@ -4,37 +4,136 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
+from pipelines.dataset.extras import TupleWithExtras
 from pipelines.dataset.wire import field_header, field_span, nested_header
 
 FEATURES_FILE = "features.json"
 PAIR_FIELD = "text_pair"  # the key in an example's `fields` that holds the second text of a pair
-_FEATURE_NAMES = ("text", "messages", "label", "fields", "date", "url")  # in the order stored
+FEATURE_NAMES = ("text", "messages", "tools", "documents", "label", "fields", "date", "url")  # in the order stored
 # A `tf.Example` is a map from names to features. A key is a name as it is encoded in that map.
-_KEY_BY_NAME = {name: field_header(1, len(name)) + name.encode() for name in _FEATURE_NAMES}
+_KEY_BY_NAME = {name: field_header(1, len(name)) + name.encode() for name in FEATURE_NAMES}
 _NAME_BY_KEY = {key: name for name, key in _KEY_BY_NAME.items()}
 _MAX_HEADER_BYTES = 40  # a bound on what precedes the text in an example that has no other feature
 _TFDS_FEATURES_PACKAGE = "tensorflow_datasets.core.features"
 _to_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class Message(NamedTuple):
-    """One turn of a chat."""
+JsonObjects = tuple[Mapping[str, Any], ...]
 
+
+class ToolCall(NamedTuple):
+    """The assistant's request to run one tool."""
+
+    name: str
+    arguments: Mapping[str, Any]  # JSON values, by the parameter's name
+    id: str | None = None  # what its result gives as `tool_call_id`
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the call as a chat template expects it."""
+        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return call | {"id": self.id} if self.id else call
+
+
+class _RoleAndContent(NamedTuple):
     role: str
     content: str
 
 
-class Example(NamedTuple):
-    """One text of a dataset, with whatever else is known about it."""
+class Message(TupleWithExtras, _RoleAndContent):
+    """One turn of a chat. It unpacks to (role, content), and has the rest as attributes."""
 
+    tool_calls: tuple[ToolCall, ...] = ()  # in an assistant's turn, whose content may then be empty
+    tool_call_id: str | None = None  # in a tool's turn: the call that it answers
+    name: str | None = None  # in a tool's turn: the tool's name
+
+    def __new__(
+        cls,
+        role: str,
+        content: str,
+        *,
+        tool_calls: Sequence[ToolCall] = (),
+        tool_call_id: str | None = None,
+        name: str | None = None,
+    ) -> Self:
+        message = tuple.__new__(cls, (role, content))
+        if tool_calls or tool_call_id or name:
+            message._set_extras(tool_calls=tuple(tool_calls), tool_call_id=tool_call_id, name=name)
+        return message
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the turn as it is stored, and as `apply_chat_template` takes it."""
+        turn = {"role": self.role, "content": self.content, **vars(self)}
+        if self.tool_calls:
+            turn["tool_calls"] = [call.to_json() for call in self.tool_calls]
+        return turn
+
+    @classmethod
+    def from_json(cls, turn: Mapping[str, Any]) -> Self:
+        """Returns the turn that `to_json` gave this for."""
+        calls = [
+            ToolCall(call["function"]["name"], call["function"]["arguments"], call.get("id"))
+            for call in turn.get("tool_calls", ())
+        ]
+        return cls(
+            turn["role"],
+            turn["content"],
+            tool_calls=calls,
+            tool_call_id=turn.get("tool_call_id"),
+            name=turn.get("name"),
+        )
+
+
+class _ExampleItems(NamedTuple):
     text: str
     date: datetime | None = None  # in UTC
     url: str | None = None
     messages: tuple[Message, ...] | None = None  # the turns of a chat, of which `text` is a plain rendering
     label: str | None = None
     fields: Mapping[str, str] | None = None  # other fields of the input, by name
+
+
+class Example(TupleWithExtras, _ExampleItems):
+    """One text of a dataset, with whatever else is known about it.
+
+    It unpacks to (text, date, url, messages, label, fields), and has the rest as attributes.
+    """
+
+    tools: JsonObjects | None = None  # the definitions of the tools that a chat's assistant may call
+    documents: JsonObjects | None = None  # the documents that it may draw on
+
+    def __new__(
+        cls,
+        text: str,
+        date: datetime | None = None,
+        url: str | None = None,
+        messages: tuple[Message, ...] | None = None,
+        label: str | None = None,
+        fields: Mapping[str, str] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Self:
+        example = tuple.__new__(cls, (text, date, url, messages, label, fields))
+        if tools or documents:
+            example._set_extras(tools=tuple(tools or ()), documents=tuple(documents or ()))
+        return example
+
+
+class _Structured(Protocol):
+    """An example, or a record that is to become one."""
+
+    @property
+    def messages(self) -> Sequence[Message] | None: ...
+    @property
+    def label(self) -> str | None: ...
+    @property
+    def fields(self) -> Mapping[str, str] | None: ...
+    @property
+    def tools(self) -> JsonObjects | None: ...
+    @property
+    def documents(self) -> JsonObjects | None: ...
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -86,27 +185,39 @@ def format_date(date: datetime) -> str:
     return date.astimezone(UTC).isoformat(timespec="seconds")[:19] + "Z"
 
 
-def encode_structure(messages: Sequence[Message] | None, label: str | None, fields: Mapping[str, str] | None) -> bytes:
+def encode_structure(example: _Structured) -> bytes:
     """Returns the encoded features that follow the text, leaving out the empty ones.
 
     These and the text decide whether two examples are duplicates. The date and the URL do not.
     """
     features = b""
-    if messages:
-        turns = [{"role": role, "content": content} for role, content in messages]
-        features += encode_feature("messages", _to_compact_json(turns))
-    if label:
-        features += encode_feature("label", label)
-    if fields:
-        features += encode_feature("fields", _to_compact_json(dict(sorted(fields.items()))))
+    if example.messages:
+        # A program may give a turn as a plain (role, content) pair.
+        turns = [turn if isinstance(turn, Message) else Message(*turn) for turn in example.messages]
+        features += encode_feature("messages", _to_compact_json([turn.to_json() for turn in turns]))
+    if example.tools:
+        features += encode_feature("tools", _to_compact_json(example.tools))
+    if example.documents:
+        features += encode_feature("documents", _to_compact_json(example.documents))
+    if example.label:
+        features += encode_feature("label", example.label)
+    if example.fields:
+        features += encode_feature("fields", _to_compact_json(dict(sorted(example.fields.items()))))
     return features
+
+
+def count_tool_calls(features: bytes) -> int:
+    """Returns the number of tool calls in these encoded features."""
+    if b'"tool_calls":[' not in features:
+        return 0
+    return sum(len(turn.tool_calls) for turn in decode_example(wrap_features(features)).messages or ())
 
 
 def encode_example(example: Example | str) -> bytes:
     """Returns the example as a serialized `tf.Example`. A string stands for an example with only a text."""
     if isinstance(example, str):
         return wrap_features(encode_feature("text", example))
-    features = encode_feature("text", example.text) + encode_structure(example.messages, example.label, example.fields)
+    features = encode_feature("text", example.text) + encode_structure(example)
     if example.date:
         features += encode_feature("date", format_date(example.date))
     if example.url:
@@ -138,7 +249,7 @@ def decode_example(data: bytes) -> Example:
             start, end = field_span(data, start)
         values[name] = data[start:end].decode()
     turns = json.loads(values["messages"]) if "messages" in values else ()
-    messages = tuple(Message(turn["role"], turn["content"]) for turn in turns) if turns else None
+    messages = tuple(map(Message.from_json, turns)) if turns else None
     return Example(
         values["text"],
         datetime.fromisoformat(values["date"]) if "date" in values else None,
@@ -146,6 +257,8 @@ def decode_example(data: bytes) -> Example:
         messages,
         values.get("label"),
         json.loads(values["fields"]) if "fields" in values else None,
+        tools=json.loads(values["tools"]) if "tools" in values else None,
+        documents=json.loads(values["documents"]) if "documents" in values else None,
     )
 
 

@@ -11,9 +11,11 @@ from upath import UPath
 from pipelines.dataset.errors import DataError, altered_dataset_error
 
 FORMAT = "usertune-dataset"
-FORMAT_VERSION = 1
-# From version 2 of the readers on, no user's row can change how another's is read.
-READERS_VERSION = 2
+# Only a dataset with tool calls, tools or documents has version 2, since a reader of version 1 would pass over them.
+FORMAT_VERSION = 2
+READERS_VERSION = 3
+READERS_KEEP_ROWS_APART = 2  # from this version of the readers on, no user's row can change how another's is read
+READERS_KEEP_TOOL_CALLS = 3
 MANIFEST_FILE = "manifest.json"
 SPLITS = ("train", "validation", "test")
 EXAMPLE_UNIT = "one example"  # the privacy unit of data without users, in which each example is stored as a user
@@ -78,6 +80,14 @@ class Manifest(_FrozenModel):
     job: JobSpec
     readers_version: int = 1
     person_fields: tuple[str, ...] = ()  # the input's unread fields whose names suggest that they identify people
+    tool_calls: int = 0
+    examples_with_tools: int = 0  # those that have tool definitions
+    examples_with_documents: int = 0
+
+    @property
+    def format_version(self) -> int:
+        """The earliest version of the format that can hold this dataset."""
+        return FORMAT_VERSION if self.tool_calls or self.examples_with_tools or self.examples_with_documents else 1
 
     @property
     def public(self) -> bool:
@@ -125,7 +135,7 @@ def write_manifest(folder: UPath, manifest: Manifest) -> None:
     """Writes manifest.json, adding the format's name and version, the fingerprint, and a checksum of all the rest."""
     fields = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "fingerprint": manifest.fingerprint,
         "public": manifest.public,
         **manifest.model_dump(mode="json"),

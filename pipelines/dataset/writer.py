@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from upath import UPath
 
 from pipelines.dataset.errors import DataError
-from pipelines.dataset.example import FEATURES_FILE, Example, encode_example, encode_schema
+from pipelines.dataset.example import FEATURE_NAMES, FEATURES_FILE, Example, encode_example, encode_schema
 from pipelines.dataset.file_operations import make_folder
 from pipelines.dataset.manifest import READERS_VERSION, SPLITS, JobSpec, Manifest, Shard, write_manifest
 from pipelines.dataset.paths import PathLike, locate
@@ -52,7 +52,8 @@ def _write(
         shards = _write_split(folder, name, splits.get(name, ()), max_shards, public=privacy_unit is None)
         shards_by_split[name] = shards
         example_count += sum(shard.examples for shard in shards)
-    features = store_file(folder / FEATURES_FILE, [encode_schema(_features_in_every_example(splits))])
+    examples = _list_examples(splits)
+    features = store_file(folder / FEATURES_FILE, [encode_schema(_features_in_every_example(examples))])
     manifest = Manifest(
         readers_version=READERS_VERSION,
         unit=privacy_unit,
@@ -61,6 +62,9 @@ def _write(
         read=example_count,
         kept=example_count,
         job=JobSpec(source="memory"),
+        tool_calls=sum(len(getattr(turn, "tool_calls", ())) for example in examples for turn in example.messages or ()),
+        examples_with_tools=sum(bool(example.tools) for example in examples),
+        examples_with_documents=sum(bool(example.documents) for example in examples),
     )
     write_manifest(folder, manifest)
 
@@ -89,13 +93,13 @@ def _write_split(
     return tuple(shards)
 
 
-def _features_in_every_example(splits: Mapping[str, Sequence[_UserTexts]]) -> list[str]:
+def _list_examples(splits: Mapping[str, Sequence[_UserTexts]]) -> list[Example]:
+    texts = (text for users in splits.values() for _, user_texts in users for text in user_texts)
+    return [Example(text) if isinstance(text, str) else text for text in texts]
+
+
+def _features_in_every_example(examples: Sequence[Example]) -> list[str]:
     """Returns the names of the features, besides the text, that every example has."""
-    examples: list[str | Example] = []
-    for users in splits.values():
-        for _, texts in users:
-            examples.extend(texts)
     if not examples:
         return []
-    optional_features = Example._fields[1:]
-    return [name for name in optional_features if all(getattr(example, name, None) for example in examples)]
+    return [name for name in FEATURE_NAMES[1:] if all(getattr(example, name) for example in examples)]

@@ -23,8 +23,15 @@ _HEAD_BYTES = 1 << 12
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
 _ARRAY_OR_INDENTED_OBJECT = re.compile(r"\[|\{[ \t]*[\r\n]")
 
+
+class JsonNumber(str):
+    """A number, as the JSON spells it."""
+
+    __slots__ = ()
+
+
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=tuple, strict=False
+    parse_int=JsonNumber, parse_float=JsonNumber, parse_constant=lambda _: None, object_pairs_hook=tuple, strict=False
 )
 
 JsonObject = tuple[tuple[str, Any], ...]  # its (key, value) pairs, in order
@@ -40,8 +47,8 @@ class TooDeep(Exception):
 def decode_json(text: str) -> Any:
     """Returns the one JSON value in `text`, or raises JSONDecodeError or TooDeep.
 
-    Numbers stay strings, so a long id loses no digits. Objects become tuples of pairs, so a repeated key loses no
-    value. NaN and the infinities become None, and a string may hold raw control characters.
+    Numbers stay strings, of the class `JsonNumber`, so a long id loses no digits. Objects become tuples of pairs, so a
+    repeated key loses no value. NaN and the infinities become None, and a string may hold raw control characters.
     """
     try:
         value = _DECODER.decode(text)

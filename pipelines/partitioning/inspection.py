@@ -55,6 +55,8 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         "capped": dict(manifest.capped),
         "examples": example_count,
         "users": users_by_size.total(),
+        "tool_calls": manifest.tool_calls,
+        "examples_with_tools": manifest.examples_with_tools,
         "splits": splits,
         "examples_per_user": _summarise_user_sizes(users_by_size),
         "not_covered": list(manifest.not_covered),

@@ -124,6 +124,9 @@ def _make_manifest(
         capped=dict(sorted(tally.capped.items())),
         job=job,
         readers_version=READERS_VERSION,
+        tool_calls=tally.tool_calls,
+        examples_with_tools=tally.features["tools"],
+        examples_with_documents=tally.features["documents"],
     )
 
 

@@ -14,7 +14,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.claim import ConfirmClaim, hold_claim
-from pipelines.dataset.disclosures import is_same_dataset
+from pipelines.dataset.disclosures import is_same_dataset, may_lack_tool_calls
 from pipelines.dataset.errors import JobNotStopped, quoted
 from pipelines.dataset.file_operations import make_folder, move_file, remove_tree
 from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest, write_manifest
@@ -131,6 +131,11 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
     earlier = check_output(out, manifest.job, overwrite)  # again, since the job may have taken hours
     if earlier:
         if not is_same_dataset(earlier, manifest):
+            if may_lack_tool_calls(earlier) and manifest.format_version > earlier.format_version:
+                raise DataError(
+                    f"{out} holds this data as an earlier version of usertune read it, without its tool calls and "
+                    "definitions. Choose another --out, or pass --overwrite to replace it."
+                )
             raise _other_dataset_error(out)
         # It keeps its fingerprint, so that the runs that were trained on it still recognise it.
         manifest = manifest.model_copy(update={"not_covered": earlier.not_covered})

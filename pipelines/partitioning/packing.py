@@ -68,7 +68,7 @@ def pack_records(
 
 
 def _encode_record(record: Record) -> EncodedRecord:
-    structure = encode_structure(record.messages, record.label, record.fields)
+    structure = encode_structure(record)
     texts = record.pieces if record.pieces else [record.text]
     examples = tuple([encode_feature("text", text) + structure for text in texts])
     date = format_date(record.date) if record.date else ""

@@ -7,7 +7,7 @@ from typing import Any
 import apache_beam as beam
 from upath import UPath
 
-from pipelines.dataset.example import encode_feature, feature_names_after_text, wrap_features
+from pipelines.dataset.example import count_tool_calls, encode_feature, feature_names_after_text, wrap_features
 from pipelines.dataset.shard import UserExamples, write_shard
 from pipelines.partitioning.blocks import pack, unpack
 from pipelines.partitioning.layout import assign_splits, choose_shard, count_shards, splits_in_lane
@@ -132,6 +132,8 @@ def _serialize_examples(records: list[EncodedRecord], tally: Tally) -> tuple[lis
             feature_counts["url"] += len(examples)
         for name in feature_names_after_text(examples[0]):
             feature_counts[name] += len(examples)
+            if name == "messages":
+                tally.tool_calls += sum(map(count_tool_calls, examples))
         for example in examples:
             serialized.append(wrap_features(example + date_and_url))
             dates.append(date)

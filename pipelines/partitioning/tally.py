@@ -22,6 +22,7 @@ class Tally(BaseModel):
     capped: Counter[str] = Field(default_factory=Counter)
     lane_bytes: Counter[str] = Field(default_factory=Counter)  # the bytes of examples in each lane (see `layout`)
     features: Counter[str] = Field(default_factory=Counter)  # for each optional feature, the examples written with it
+    tool_calls: int = 0  # in the examples written
     shards: dict[str, list[Shard]] = {}  # by split
     erased: set[str] = set()  # the hashes, in hexadecimal, of the excluded users whom the job met; never published
     # The message about bad input travels as data: a runner would retry an exception, and then bury it in its own.
@@ -65,6 +66,7 @@ def add_tallies(tallies: Iterable[Tally]) -> Tally:
         total.capped += tally.capped
         total.lane_bytes += tally.lane_bytes
         total.features += tally.features
+        total.tool_calls += tally.tool_calls
         total.erased |= tally.erased
         if tally.malformed:
             total.malformed = _first_malformed(total.malformed + tally.malformed)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from upath import UPath
 
 from pipelines.dataset import DataError, Message
+from pipelines.dataset.example import JsonObjects
 from pipelines.records.identity import normalise_id
 
 MAX_RECORD_SIZE = 32 << 20  # several times the longest novel
@@ -42,6 +43,8 @@ class Record(NamedTuple):
     label: str | None = None
     fields: Mapping[str, str] | None = None  # further values to store with the example, by name
     split_key: str | None = None  # records that share it fall in one split, as the references of a table must
+    tools: JsonObjects | None = None  # a chat's tool definitions
+    documents: JsonObjects | None = None
 
 
 class Dropped(NamedTuple):

@@ -10,17 +10,17 @@ _EXAMPLES_PER_READ = 4096
 
 
 class Exchange(NamedTuple):
-    """A chat, divided at its last assistant turn."""
+    """A chat, divided at the assistant's last reply."""
 
     prompt: Prompt  # every turn before that one
     response: str
 
 
 def find_last_exchange(example: Example) -> Exchange | None:
-    """Returns the chat's last assistant turn with the turns before it, or None if no assistant speaks."""
+    """Returns the chat's last reply with the turns before it, or None if it has none. A tool call is no reply."""
     turns = example.messages or ()
     for position in reversed(range(len(turns))):
-        if turns[position].role == "assistant":
+        if turns[position].role == "assistant" and not turns[position].tool_calls:
             return Exchange(turns[:position], turns[position].content)
     return None
 

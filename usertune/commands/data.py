@@ -79,7 +79,8 @@ def show_dataset(result: Result) -> str:
         None: "a public corpus",
     }
     lines = [f"{result['path']}: {kind_by_level[result['level']]}", ""]
-    lines += [*_record_counts(result), "", *_split_table(result), "", *_user_sizes(result), *_malformed_rows(result)]
+    lines += [*_record_counts(result), "", *_split_table(result), ""]
+    lines += [*_user_sizes(result), *_tool_use(result), *_malformed_rows(result)]
     lines += [f"not covered: {sentence}" for sentence in result["not_covered"]]
     lines.append(f"fingerprint: {result['fingerprint']}")
     return "\n".join(map(printable, lines))
@@ -111,6 +112,13 @@ def _user_sizes(result: Result) -> list[str]:
         detail = f", {examples_cut:,} examples cut from kept records" if examples_cut else ""
         lines.append(f"capped: {capped['users']:,} users{detail}")
     return lines
+
+
+def _tool_use(result: Result) -> list[str]:
+    calls, with_tools = result["tool_calls"], result["examples_with_tools"]
+    if not calls and not with_tools:
+        return []
+    return [f"tool calls kept: {calls:,}; examples with tool definitions: {with_tools:,}"]
 
 
 def _malformed_rows(result: Result) -> list[str]:

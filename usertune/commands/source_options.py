@@ -33,6 +33,8 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
     ("table",): [
         switch("--example-level", "private data without users: protect each example alone"),
         value("--messages-field", "NAME", "the field that holds a chat, as a list of turns"),
+        value("--tools-field", "NAME", "the field that defines a chat's tools (default: tools or functions, if there)"),
+        value("--documents-field", "NAME", "the field that holds a chat's documents, for its template"),
         value("--prompt-field", "NAME", "the field that holds the prompt of a pair"),
         value("--response-field", "NAME", "the field that holds the response of a pair"),
         value("--conversation-field", "NAME", "with a row per turn: the field that names the conversation"),

@@ -3,21 +3,27 @@
 A conversation is one example. All of it belongs to its customer, the agent's turns included.
 """
 
-import ast
 import functools
 import json
 import unicodedata
-import warnings
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from pipelines.dataset import Message
+from pipelines.dataset import Message, ToolCall
 from pipelines.formats.cells import BadFile, BadRow
 from pipelines.formats.fields import is_unicode, name_key
-from pipelines.formats.json_values import TooDeep, decode_json
+from pipelines.formats.nested import object_fields, parse_nested
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, clean_text, make_record
+from pipelines.sources.table.tool_use import (
+    TOOL,
+    calls_in_turn,
+    holds_objects,
+    read_calls,
+    result_turn,
+    tool_use_in_parts,
+)
 
 # The same for every layout, so that the same chats give a dataset with the same fingerprint in all of them.
 CHATS_NOT_COVERED = (
@@ -34,9 +40,12 @@ _AGENT_ROLES = ("assistant", "agent", "bot", "chatbot", "gpt", "chatgpt", "ai", 
 _NON_CUSTOMER_ROLES = dict.fromkeys(_AGENT_ROLES, AGENT) | {
     "system": "system",
     "developer": "system",
-    "tool": "tool",
-    "function": "tool",
+    "tool": TOOL,
+    "function": TOOL,
 }
+# ShareGPT files give a call a turn of its own. The roles for its result mean that only after a call.
+_CALL_ROLES = ("functioncall", "toolcall")
+_RESULT_ROLES = ("observation", "ipython", "function_response", "tool_response", "tool_result")
 # The keys under which a turn may hold its role and its content. The first that has a value counts.
 _ROLE_KEYS = ("role", "from", "speaker", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "message", "parts")
@@ -78,20 +87,34 @@ class Roles:
 
 
 def chat_record(
-    user: str | None, turns: Iterable[tuple[str, str]], date: datetime | None = None, url: str | None = None
+    user: str | None, turns: Iterable[Message], date: datetime | None = None, url: str | None = None
 ) -> Record | Dropped:
-    """Returns one record for a conversation's (role, content) pairs. Turns without text are left out.
+    """Returns one record for a conversation. A turn without text is left out, unless it is a call or its result.
 
     The record holds the turns as messages, and also as plain text with a paragraph for each.
     """
-    messages = []
-    for role, content in turns:
-        if cleaned := clean_text(content):
-            messages.append(Message(role, cleaned))
-    text = "\n\n".join(f"{role}: {content}" for role, content in messages)
+    messages: list[Message] = []
+    follows_call = False
+    for turn in turns:
+        content = clean_text(turn.content)
+        if content or turn.tool_calls or (turn.role == TOOL and follows_call):
+            follows_call = _awaits_result(turn, follows_call)
+            messages.append(turn if content == turn.content else turn._replace(content=content))
+    text = "\n\n".join(map(_paragraph, messages))
     if len(text) > MAX_RECORD_SIZE:
         raise conversation_too_large()
     return make_record(user, text, date=date, url=url, messages=tuple(messages))
+
+
+def _awaits_result(turn: Message, follows_call: bool) -> bool:
+    """Returns whether a result may come after this turn: it has calls, or is itself a result that follows some."""
+    return bool(turn.tool_calls) or (follows_call and turn.role == TOOL)
+
+
+def _paragraph(turn: Message) -> str:
+    """Returns a turn as plain text, with a line for each call, as in `find({"order": 7})`."""
+    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in turn.tool_calls]
+    return f"{turn.role}: " + "\n".join(filter(None, [turn.content, *calls]))
 
 
 def conversation_too_large() -> BadFile:
@@ -101,24 +124,30 @@ def conversation_too_large() -> BadFile:
     )
 
 
-def read_turns(value: object, roles: Roles, user_key: str | None, user: str | None = None) -> list[tuple[str, str]]:
-    """Returns the (role, content) pairs of a list of turns, or of such a list written out as text.
+def read_turns(value: object, roles: Roles, user_key: str | None, user: str | None = None) -> list[Message]:
+    """Returns the messages in a list of turns, or in such a list written out as text.
 
     A conversation must have one customer. `user_key` is the key of the table's user field, and `user` is the row's
     id. If there is such a field, it raises BadRow when the customer's turns differ in their `name` or their id, or
     hold an id other than the row's.
     """
     if isinstance(value, str):
-        value = _parse_turn_list(value) if value.strip() else None
+        value = parse_nested(value, "the messages")
     if value is None:
         return []
     if not isinstance(value, list):
         raise BadRow("the messages are not a list of turns")
-    turns = []
+    turns: list[Message] = []
     customers_by_key: dict[str, set[str]] = {}
-    for turn in map(_object_fields, value):
+    follows_call = False
+    for item in value:
+        turn = object_fields(item, "a turn")
         role, content = _role_and_content(turn)
-        turns.append((roles.stored_name(role), content))
+        for message in _messages_in(turn, roles.stored_name(role), content, follows_call):
+            if not is_unicode(role + message.content):
+                raise BadRow("a turn is not valid text")
+            follows_call = _awaits_result(message, follows_call)
+            turns.append(message)
         if not user_key or not roles.is_customer(role):
             continue
         for key in ("name", user_key):
@@ -134,43 +163,31 @@ def read_turns(value: object, roles: Roles, user_key: str | None, user: str | No
     return turns
 
 
-def _role_and_content(turn: dict[str, Any]) -> tuple[str, str]:
-    """Returns a turn's role, as it is spelt, and its text. A turn that only calls tools has no text."""
+def _role_and_content(turn: dict[str, Any]) -> tuple[str, Any]:
+    """Returns a turn's role, as it is spelt, and its content. A turn that only calls tools has none."""
     role = next((turn[key] for key in _ROLE_KEYS if turn.get(key)), None)
     contents = [turn[key] for key in _CONTENT_KEYS if key in turn]
-    has_content = bool(contents) or "toolcalls" in turn
+    has_content = bool(contents) or "toolcalls" in turn or "functioncall" in turn
     if not isinstance(role, str) or not role.strip() or not has_content:
         raise BadRow("a turn lacks a role and content, or a from and value")
-    first_content = next(filter(None, contents), None)
-    text = _content_text(first_content)
-    if not is_unicode(role + text):
-        raise BadRow("a turn is not valid text")
-    return role, text
+    # If all are empty, the first that is not null counts, since a tool may well return 0 or an empty list.
+    return role, next(filter(None, contents), next((item for item in contents if item is not None), None))
 
 
-def _parse_turn_list(text: str) -> Any:
-    """Returns the value that the text spells, as JSON or as a Python literal."""
-    try:
-        return decode_json(text)
-    except TooDeep as error:
-        raise BadFile(str(error)) from None
-    except json.JSONDecodeError:
-        pass
-    try:  # pandas writes a column of lists to CSV in Python's own spelling
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(text.strip())
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        raise BadRow("the messages are not valid JSON") from None
-
-
-def _object_fields(item: Any) -> dict[str, Any]:
-    """Returns an object's values by normalised key. JSON's objects arrive as tuples of pairs, Parquet's as dicts."""
-    try:
-        if isinstance(item, dict | tuple):
-            return {name_key(key): value for key, value in dict(item).items()}
-    except (TypeError, ValueError):
-        pass
-    raise BadRow("a turn is not an object")
+def _messages_in(turn: dict[str, Any], role: str, content: Any, follows_call: bool) -> list[Message]:
+    """Returns the messages that one turn stands for. Results among its parts become turns of their own, before it."""
+    if role == TOOL or (follows_call and role in _RESULT_ROLES):
+        results = [part for part in tool_use_in_parts(content, strict=False) if isinstance(part, Message)]
+        return results or [result_turn(turn, content)]
+    if _role_key(role) in _CALL_ROLES and holds_objects(content):
+        return [Message(AGENT, "", tool_calls=read_calls(content))]
+    parts = list(tool_use_in_parts(content))
+    calls = [*(part for part in parts if isinstance(part, ToolCall)), *calls_in_turn(turn)]
+    if calls and role != AGENT:
+        raise BadRow("a turn that is not the assistant's has a tool call")
+    results = [part for part in parts if isinstance(part, Message)]
+    text = _content_text(content or None)
+    return results if results and not text and not calls else [*results, Message(role, text, tool_calls=calls)]
 
 
 def _content_text(content: Any) -> str:
@@ -178,7 +195,7 @@ def _content_text(content: Any) -> str:
     parts = content if isinstance(content, list) else [content]
     texts = []
     for part in parts:
-        text = _object_fields(part).get("text") if isinstance(part, dict | tuple) else part
+        text = object_fields(part, "a turn").get("text") if isinstance(part, dict | tuple) else part
         if text is None:
             continue
         if not isinstance(text, str | int | float):

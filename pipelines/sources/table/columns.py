@@ -12,6 +12,7 @@ from pipelines.formats.fields import Field, name_key
 from pipelines.records.record import Dropped, Record, clean_text
 
 KEPT_PREFIX = "keep:"  # followed by a field's name, the purpose of a field that is stored as it is
+TOOLS_PREFIX = "tools:"  # followed by its name, the purpose of one of the `tool_fields`
 # What to read when no option names the content: the first of these that the input has. Each maps purposes to names.
 DEFAULT_LAYOUTS = (
     {"text": "text"},
@@ -25,7 +26,7 @@ CONTENT_PURPOSES = frozenset({"text", "messages", "prompt", "response", "convers
 _PURPOSES_BY_LAYOUT = (("conversation", "text"), ("messages",), ("prompt", "response"))
 # These need a field to themselves. The others may share one: a time may both date and order a turn, and an id may
 # name both a user and their one conversation or page.
-_EXCLUSIVE_PURPOSES = frozenset({"text", "messages", "prompt", "response", "role", "pair"})
+_EXCLUSIVE_PURPOSES = frozenset({"text", "messages", "prompt", "response", "role", "pair", "tools", "documents"})
 _ID_PURPOSES = frozenset({"user", "conversation"})
 _SIMPLE_PURPOSES = frozenset({"date", "label", "order", "role"})
 
@@ -43,6 +44,9 @@ def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
     names = _default_names(layout, requested) | dict(requested)
     if "pair" in names and ("text" not in names or "conversation" in names):
         raise DataError("--pair-field is the second of two texts, and does not go with a chat. Leave it out.")
+    for purpose in ("tools", "documents"):
+        if purpose in names and "messages" not in names:
+            raise DataError(f"{_flag(purpose)} goes with a list of turns. Name that with --messages-field.")
     _check_names(names)
     fields = {}
     for purpose, name in names.items():
@@ -95,6 +99,16 @@ def _check_names(names: Mapping[str, str]) -> None:
             continue
         if earlier in _EXCLUSIVE_PURPOSES or purpose in _EXCLUSIVE_PURPOSES:
             raise DataError(f"{_flag(earlier)} and {_flag(purpose)} name the same field. Name two different ones.")
+
+
+def tool_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Returns the fields, by purpose, in which a chat's row may hold tool use although no option names them."""
+    if "conversation" in fields:
+        names = ["tool_calls", "function_call", "tools", "functions"]
+    else:
+        names = ["tools", "functions"] if "messages" in fields and "tools" not in fields else []
+    taken_keys = {field.key for field in fields.values()}
+    return {TOOLS_PREFIX + name: Field(name, "", optional=True) for name in names if name_key(name) not in taken_keys}
 
 
 def kept_fields(names: Sequence[str], fields: Mapping[str, Field]) -> dict[str, Field]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import NamedTuple
 
-from pipelines.dataset import DataError
+from pipelines.dataset import DataError, Message
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.shard import hash_user
 from pipelines.formats.cells import BadFile
@@ -195,7 +195,7 @@ def _join_turns(customer: str | None, turns: list[Turn], roles: Roles) -> Iterat
     if duplicate_rows := len(turns_with_text) - len(distinct):
         yield Dropped(DUPLICATE, rows=duplicate_rows)
     if distinct:
-        messages = [(role, text) for _, role, text in sorted(distinct, key=_speaking_order)]
+        messages = [Message(role, text) for _, role, text in sorted(distinct, key=_speaking_order)]
         # A conversation is dated by its end, so that nothing said after a split's date is trained on.
         date = max((turn.date for turn in turns if turn.date), default=None)
         result = with_metadata(chat_record(customer, messages, date), metadata)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from pipelines.dataset.example import Example, encode_example
+from pipelines.dataset.example import encode_feature, encode_structure, wrap_features
 from pipelines.records.record import Dropped, Record
 
 EXAMPLES_NOT_COVERED = (
@@ -19,5 +19,5 @@ def with_example_as_user(result: Record | Dropped) -> Record | Dropped:
     """
     if isinstance(result, Dropped):
         return result
-    content = Example(result.text, messages=result.messages, label=result.label, fields=result.fields)
-    return result._replace(user=hashlib.sha256(encode_example(content)).hexdigest())
+    content = wrap_features(encode_feature("text", result.text) + encode_structure(result))
+    return result._replace(user=hashlib.sha256(content).hexdigest())

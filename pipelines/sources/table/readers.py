@@ -8,19 +8,30 @@ from typing import Any, NamedTuple
 
 from upath import UPath
 
-from pipelines.dataset import EXAMPLE_UNIT, DataError
+from pipelines.dataset import EXAMPLE_UNIT, DataError, Message
 from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues, agreed_value
 from pipelines.formats.fields import Field, Row, is_unicode
 from pipelines.formats.inputs import RecordRange
 from pipelines.records.dates import infer_date_order
-from pipelines.records.record import NO_OWNER, Dropped, Fragment, JoinedSource, Record, Source, make_record, malformed
-from pipelines.sources.table.chats import AGENT, CUSTOMER, Roles, chat_record, read_turns
-from pipelines.sources.table.columns import KEPT_PREFIX, with_metadata, with_pair
+from pipelines.records.record import (
+    MAX_RECORD_SIZE,
+    NO_OWNER,
+    Dropped,
+    Fragment,
+    JoinedSource,
+    Record,
+    Source,
+    make_record,
+    malformed,
+)
+from pipelines.sources.table.chats import AGENT, CUSTOMER, Roles, chat_record, conversation_too_large, read_turns
+from pipelines.sources.table.columns import KEPT_PREFIX, TOOLS_PREFIX, with_metadata, with_pair
 from pipelines.sources.table.conversations import Turn, assemble_conversations
 from pipelines.sources.table.example_level import with_example_as_user
 from pipelines.sources.table.file_formats import TableFiles
 from pipelines.sources.table.layout_detection import LayoutCheck
 from pipelines.sources.table.pieces import cut_into_pieces
+from pipelines.sources.table.tool_use import holds_objects, read_definitions, read_documents
 
 DATE_PURPOSES = frozenset({"date", "order"})  # of the fields that may hold a date
 
@@ -122,10 +133,29 @@ class TableSource(Source):
             # Several columns may have the field's name, and they must then agree.
             turns_by_column = [read_turns(value, self.roles, user_key, user) for value in row["messages"]]
             turns = agreed_value(fields["messages"], turns_by_column)
-            return chat_record(user, turns or [], date, url)
+            return self._with_tools_and_documents(chat_record(user, turns or [], date, url), row)
         prompt = cells.text(fields["prompt"], row["prompt"])
         response = cells.text(fields["response"], row["response"])
-        return chat_record(user, [(CUSTOMER, prompt), (AGENT, response)], date, url)
+        return chat_record(user, [Message(CUSTOMER, prompt), Message(AGENT, response)], date, url)
+
+    def _with_tools_and_documents(self, result: Record | Dropped, row: Mapping[str, CellValues]) -> Record | Dropped:
+        if isinstance(result, Dropped):
+            return result
+        tools: list[dict[str, Any]] = []
+        documents: list[dict[str, Any]] = []
+        for purpose, values in row.items():
+            field = self.fields[purpose]
+            if purpose == "documents":
+                documents += agreed_value(field, list(map(read_documents, values))) or []
+            elif purpose == "tools" or purpose.startswith(TOOLS_PREFIX):
+                # A field that no option named may be about tools of another kind, such as "hammer, saw".
+                cells = filter(holds_objects, values) if field.optional else values
+                tools += agreed_value(field, list(map(read_definitions, cells))) or []
+        if not tools and not documents:
+            return result
+        if len(result.text) + len(str([tools, documents])) > MAX_RECORD_SIZE:
+            raise conversation_too_large()
+        return result._replace(tools=tuple(tools) or None, documents=tuple(documents) or None)
 
     def _read_url(self, cells: CellReader, values: CellValues) -> str:
         if not self.fields["url"].optional:
@@ -161,6 +191,7 @@ class TurnTableSource(TableSource, JoinedSource):
         A malformed row becomes a fragment too if it names its conversation, since it may show who took part.
         """
         fields = self.fields
+        self._refuse_tool_use(row)
         conversation = self._read_conversation_id(cells, row["conversation"])
         role = ""
         speaker = None
@@ -181,6 +212,14 @@ class TurnTableSource(TableSource, JoinedSource):
         # A plain tuple pickles faster than a Turn.
         turn = (file, line, conversation, position, role, speaker, text, date, metadata, problem)
         return Fragment(conversation, turn)
+
+    def _refuse_tool_use(self, row: Mapping[str, CellValues]) -> None:
+        for purpose, values in row.items():
+            if values and purpose.startswith(TOOLS_PREFIX) and any(map(holds_objects, values)):
+                raise BadFile(
+                    f"{self.fields[purpose].name!r} holds tool calls or definitions, which are not read from a row per "
+                    "turn. Give each conversation one row, with a list of turns, or remove the field."
+                )
 
     def _read_conversation_id(self, cells: CellReader, values: CellValues) -> str:
         """Returns the conversation's id: normalised if it is a number or a UUID, and otherwise as it is written.

@@ -15,7 +15,7 @@ from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, quotes_opti
 from pipelines.formats.fields import Field
 from pipelines.formats.inputs import find_files
 from pipelines.sources.table.chats import CHATS_NOT_COVERED, Roles
-from pipelines.sources.table.columns import kept_fields
+from pipelines.sources.table.columns import kept_fields, tool_fields
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED
 from pipelines.sources.table.file_formats import TABLE_EXTENSIONS, TableFiles, is_table_file
 from pipelines.sources.table.layout_detection import detect_fields, find_person_fields
@@ -35,6 +35,8 @@ def open_table(
     text_field: str | None = None,
     pair_field: str | None = None,
     messages_field: str | None = None,
+    tools_field: str | None = None,
+    documents_field: str | None = None,
     prompt_field: str | None = None,
     response_field: str | None = None,
     conversation_field: str | None = None,
@@ -77,6 +79,8 @@ def open_table(
     names_by_purpose = {
         "text": text_field,
         "messages": messages_field,
+        "tools": tools_field,
+        "documents": documents_field,
         "prompt": prompt_field,
         "response": response_field,
         "user": user_field,
@@ -111,7 +115,7 @@ def open_table(
         options["example_level"] = True
     source_class = TurnTableSource if "conversation" in fields else TableSource
     return source_class(
-        fields=fields | kept_fields(kept_names, fields),
+        fields=fields | tool_fields(fields) | kept_fields(kept_names, fields),
         layout_check=None if public else layout_check,
         table_files=table_files,
         date_order=date_order,

@@ -6,6 +6,7 @@ Both are table-to-text benchmarks: an example is a table of facts, with a *refer
 import re
 from collections.abc import Sequence
 
+from pipelines.dataset import Message
 from pipelines.formats.cells import BadRow
 from pipelines.formats.fields import is_unicode
 from pipelines.records.record import NO_REFERENCE, Dropped, Record, clean_text
@@ -46,7 +47,7 @@ def table_to_text_record(entries: TableEntries, reference: str) -> Record | Drop
     if not clean_text(reference):
         return Dropped(NO_REFERENCE)
     entry_texts = [_linearise_entry(entry) for entry in entries]
-    result = chat_record(None, [(CUSTOMER, " | ".join(entry_texts)), (AGENT, reference)])
+    result = chat_record(None, [Message(CUSTOMER, " | ".join(entry_texts)), Message(AGENT, reference)])
     if isinstance(result, Dropped):
         return result
     # The same entries in another order are the same table.

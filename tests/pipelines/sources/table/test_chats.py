@@ -60,7 +60,7 @@ def assemble(save, tmp_path):
 SHARE_GPT = [{"from": "human", "value": TURNS[0].content}, {"from": "gpt", "value": TURNS[1].content}]
 IN_PARTS = [
     {"Role": "Customer", "Content": [{"type": "text", "text": TURNS[0].content}, {"type": "image_url"}]},
-    {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+    {"role": "assistant", "content": None, "tool_calls": []},
     {"role": "Agent", "content": " On its way.\r\n"},
 ]
 LAYOUTS = {

@@ -1,0 +1,94 @@
+"""Reads the cells that hold lists and objects, whichever format they come from.
+
+An object from JSON or from text is a tuple of (key, value) pairs. A dict is a Parquet struct.
+"""
+
+import ast
+import datetime
+import json
+import math
+import warnings
+from decimal import Decimal
+from typing import Any
+
+from pipelines.formats.cells import BadFile, BadRow
+from pipelines.formats.fields import is_unicode, name_key
+from pipelines.formats.json_values import JsonNumber, TooDeep, decode_json
+
+
+def parse_nested(text: str, what: str) -> Any:
+    """Returns the value that the text spells, as JSON or as a Python literal, or None if it is blank.
+
+    `what` names the value in a message, in the plural.
+    """
+    if not text.strip():
+        return None
+    try:
+        return decode_json(text)
+    except TooDeep as error:
+        raise BadFile(str(error)) from None
+    except json.JSONDecodeError:
+        pass
+    try:  # pandas writes a column of lists to CSV in Python's own spelling
+        with warnings.catch_warnings(action="ignore"):
+            return _with_pairs_for_dicts(ast.literal_eval(text.strip()))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise BadRow(f"{what} are not valid JSON") from None
+
+
+def _with_pairs_for_dicts(value: object) -> object:
+    if isinstance(value, dict):
+        return tuple((key, _with_pairs_for_dicts(item)) for key, item in value.items())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, list) or (isinstance(value, tuple) and not _are_pairs(value)):
+        return list(map(_with_pairs_for_dicts, value))
+    return value
+
+
+def object_fields(item: Any, what: str) -> dict[str, Any]:
+    """Returns an object's values by normalised key. `what` names it in a message."""
+    try:
+        if isinstance(item, dict | tuple):
+            return {name_key(key): value for key, value in dict(item).items()}
+    except (TypeError, ValueError):
+        pass
+    raise BadRow(f"{what} is not an object")
+
+
+def to_json_value(value: Any, what: str, in_struct: bool = False) -> Any:
+    """Returns the value as `json.loads` would: with dicts, and with numbers as numbers. `what` names it in a message.
+
+    A Parquet column has one type for all rows, so a struct's null members, the order of its members and whether 1 is
+    1.0 all follow from other users' rows. So null members are left out, the rest are sorted, and 1.0 becomes 1.
+    """
+    if isinstance(value, dict):
+        return {key: to_json_value(value[key], what, True) for key in sorted(value) if value[key] is not None}
+    if isinstance(value, tuple | list):
+        is_parquet_map = bool(value) and _are_pairs(value)
+        if isinstance(value, list) and not is_parquet_map:
+            return [to_json_value(item, what, in_struct) for item in value]
+        return {_scalar(str(key), what): to_json_value(item, what, in_struct) for key, item in value}
+    scalar = _scalar(value, what)
+    return int(scalar) if in_struct and isinstance(scalar, float) and scalar.is_integer() else scalar
+
+
+def _are_pairs(items: tuple[Any, ...] | list[Any]) -> bool:
+    return all(isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str | int) for item in items)
+
+
+def _scalar(value: object, what: str) -> Any:
+    if isinstance(value, JsonNumber | Decimal):
+        try:
+            value = json.loads(str(value))
+        except ValueError:  # Python refuses an integer of thousands of digits
+            value = math.inf
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, str) and not is_unicode(value):
+        raise BadRow(f"there is invalid text in {what}")
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if value in (math.inf, -math.inf) or not isinstance(value, str | int | float | None):
+        raise BadRow(f"there is a value that JSON cannot hold in {what}")
+    return value
