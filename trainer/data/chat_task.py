@@ -1,44 +1,57 @@
 """The task of answering in a conversation, as the model's chat template lays it out."""
 
+import datetime
 import functools
-import re
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from pipelines.dataset import Example, Message
-from trainer.data import long_records
+from trainer.data import long_chats
 from trainer.data.base_task import BaseTask, Excerpt, Pick, pick_first
-from trainer.errors import TrainingError
-from trainer.models.chat_template import ASSISTANT, PLAIN_TEMPLATE, USER, ChatTemplate, RenderedChat
+from trainer.data.chat_layout import ChatLayout, RenderedChat
+from trainer.data.tool_preamble import with_tool_use
+from trainer.models.chat_template import ASSISTANT, PLAIN_TEMPLATE, ChatTemplate
 from trainer.models.encoded import EncodedExample
 from trainer.models.tokenizer import Tokenizer
 
 
 class ChatTask(BaseTask):
-    """Conversations in the model's chat template. Only the responses, and the token that ends each, are in the loss."""
+    """Conversations in the model's chat template.
+
+    Only the responses are in the loss: the assistant's replies and tool calls, and the token that ends each. Its
+    `tokenizer` has the templates as they are used, with any extension for tools. `date` is today's for the template.
+    """
 
     kind: Literal["chat"] = "chat"
     NEEDS = "a response that the chat template accepts"
 
-    def __init__(self, tokenizer: Tokenizer, length: int, template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, length: int, template: str | None = None, date: datetime.date | None = None
+    ) -> None:
+        date = date or datetime.date.today()
         source = template or tokenizer.chat_template or PLAIN_TEMPLATE
-        super().__init__(tokenizer.with_chat_template(source), length)
-        self._template = ChatTemplate(source, tokenizer.special_tokens)
+        default = with_tool_use(ChatTemplate(source, tokenizer.special_tokens, date))
+        tool_source = None if template else tokenizer.tool_template
+        super().__init__(tokenizer.with_chat_template(default.source, tool_source), length)
+        special_ids = _special_ids_by_spelling(tokenizer)
+        self._layout = self._tool_layout = ChatLayout(default, special_ids)
+        if tool_source:
+            tool_template = ChatTemplate(tool_source, tokenizer.special_tokens, date)
+            self._tool_layout = ChatLayout(tool_template, special_ids, needs_tools=True)
         self._encode_as_text = functools.lru_cache(1024)(lambda text: tokenizer.encode([text])[0][1:-1].tolist())
-        end_of_turn, spelling = self._find_end_of_turn()
         # The tokens at which a response ends.
-        self.stops = {end_of_turn, tokenizer.end}
-        self._end_of_turn = re.compile(rf"\s*{re.escape(spelling)}")
+        self.stops = {tokenizer.end, *(special_ids[stop] for stop in self._layout.stops | self._tool_layout.stops)}
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample | None]:
-        layouts = [self._template.render(example.messages or ()) for example in examples]
-        return [None if chat is None else _up_to_last_target(chat) for chat in self._tokenize(layouts)]
+        chats = self._tokenize([self._lay_out(example) for example in examples])
+        return [None if chat is None else _up_to_last_target(chat) for chat in chats]
 
-    def prompts(self, conversations: Sequence[Sequence[Message]]) -> list[np.ndarray]:
+    def prompts(self, conversations: Sequence[Example | Sequence[Message]]) -> list[np.ndarray]:
         """Returns each conversation's tokens up to where a new response begins, or none if the template refuses it."""
-        layouts = [self._template.render(messages, to_answer=True) for messages in conversations]
+        examples = [one if isinstance(one, Example) else Example("", messages=tuple(one)) for one in conversations]
+        layouts = [self._layout_for(example).prompt(example) for example in examples]
         return [np.empty(0, np.int32) if chat is None else chat.tokens for chat in self._tokenize(layouts)]
 
     def window(self, example: EncodedExample, pick: Pick = pick_first) -> EncodedExample:
@@ -60,30 +73,26 @@ class ChatTask(BaseTask):
         return window
 
     def _excerpt(self, example: Example, pick: Pick) -> Excerpt:
-        turns = example.messages or ()
-        characters = sum(len(turn.content) + 1 for turn in turns)
+        characters = long_chats.character_count(example)
         if characters <= self.whole_characters:
             return Excerpt(example, pick)
-        responses = [number for number, turn in enumerate(turns) if turn.role == ASSISTANT]
+        responses = [number for number, turn in enumerate(example.messages or ()) if turn.role == ASSISTANT]
         if not responses:
             return Excerpt(Example(""), pick)
-        chosen = responses[pick(len(responses))]
-        before = long_records.last_turns(turns[:chosen], self.length)
-        kept = (*before, *long_records.first_turns(turns[chosen:], self.length))
-        responses_before = sum(turn.role == ASSISTANT for turn in before)
+        part, responses_before = long_chats.around_response(example, responses[pick(len(responses))], self.length)
         # There are fewer responses than turns if the template needs consecutive ones joined.
-        return Excerpt(Example("", messages=kept), lambda count: min(responses_before, count - 1), characters)
+        return Excerpt(part, lambda count: min(responses_before, count - 1), characters)
 
-    def _find_end_of_turn(self) -> tuple[int, str]:
-        """Returns the first special token that the template puts after a response, and its spelling."""
-        trial = self._template.render([Message(USER, "?"), Message(ASSISTANT, "!")])
-        assert trial
-        after_response = trial.text[trial.turns[-1].end :]
-        (encoding,) = self.tokenizer.encode_with_special_tokens([after_response])
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self.tokenizer.special_token_ids:
-                return token, after_response[start:end].strip()
-        raise TrainingError("The chat template ends a response with no marker, such as eos_token. Set `task.template`.")
+    def _layout_for(self, example: Example) -> ChatLayout:
+        return self._tool_layout if example.tools else self._layout
+
+    def _lay_out(self, example: Example) -> RenderedChat | None:
+        if not example.messages:
+            return None
+        chat = self._layout_for(example).conversation(example)
+        if chat and any(turn is long_chats.ELIDED_REPLY for turn in example.messages):
+            return chat._replace(responses=chat.responses[:-1])
+        return chat
 
     def _tokenize(self, layouts: Sequence[RenderedChat | None]) -> list[EncodedExample | None]:
         encodings = iter(self.tokenizer.encode_with_special_tokens([layout.text for layout in layouts if layout]))
@@ -99,21 +108,23 @@ class ChatTask(BaseTask):
     def _mask_all_but_responses(
         self, layout: RenderedChat, ids: list[int], offsets: list[tuple[int, int]]
     ) -> EncodedExample:
-        # For each character: whether it comes from a turn rather than the template, and whether it is in the loss.
-        in_turn, in_response = np.zeros((2, len(layout.text) + 1), bool)
-        for role, start, end in layout.turns:
-            end_of_turn = self._end_of_turn.match(layout.text, end)
-            in_turn[start:end] = True
-            in_response[start : end_of_turn.end() if end_of_turn else end] = role == ASSISTANT
+        in_response = np.zeros(len(layout.text), bool)
+        for start, end in layout.responses:
+            in_response[start:end] = True
         tokens: list[int] = []
         in_loss: list[bool] = []
         for token, (start, end) in zip(ids, offsets, strict=True):
             # A user who types a special token has written ordinary text.
-            was_typed = token in self.tokenizer.special_token_ids and in_turn[start:end].any()
+            was_typed = token in self.tokenizer.special_token_ids and layout.is_typed[start:end].any()
             parts = self._encode_as_text(layout.text[start:end]) if was_typed else [token]
             tokens += parts
             in_loss += [bool(in_response[start:end].any())] * len(parts)
         return EncodedExample(np.array(tokens, np.int32), np.array(in_loss, bool))
+
+
+def _special_ids_by_spelling(tokenizer: Tokenizer) -> dict[str, int]:
+    added_tokens = tokenizer._backend.get_added_tokens_decoder()
+    return {added.content: token for token, added in added_tokens.items() if added.special}
 
 
 def _up_to_last_target(example: EncodedExample) -> EncodedExample | None:

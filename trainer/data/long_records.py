@@ -5,10 +5,6 @@ and not the record. Each cut depends on that record alone.
 """
 
 import math
-from collections.abc import Sequence
-
-from pipelines.dataset import Message
-from trainer.models.chat_template import USER
 
 _MIN_WHOLE_CHARACTERS = 16_384
 USUAL_CHARACTERS_PER_TOKEN = 4
@@ -29,28 +25,3 @@ def piece_count(text: str, max_characters: int) -> int:
 def piece_of(text: str, number: int, count: int) -> str:
     """Returns one of the `count` equal pieces that make up the text."""
     return text[len(text) * number // count : len(text) * (number + 1) // count]
-
-
-def first_turns(turns: Sequence[Message], window_length: int) -> list[Message]:
-    """Returns enough of the start of a conversation to fill a window. A short one is returned whole."""
-    characters_left = whole_characters(window_length) // 2
-    kept: list[Message] = []
-    for role, content in turns[: window_length + 1]:
-        if characters_left <= 0:
-            break
-        kept.append(Message(role, content[:characters_left]))
-        characters_left -= len(content)
-    return kept
-
-
-def last_turns(turns: Sequence[Message], window_length: int) -> list[Message]:
-    """Returns enough of the end of a conversation to fill a window. A short one is returned whole."""
-    characters_left = whole_characters(window_length) // 2
-    kept: list[Message] = []
-    for role, content in reversed(turns):
-        if characters_left <= 0 or len(kept) > window_length:
-            # Many templates need the user to speak first. This turn lies too far back for any window to hold it.
-            return [*([] if kept[-1].role == USER else [Message(USER, "...")]), *reversed(kept)]
-        kept.append(Message(role, content[-characters_left:]))
-        characters_left -= len(content)
-    return kept[::-1]

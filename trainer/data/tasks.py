@@ -24,7 +24,7 @@ def task_for(config: CoreConfig, tokenizer: Tokenizer) -> Task:
         case "text":
             return TextTask(tokenizer, length)
         case "chat":
-            return ChatTask(tokenizer, length, settings.template)
+            return ChatTask(tokenizer, length, settings.template, settings.date)
         case "classification":
             assert settings.labels, "the config requires them"
             return ClassificationTask(tokenizer, length, settings.labels)

@@ -5,8 +5,8 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from pipelines.dataset import Message, Split
-from trainer.data.long_records import last_turns
+from pipelines.dataset import Example, Message, Split
+from trainer.data.long_chats import ending_of
 from trainer.data.tasks import ChatTask, ClassificationTask
 from trainer.data.usability import evenly_spaced
 from trainer.errors import TrainingError
@@ -50,12 +50,14 @@ def _predict_labels(held_out: HeldOut, task: ClassificationTask, limit: int) -> 
 
 
 def _predict_responses(held_out: HeldOut, task: ChatTask, limit: int, search: DecodingSettings) -> Predictions:
-    distinct = list(_distinct_prompts(held_out.split).items())
-    conversations, numbers = zip(*(distinct[index] for index in evenly_spaced(len(distinct), limit)), strict=True)
+    distinct = _distinct_prompts(held_out.split)
+    if not distinct:
+        raise TrainingError("These conversations have tool calls, and no replies in words to score. Use `evaluate`.")
+    numbers, conversations = zip(*(distinct[index] for index in evenly_spaced(len(distinct), limit)), strict=True)
     max_prompt_length = max(task.length // 4, 1, held_out.release.architecture.sizes.positions - search.max_new_tokens)
     # A conversation too long for the model loses its beginning. One that the template refuses loses everything.
     empty_prompt = np.array([task.tokenizer.begin])
-    endings = [last_turns(turns, max_prompt_length) for turns in conversations]
+    endings = [ending_of(conversation, max_prompt_length) for conversation in conversations]
     prompts = [tokens[-max_prompt_length:] if len(tokens) else empty_prompt for tokens in task.prompts(endings)]
 
     def respond(model: Model) -> list[str]:
@@ -72,12 +74,13 @@ def _predict_with_both(
     return Predictions(release, base, inputs_in_split)
 
 
-def _distinct_prompts(split: Split) -> dict[tuple[Message, ...], int]:
-    """Maps the turns before an example's last response to the number of the first example that has them."""
-    prompts: dict[tuple[Message, ...], int] = {}
+def _distinct_prompts(split: Split) -> list[tuple[int, Example]]:
+    """Returns the conversations up to their last reply in words, each with the first example's number that has it."""
+    prompts: dict[tuple[Message, ...], tuple[int, Example]] = {}
     for number, example in enumerate(split.stream(range(split.examples))):
         turns = example.messages or ()
-        responses = [index for index, turn in enumerate(turns) if turn.role == ASSISTANT]
-        if responses:
-            prompts.setdefault(turns[: responses[-1]], number)
-    return prompts
+        replies = [index for index, turn in enumerate(turns) if turn.role == ASSISTANT and not turn.tool_calls]
+        if replies:
+            before = turns[: replies[-1]]
+            prompts.setdefault(before, (number, example._replace(text="", messages=before)))
+    return list(prompts.values())
