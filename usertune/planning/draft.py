@@ -148,7 +148,7 @@ def _model_settings(recipe: Recipe, given: Settings, budget: RunBudget) -> Setti
     keeps_method = given.get("tuning", {}).get("method") in (None, recipe.tuning["method"])
     return {
         "model": {"name": name, "sequence_length": min(length, architecture.sizes.positions), "window": recipe.window},
-        "tuning": recipes.tuning_for(recipe, architecture.model_type) if keeps_method else {},
+        "tuning": recipes.tuning_for(recipe, architecture) if keeps_method else {},
         "execution": execution,
     }
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import accounting
 from accounting.bands import noise_in_totals
 from trainer.config import TaskKind
+from trainer.models.family import Architecture
 
 Settings = dict[str, Any]
 
@@ -28,11 +29,6 @@ _MIN_ROUNDS = 4
 _WORTHWHILE_NOISE_SHARE = 0.9
 # For a tuning method that is not the recipe's. These are usual values, and were not tuned.
 _UNTUNED_LEARNING_RATES = {"full": 5e-4, "lora": 2e-3, "adapter": 3e-3, "compacter": 0.03, "rgp": 5e-4}
-# The projections that LoRA tunes, by the model's family.
-_LORA_TARGETS = {
-    "gpt2": ["c_attn", "c_proj", "c_fc"],
-    "llama": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +94,10 @@ class RunSizes(NamedTuple):
         return self.steps * self.cohort_size * self.group_size
 
 
-def tuning_for(recipe: Recipe, family: str) -> Settings:
-    """Returns the `tuning` section for a pretrained model."""
-    has_targets = recipe.tuning["method"] == "lora" and family in _LORA_TARGETS
-    return recipe.tuning | ({"targets": _LORA_TARGETS[family]} if has_targets else {})
+def tuning_for(recipe: Recipe, architecture: Architecture) -> Settings:
+    """Returns the `tuning` section for a pretrained model. LoRA goes on every projection that its family has."""
+    is_lora = recipe.tuning["method"] == "lora"
+    return recipe.tuning | ({"targets": list(architecture.ALL_PROJECTIONS)} if is_lora else {})
 
 
 def adapted_to(recipe: Recipe, tuning_method: str) -> Recipe:
