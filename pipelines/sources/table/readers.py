@@ -31,7 +31,7 @@ from pipelines.sources.table.example_level import with_example_as_user
 from pipelines.sources.table.file_formats import TableFiles
 from pipelines.sources.table.layout_detection import LayoutCheck
 from pipelines.sources.table.pieces import cut_into_pieces
-from pipelines.sources.table.tool_use import holds_objects, read_definitions, read_documents
+from pipelines.sources.table.tool_use import cells_with_definitions, holds_objects, read_definitions, read_documents
 
 DATE_PURPOSES = frozenset({"date", "order"})  # of the fields that may hold a date
 
@@ -148,8 +148,7 @@ class TableSource(Source):
             if purpose == "documents":
                 documents += agreed_value(field, list(map(read_documents, values))) or []
             elif purpose == "tools" or purpose.startswith(TOOLS_PREFIX):
-                # A field that no option named may be about tools of another kind, such as "hammer, saw".
-                cells = filter(holds_objects, values) if field.optional else values
+                cells = cells_with_definitions(field, values, result.messages or ())
                 tools += agreed_value(field, list(map(read_definitions, cells))) or []
         if not tools and not documents:
             return result

@@ -5,12 +5,12 @@ Each becomes the form that transformers' chat templates take. What cannot be rea
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipelines.dataset import Message, ToolCall
-from pipelines.formats.cells import BadRow
-from pipelines.formats.fields import name_key
+from pipelines.formats.cells import BadRow, CellValues
+from pipelines.formats.fields import Field, name_key
 from pipelines.formats.nested import object_fields, parse_nested, to_json_value
 
 TOOL = "tool"
@@ -20,6 +20,7 @@ _SCHEMA_KEYS = ("parameters", "inputschema", "parametersjsonschema")
 _MEDIA_TYPES = ("image", "imageurl", "inputimage", "inputaudio", "file", "document")
 _NAMES_A_TOOL = re.compile("tool|function")
 _OPENS_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
+_NO_TOOLS = re.compile(r"\s*(\[\s*\]|null|none|nan|n/?a|\\N|\d*)\s*", re.IGNORECASE)  # an empty cell, or a count
 
 Fields = dict[str, Any]  # an object's values, by normalised key
 
@@ -100,6 +101,19 @@ def holds_objects(value: object) -> bool:
     if isinstance(value, str):
         return bool(_OPENS_OBJECTS.match(value))
     return any(map(holds_objects, value)) if isinstance(value, list) else isinstance(value, dict | tuple)
+
+
+def cells_with_definitions(field: Field, values: CellValues, turns: Sequence[Message]) -> CellValues:
+    """Returns those of a row's cells that are to be read as tool definitions.
+
+    A field that no option named may be about something else, such as "hammer, saw", unless the chat has calls.
+    """
+    if not field.optional:
+        return values
+    others = [value for value in values if value and not holds_objects(value)]
+    if any(not _NO_TOOLS.fullmatch(str(value)) for value in others) and any(turn.tool_calls for turn in turns):
+        raise BadRow(f"the tool definitions in {field.name!r} are not JSON objects; write them so, or rename the field")
+    return list(filter(holds_objects, values))
 
 
 def read_definitions(value: object) -> list[dict[str, Any]]:

@@ -10,6 +10,8 @@ from upath import UPath
 import usertune
 from pipelines.formats.archives import PackedFile, unpack
 from tests.trainer.interruption import interrupt
+from trainer.files import copy_folder
+from trainer.models.storage import read_model, reading
 from usertune.cli import main
 
 ROWS = "user,text\n" + "".join(f"user{n % 20},w1 w2 w{n % 29}\n" for n in range(200))
@@ -56,6 +58,22 @@ def test_brackets_in_a_buckets_path_lose_no_file_and_leave_no_key(store, tmp_pat
     assert usertune.verify("gs://bucket/run[1]")["guarantee"]
     assert not store.names("data[1]/.") and not store.names("run[1]/private/key")
     assert {name.split("/")[3] for name in store.names("run[1]/private/checkpoints/")} == {"4"}
+
+
+def test_a_large_model_in_a_bucket_is_read_by_the_tensor_and_released_there(store, tmp_path, config, base, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_KEPT_BYTES", 0)
+    copy_folder(UPath(base), UPath("gs://bucket/base"))
+    overrides = "tuning.method=lora", "privacy.seed=0"
+    usertune.train(config, *overrides, "model.name=gs://bucket/base", out="gs://bucket/run")
+    usertune.train(config, *overrides, out=tmp_path / "run")
+    for name in ("model.safetensors", "adapter/adapter_model.safetensors", "adapter/adapter_config.json"):
+        assert UPath(f"gs://bucket/run/release/{name}").read_bytes() == (tmp_path / "run/release" / name).read_bytes()
+    adapter = read_model(UPath("gs://bucket/run/release/adapter"))
+    assert adapter.digest() == read_model(UPath(tmp_path / "run/release/adapter")).digest()
+    UPath("gs://bucket/base/model.safetensors").write_bytes((tmp_path / "run/release/model.safetensors").read_bytes())
+    with pytest.raises(ValueError, match="changed or removed while in use"):
+        adapter.digest()
+    assert store.unknown_requests == []
 
 
 def test_shards_are_copied_to_disk_once_unless_they_do_not_fit(store, tmp_path, config, data, monkeypatch, caplog):
