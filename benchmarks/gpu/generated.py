@@ -62,15 +62,20 @@ TINY = Scale(
 )
 
 
-def random_model(architecture: Architecture, folder: Path) -> Model:
-    """Returns a model with the weights that pretraining would start from. Only its tokenizer is written to `folder`."""
+def word_tokenizer(folder: Path) -> Tokenizer:
+    """Writes a tokenizer of the generated users' words to `folder`, and returns it."""
     vocabulary = {word: number for number, word in enumerate([*_WORDS, _END_OF_TEXT])}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, _END_OF_TEXT))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     folder.mkdir(parents=True, exist_ok=True)
     words.save(str(folder / "tokenizer.json"))
+    return Tokenizer(UPath(folder))
+
+
+def random_model(architecture: Architecture, folder: Path) -> Model:
+    """Returns a model with the weights that pretraining would start from. Only its tokenizer is written to `folder`."""
     network = Network(architecture)
-    return Model(architecture, Tokenizer(UPath(folder)), network.initial_weights(network.base_names, seed=0))
+    return Model(architecture, word_tokenizer(folder), network.initial_weights(network.base_names, seed=0))
 
 
 def random_examples(count: int, length: int, vocabulary: int) -> list[EncodedExample]:

@@ -103,7 +103,7 @@ def with_base(
     if not (name := name or named_base):
         raise TrainingError(
             f"{location.reference} holds a PEFT adapter that does not name its base model. To train from it, set "
-            f"`model.base`. For other commands, give the adapter's run, or merge it with PEFT's merge_and_unload."
+            "`model.base`. To generate, give its run, or a copy that has the base's config.json and weights in it too."
         )
     try:
         base = locate(str(name), patterns, revision or (named_revision if name == named_base else None))

@@ -2,6 +2,7 @@
 
 from trainer.config import CoreConfig, ModelConfig
 from trainer.errors import TrainingError
+from trainer.files import read_json
 from trainer.limits import check_fits_host
 from trainer.models.families.gpt2 import Gpt2Architecture
 from trainer.models.family import Architecture
@@ -41,12 +42,26 @@ def architecture_of(config: CoreConfig) -> Architecture:
 
     If the config states every size, no file is read at all, and the model is taken to be a GPT-2.
     """
-    if all(getattr(config.model, key) for key in _SIZE_KEYS):
+    if _states_every_size(config.model):
         return _new_architecture(config, tokenizer_size=0)
     if config.model.name:
         return _check_pretrained(config, _locate_pretrained(config.model, CONFIG_FILES))
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES)
     return _new_architecture(config, Tokenizer(location.folder).size)
+
+
+def declared_dtype(config: CoreConfig) -> str:
+    """Returns the dtype that the base model's config.json says its weights are in, if `architecture_of` reads that."""
+    if not config.model.name or _states_every_size(config.model):
+        return "float32"
+    location = _locate_pretrained(config.model, CONFIG_FILES)
+    settings = read_json((location.base or location).folder / "config.json")
+    dtype = settings.get("dtype") or settings.get("torch_dtype")
+    return dtype if dtype in ("bfloat16", "float16") else "float32"
+
+
+def _states_every_size(model: ModelConfig) -> bool:
+    return all(getattr(model, key) for key in _SIZE_KEYS)
 
 
 def pretrained_architecture(name: str, base: str | None = None) -> Architecture:

@@ -8,7 +8,7 @@ from pipelines.dataset.file_operations import is_file
 from trainer.config import CoreConfig
 from trainer.errors import TrainingError
 from trainer.files import read_json
-from trainer.models.locate import ADAPTER_CONFIG, Location
+from trainer.models.locate import ADAPTER_CONFIG, CONFIG_FILES, Location, locate
 from trainer.models.starting import load_base_model
 from trainer.models.storage import Model
 from trainer.privacy.charges import Charge
@@ -32,7 +32,7 @@ class StartingPoint:
     model: Model
     location: Location
     digest: str
-    # The statements of the releases that it is made of: none, its own, or an adapter's base's and then the adapter's.
+    # The statements of the releases that it is made from. An adapter's comes after its base's.
     ancestors: tuple[Statement, ...]
 
     @property
@@ -56,14 +56,33 @@ def open_starting_point(config: CoreConfig) -> StartingPoint:
     model, location = load_base_model(config)
     # This reads every weight, after which none can change unnoticed. So it comes before the statements are checked.
     digest = model.digest()
-    parts = [part for part in (location.base, location) if part and config.model.name]
-    start = StartingPoint(model, location, digest, tuple(filter(None, map(_read_ancestor, parts))))
+    parts = [_replaced_base(location), location.base, location] if config.model.name else []
+    start = StartingPoint(
+        model, location, digest, tuple(statement for part in parts if part and (statement := _read_ancestor(part)))
+    )
     if len({charge.id for charge in start.charges}) < len(start.charges):
         raise TrainingError(
             f"The adapter in {location.reference} and its base are, or descend from, different releases of one run. "
             "Their noise cancels, so together they have no guarantee. Give the base that the adapter was trained on."
         )
     return start
+
+
+def _replaced_base(location: Location) -> Location | None:
+    """Returns the base that another tool's adapter names, if it is being put on another and that one can be found.
+
+    The adapter has learnt from the model that it was trained on, so it carries that model's cost wherever it goes.
+    """
+    if not location.base or is_file(location.folder / STATEMENT_FILE):
+        return None
+    config = read_json(location.folder / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    if not name or name == location.base.reference:
+        return None
+    try:
+        return locate(str(name), [*CONFIG_FILES, "tokenizer_config.json", STATEMENT_FILE], config.get("revision"))
+    except TrainingError:
+        return None
 
 
 def _read_ancestor(location: Location) -> Statement | None:

@@ -9,6 +9,11 @@ from trainer.models.tuning.rgp import RgpTuning
 StoredDtypes = Mapping[str, str]
 
 
+def all_stored_in(network: Network, dtype: str) -> StoredDtypes:
+    """Returns the dtypes of a `Model` whose files are all in one dtype. Its vectors are float32 all the same."""
+    return {name: dtype if len(network.shapes[name]) > 1 else "float32" for name in network.base_names}
+
+
 def device_dtypes(network: Network, compute_dtype: str, stored: StoredDtypes | None) -> dict[str, str]:
     """Returns each parameter's dtype on the devices. Those that are trained are float32.
 

@@ -17,9 +17,10 @@ from trainer.config import Config
 from trainer.errors import TrainingError
 from trainer.hardware import devices
 from trainer.models.network import Network
-from trainer.models.starting import architecture_of
+from trainer.models.starting import architecture_of, declared_dtype
 from trainer.step import memory
 from trainer.step.averaging import averaging_for
+from trainer.step.dtypes import all_stored_in
 
 log = logging.getLogger("usertune")
 
@@ -54,7 +55,9 @@ def compile_step(config: Config, topology: str) -> dict[str, Any]:
         devices.use_compilation_cache()
     log.info("Compiling for %s. A large model takes minutes.", devices.describe_mesh(mesh))
     began = time.monotonic()
-    step = memory.fastest_within(network, mesh, config, averaging, limit)
+    step = memory.fastest_within(
+        network, mesh, config, averaging, limit, all_stored_in(network, declared_dtype(config))
+    )
     needed = memory.bytes_needed(step)
     devices_per_chip = len(slice_devices) // len({tuple(device.coords) for device in slice_devices})
     return {
