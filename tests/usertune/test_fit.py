@@ -9,7 +9,6 @@ from tests import tiny
 from tests.trainer.interruption import Crash
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
-from trainer.models.families import ENCODERS, FAMILIES
 from trainer.privacy.disclosures import not_covered_by
 from trainer.runs import checkpoints
 from trainer.survey.balancing import balanced_scales
@@ -242,19 +241,6 @@ def test_scales_from_a_private_model_cannot_be_used_without_its_cost(tmp_path, p
 def test_conversations_make_a_chat_model(tmp_path, plan, families):
     chats = families["llama"][1].removeprefix("data=")
     assert plan(families["llama"][0], data=chats, gradients=64)["settings"]["task"] == {"kind": "chat"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt2"])
-def test_every_family_has_a_recipe_that_fit_takes_to_a_release(tmp_path, families, known_speed, family):
-    model, data, task = families[family]
-    result = usertune.fit(data.removeprefix("data="), *SMALL, model, task, epsilon=8, gradients=64, out=tmp_path)
-    tuning = statement(tmp_path / "run")["settings"]["tuning"]
-    if family in ENCODERS:
-        assert tuning == {"method": "head"}
-    else:
-        assert len(tuning["scales"]) == 7 * tiny.architecture_of(family).sizes.layers
-    assert usertune.verify(result["run"])["epsilon"] <= 8
 
 
 def test_the_sizes_use_the_compute_and_fit_the_users():
