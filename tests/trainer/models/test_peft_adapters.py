@@ -162,6 +162,12 @@ def test_a_pickle_is_named(pickled):
     assert f"PyTorch's pickle ({name})" in message
 
 
+def test_a_pickle_with_nothing_beside_it_is_named(tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(TrainingError, match=r"pytorch_model\.bin.*save_pretrained"):
+        read_model(UPath(tmp_path))
+
+
 @pytest.mark.slow
 def test_the_command_that_converts_a_pickle_works(tmp_path, pickled):
     message, _, logits = pickled

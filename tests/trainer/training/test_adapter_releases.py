@@ -25,6 +25,7 @@ from tests.trainer.saved_models import (
 )
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
+from trainer.models.families import ENCODERS, FAMILIES
 from trainer.models.storage import read_model
 from trainer.runs import checkpoints
 from trainer.runs.starting_point import open_starting_point
@@ -77,11 +78,13 @@ def test_every_command_takes_an_adapter_alone(runs, monkeypatch):
     assert usertune.report("alone")["models"] == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize(
+    "family", [name if name in ("llama", "bert") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
 def test_an_adapters_folder_stands_alone_and_its_model_cards_code_runs(
     tmp_path, config, families, family, monkeypatch, capsys
 ):
-    labels = ["task.labels=[long, short, middling, other]"] if family == "bert" else []
+    labels = ["task.labels=[long, short, middling, other]"] if family in ENCODERS else []
     usertune.train(config, *families[family], *labels, LORA, "training.learning_rate=0.05", out=tmp_path / "run")
     adapter = shutil.copytree(tmp_path / "run/release/adapter", tmp_path / "release/adapter")
     assert usertune.verify(adapter) == usertune.verify(tmp_path / "run")

@@ -80,7 +80,8 @@ def test_a_small_random_model_of_each_family_runs_in_llama_cpp(tmp_path, config,
 
     base = tmp_path / "base"
     if family in ("qwen2", "mistral", "gemma3_text"):
-        tokenizer, prompt = write_sentencepiece(base), QUESTION
+        # This tokenizer puts a space before a text. Gemma's own does not, so for Gemma llama.cpp adds none.
+        tokenizer, prompt = write_sentencepiece(base), f" {QUESTION}" if family == "gemma3_text" else QUESTION
     else:
         published = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct", TOKENIZER_FILES)
         tokenizer = transformers.AutoTokenizer.from_pretrained(published)

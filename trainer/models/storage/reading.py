@@ -10,12 +10,13 @@ import numpy as np
 from pydantic import ValidationError
 from upath import UPath
 
+from pipelines.dataset.file_operations import is_file
 from trainer.errors import TrainingError
 from trainer.files import read_json
 from trainer.models.families import parse_architecture
 from trainer.models.family import Architecture, Weights
 from trainer.models.lazy_tensor import LazyTensor, Tensor, derived, pieces
-from trainer.models.locate import BASE_NOTE, CONFIG_FILES, MODEL_FILES, Location, with_base
+from trainer.models.locate import BASE_NOTE, CONFIG_FILES, MODEL_FILES, PICKLED_WEIGHTS, Location, with_base
 from trainer.models.network import Network
 from trainer.models.new_head import initialise_head
 from trainer.models.storage.adapting import with_adapter
@@ -74,6 +75,11 @@ def _located(source: UPath | Location, patterns: list[str]) -> Location:
 
 def _parse_config(folder: UPath) -> Architecture:
     path = folder / "config.json"
+    if not is_file(path) and (pickles := [name for name in PICKLED_WEIGHTS if is_file(folder / name)]):
+        raise TrainingError(
+            f"{folder} has PyTorch's pickle ({pickles[0]}) and no config.json. Load the model in transformers, and "
+            "save it and its tokenizer with save_pretrained, which writes safetensors."
+        )
     config = read_json(path)
     family = str(config.get("model_type")).removesuffix(ADAPTERS_SUFFIX)
     return parse_architecture(config | {"model_type": family}, str(path))
