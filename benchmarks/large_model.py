@@ -34,6 +34,7 @@ from trainer.models.storage import Model, write_model
 from trainer.step import memory
 from trainer.step.averaging import averaging_for
 from trainer.step.dtypes import all_stored_in
+from trainer.step.step import Step
 from trainer.step.tactics import TacticsChooser
 from trainer.training import workflow
 from trainer.training.loop import Loop
@@ -165,7 +166,7 @@ def run(architecture: Architecture, folder: Path, overrides: Sequence[str]) -> l
 def compile_only(architecture: Architecture, length: int, overrides: Sequence[str]) -> list[Verdict]:
     """Compiles a private LoRA step on a bfloat16 model in each dtype, and prints the memory that the compiler plans.
 
-    The blocks are scanned, as on an accelerator, and the microbatch shrinks to fit, as in training. A CPU's compiler
+    The blocks are scanned, and a microbatch has 4,096 tokens, as on an accelerator. A CPU's compiler
     widens the scanned copy of the weights to float32, so its plan is larger than an accelerator's.
     """
     settings = {
@@ -174,7 +175,7 @@ def compile_only(architecture: Architecture, length: int, overrides: Sequence[st
         "tuning": {"method": "lora", "rank": min(16, architecture.sizes.width // 4)},
         "privacy": {"method": "uls", "noise_multiplier": 1, "cohort_size": 256},
         "training": {"steps": 1},
-        "execution": {"mesh": {"data": 1}, "buckets": 1, "remat": True},
+        "execution": {"mesh": {"data": 1}, "microbatch_size": 4, "buckets": 1, "remat": True},
     }
     mechanism = Mechanism(SamplingMethod.ULS, rate=1, divisor=256, group_size=1, noise_multiplier=1, steps=1)
     usual_tactics, verdicts = TacticsChooser.tactics, []
@@ -185,7 +186,7 @@ def compile_only(architecture: Architecture, length: int, overrides: Sequence[st
         stored = all_stored_in(network, "bfloat16")
         mesh, averaging = devices.make_mesh(config.execution.mesh), averaging_for(config.privacy, mechanism)
         with mock.patch.object(TacticsChooser, "tactics", lambda *given: usual_tactics(*given)._replace(scan=True)):
-            step = memory.fastest_within(network, mesh, config, averaging, _BYTES_OF_AN_80_GB_CARD, stored)
+            step = Step(network, mesh, config, averaging, stored)
             needed = memory.bytes_needed(step)
         frozen = devices.bytes_per_device(step.summation.abstract_frozen)
         print(f"| {dtype} | {step.microbatch_size} × {length} | {frozen / 1e9:.1f} | {needed / 1e9:.1f} |")

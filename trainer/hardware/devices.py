@@ -28,6 +28,8 @@ FSDP_AXIS = "fsdp"
 # Splits an array's first axis over every device of the mesh.
 OVER_ALL_DEVICES = PartitionSpec((DATA_AXIS, FSDP_AXIS))
 _MAX_COMPILATION_CACHE_BYTES = 4 << 30
+# From this many parameters on, a model's programs are compiled to save memory rather than time.
+LARGE_MODEL_PARAMETERS = 10**9
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -84,6 +86,16 @@ def use_compilation_cache() -> None:
     jax.config.update("jax_compilation_cache_max_size", _MAX_COMPILATION_CACHE_BYTES)
     compilation_cache.set_cache_dir(str(cache_home / "usertune" / "compiled"))
     compilation_cache.reset_cache()
+
+
+def compiler_options(device: Any, parameters: int) -> dict[str, Any]:
+    """Returns the options with which to compile a model of this size for a device.
+
+    A CPU multiplies bfloat16 matrices by widening them, and by default it widens them all before it uses the first.
+    """
+    if device.platform == "cpu" and parameters >= LARGE_MODEL_PARAMETERS:
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return {}
 
 
 def sharded_axis_of(mesh: Mesh, shape: tuple[int, ...]) -> int | None:

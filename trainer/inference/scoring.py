@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.errors import TrainingError
+from trainer.hardware import devices
 from trainer.models import attention
 from trainer.models.encoded import EncodedExample
 from trainer.models.family import Architecture
@@ -26,8 +27,6 @@ log = logging.getLogger("usertune")
 _TOKENS_IN_A_ROW = 512
 # A row is padded to one of this many lengths, each of which is compiled once.
 _ROW_LENGTHS = 8
-# A scan compiles faster, but copies the blocks' weights, for which a larger model may leave no room.
-_MAX_PARAMETERS_TO_SCAN = 2 * 10**9
 
 # Audits and sweeps score many models of one architecture, which then compile only once.
 _scorers: dict[tuple[str, int], "Scorer"] = {}
@@ -50,16 +49,18 @@ class Scorer:
     def __init__(self, network: Network, length: int, on_cpu: bool = False) -> None:
         self._device = jax.local_devices(backend="cpu" if on_cpu else None)[0]
         self._row_capacity = max(length, _TOKENS_IN_A_ROW)
+        parameters = network.count(network.base_names)
         tactics = Tactics(
             attention=lambda positions, causal: attention.within_examples(positions, length, causal),
-            scan=self._device.platform != "cpu" and network.count(network.base_names) <= _MAX_PARAMETERS_TO_SCAN,
+            # A scan compiles faster, but copies the blocks' weights, for which a large model may leave no room.
+            scan=self._device.platform != "cpu" and parameters < devices.LARGE_MODEL_PARAMETERS,
         )
 
         def score_tokens(weights: Weights, row: Rows) -> tuple[jax.Array, jax.Array]:
             logits_SxV = network.logits(weights, row.tokens, row.positions, tactics)
             return cross_entropy(logits_SxV, row.targets), logits_SxV.argmax(axis=-1)
 
-        self._score_tokens = jax.jit(score_tokens)
+        self._score_tokens = jax.jit(score_tokens, compiler_options=devices.compiler_options(self._device, parameters))
 
     def place(self, weights: Weights) -> Weights:
         """Returns the weights on the scorer's device, so that repeated calls do not copy them again."""

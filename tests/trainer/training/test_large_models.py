@@ -15,6 +15,7 @@ from tests.trainer.harness import Harness
 from tests.trainer.interruption import interrupt
 from tests.trainer.saved_models import copy_in_dtype, folder_of, load, our_logits, their_logits
 from trainer.errors import TrainingError
+from trainer.hardware import devices
 from trainer.models.lazy_tensor import LazyTensor
 from trainer.models.network import Network, Tactics
 from trainer.models.storage import read_model, reading
@@ -28,6 +29,7 @@ LORA = "tuning={method: lora, rank: 2}"
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
     monkeypatch.setattr(reading, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(devices, "LARGE_MODEL_PARAMETERS", 0)
 
 
 @pytest.fixture

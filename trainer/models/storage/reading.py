@@ -42,11 +42,6 @@ def read_model(source: UPath | Location, labels: Sequence[str] | None = None, se
     """
     location = _located(source, MODEL_FILES)
     model = _read_adapted(location, location.base, labels) if location.base else _read_plain(location)
-    if model.tokenizer.size > model.architecture.vocab_size:
-        raise TrainingError(
-            f"{location.folder}: the tokenizer has {model.tokenizer.size:,} tokens and the model only "
-            f"{model.architecture.vocab_size:,}. Use the tokenizer that the model was trained with."
-        )
     return _with_head(location.folder, model, labels, seed)
 
 
@@ -91,6 +86,11 @@ def _read_plain(location: Location, tokenizer: Tokenizer | None = None) -> Model
     architecture = _parse_config(folder)
     files = model_weight_files(location)
     tokenizer = tokenizer or Tokenizer(folder)
+    if tokenizer.size > architecture.vocab_size:
+        raise TrainingError(
+            f"{folder}: the tokenizer has {tokenizer.size:,} tokens and the model only "
+            f"{architecture.vocab_size:,}. Use the tokenizer that the model was trained with."
+        )
     shapes = Network(architecture).shapes
     output_shape = {} if architecture.is_classifier else {OUTPUT_LAYER: shapes[architecture.TOKEN_EMBEDDINGS]}
     stored = _open_weights(files, architecture, output_shape | shapes)
