@@ -26,7 +26,7 @@ setup(
         "grpcio>=1.71",
         "huggingface-hub>=2.8,<3",  # `fetch` uses its HTTP client, which changes between major versions
         "jax>=0.10.2,<0.12.2",  # Flax 0.12.12 imports a name that 0.12.2 removed
-        "jinja2>=3.1",
+        "jinja2>=3.1.6",
         "matplotlib>=3.9",
         "numpy>=2",
         "optax>=0.2.9",

@@ -1,6 +1,6 @@
 """Tunes a chat model under ULS on conversations with tool calls, and scores the calls of held-out users.
 
-    python -m benchmarks.tool_calls airline-agent.jsonl.gz --out /tmp/tool-calls
+    python -m benchmarks.tool_calls airline-agent.jsonl.gz --out runs/tool-calls
 
 It prints the loss before and after, on three sets of tokens: the calls with their markup, their names and arguments,
 and the arguments' values alone. transformers does the scoring, so it needs PyTorch. It expects calls in Hermes' layout.
@@ -106,23 +106,18 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--epsilon", type=float, default=8)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--gradients", type=int, default=480)
     parser.add_argument("--length", type=int, default=160)
     parser.add_argument("--max-calls", type=int, default=100, help="the most held-out calls to score")
     args = parser.parse_args()
 
     data = prepare("table", args.conversations, args.out / "data", validation_share=0, test_share=0.2)
-    config = {
-        "data": str(args.out / "data"),
-        "model": {"name": args.model, "sequence_length": args.length},
-        "task": {"kind": "chat"},
-        "tuning": {"method": "lora", "rank": 4},
-        "privacy": {"method": "uls", "epsilon": args.epsilon, "delta": 1e-3, "cohort_size": 12, "clip_norm": 0.1},
-        "training": {"steps": args.steps, "learning_rate": 0.005},
-        "execution": {"buckets": 1},
-    }
+    # The settings are the chat recipe's. The private score is left out, since 4 held-out users are too few for one.
+    settings = f"model={{name: {args.model}, sequence_length: {args.length}}}", "execution.buckets=1"
+    budget = {"epsilon": args.epsilon, "delta": 1e-3, "gradients": args.gradients}
+    plan = usertune.plan(args.out / "data", *settings, **budget, out=args.out / "plan.yaml")
     started = time.monotonic()
-    release = str(usertune.train(config, "privacy.group_size=1", out=args.out / "run")["release"])
+    release = str(usertune.train(plan["config"], "privacy.score=null", out=args.out / "run")["release"])
     training_seconds = time.monotonic() - started
 
     task = ChatTask(Tokenizer(UPath(release)), args.length)

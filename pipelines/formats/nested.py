@@ -38,18 +38,27 @@ def parse_nested(text: str, what: str) -> Any:
 
 def _with_pairs_for_dicts(value: object) -> object:
     if isinstance(value, dict):
-        return tuple((key, _with_pairs_for_dicts(item)) for key, item in value.items())
+        return tuple((_with_pairs_for_dicts(key), _with_pairs_for_dicts(item)) for key, item in value.items())
+    if isinstance(value, int):
+        str(value)  # Raises a ValueError for thousands of digits, which only a hexadecimal literal gets this far with.
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    if isinstance(value, list) or (isinstance(value, tuple) and not _are_pairs(value)):
+    if isinstance(value, tuple) and _are_pairs(value):
+        return tuple((_with_pairs_for_dicts(key), _with_pairs_for_dicts(item)) for key, item in value)
+    if isinstance(value, list | tuple):
         return list(map(_with_pairs_for_dicts, value))
     return value
 
 
 def object_fields(item: Any, what: str) -> dict[str, Any]:
-    """Returns an object's values by normalised key. `what` names it in a message."""
+    """Returns an object's values by normalised key. `what` names it in a message.
+
+    A struct also has, as nulls and in any order, the spellings of a key that other users' rows have. Those lose.
+    """
     try:
-        if isinstance(item, dict | tuple):
+        if isinstance(item, dict):
+            return {name_key(key): item[key] for key in sorted(item, key=lambda key: (item[key] is not None, key))}
+        if isinstance(item, tuple):
             return {name_key(key): value for key, value in dict(item).items()}
     except (TypeError, ValueError):
         pass

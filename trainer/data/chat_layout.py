@@ -6,7 +6,7 @@ with marks in it (see `chat_marks`), and the marks count only if the text around
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,9 +46,10 @@ class ChatLayout:
     conversations with tool definitions alone.
     """
 
-    def __init__(self, template: ChatTemplate, special_tokens: Iterable[str], needs_tools: bool = False) -> None:
+    def __init__(self, template: ChatTemplate, special_tokens: Collection[str], needs_tools: bool = False) -> None:
         self._template = template
         self._special_token = _any_of(special_tokens)
+        self._start_of_special_token = _any_of({spelling[0] for spelling in special_tokens})
         exchange = trial.render_trial(template, [_QUESTION, _ANSWER], needs_tools)
         if not re.search(f"{trial.QUESTION}.*{trial.ANSWER}", exchange, re.DOTALL | re.IGNORECASE):
             raise TrainingError("The chat template does not print a question and its answer. Set `task.template`.")
@@ -106,8 +107,8 @@ class ChatLayout:
 
     def _turn_marks(self, chat: ChatInput, marker: Marker, text: str, to_answer: bool = False) -> list[Mark] | None:
         """Returns the marks of the turns in `text`, or None if marks change what the template prints."""
-        for within_whitespace in (False, True):
-            printed = self._template.render(marker.mark_turns(chat, within_whitespace), to_answer)
+        for with_system, within_whitespace in itertools.product((True, False), (False, True)):
+            printed = self._template.render(marker.mark_turns(chat, within_whitespace, with_system), to_answer)
             unmarked, marks = marker.read(printed or "")
             if unmarked == text:
                 return [mark for mark in marks if mark.place != Place.TYPED]
@@ -117,11 +118,24 @@ class ChatLayout:
         marks = self._turn_marks(chat, marker, rendered.text)
         rendered = _with_others_typed(rendered, marks or [])
         own_text = _without_typed(rendered)
+        marked_others = sum(mark.place == Place.OTHER_START for mark in marks or ())
+        has_unmarked_others = marked_others < sum(turn["role"] != ASSISTANT for turn in chat["messages"])
+        if has_unmarked_others and self._has_forged_token(chat, marker, own_text):
+            return None
         if marks is None:
             responses = self._responses_by_openings(chat["messages"], own_text)
         else:
             responses = self._responses_by_marks(chat["messages"], own_text, marks)
         return None if responses is None else rendered._replace(responses=responses)
+
+    def _has_forged_token(self, chat: ChatInput, marker: Marker, own_text: str) -> bool:
+        """Returns whether the template's edits made a special token out of words that are not the assistant's."""
+        turns = [
+            turn if turn["role"] == ASSISTANT else marker.mark_typed(turn, self._start_of_special_token)
+            for turn in chat["messages"]
+        ]
+        unforgeable = self._template.render({**chat, "messages": turns}) or own_text
+        return len(self._special_token.findall(own_text)) > len(self._special_token.findall(unforgeable))
 
     def _responses_by_marks(self, turns: Sequence[dict], text: str, marks: list[Mark]) -> list[TextRange] | None:
         """Returns the responses, or None if the template left out a call."""

@@ -9,7 +9,7 @@ import re
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from trainer.models.chat_template import ASSISTANT, ChatInput
+from trainer.models.chat_template import ASSISTANT, SYSTEM, ChatInput
 
 _NUMBER_DIGITS = 8
 
@@ -51,12 +51,16 @@ class Marker:
             return dict(zip(keys, self.mark_typed(list(value.values()), special_tokens), strict=True))
         return value
 
-    def mark_turns(self, chat: ChatInput, within_whitespace: bool) -> ChatInput:
+    def mark_turns(self, chat: ChatInput, within_whitespace: bool, with_system: bool) -> ChatInput:
         """Returns the conversation with marks around each content and before each call's name.
 
         `within_whitespace` leaves the whitespace at a content's ends outside the marks, where a template can trim it.
+        Unless `with_system`, system turns get none, since a template may cut switches such as /no_think out of those.
         """
-        turns = [self._mark_turn(turn, number, within_whitespace) for number, turn in enumerate(chat["messages"])]
+        turns = [
+            self._mark_turn(turn, number, within_whitespace) if with_system or turn["role"] != SYSTEM else turn
+            for number, turn in enumerate(chat["messages"])
+        ]
         return {**chat, "messages": turns}
 
     def read(self, marked_text: str) -> tuple[str, list[Mark]]:

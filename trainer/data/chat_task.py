@@ -35,7 +35,7 @@ class ChatTask(BaseTask):
         default = with_tool_use(ChatTemplate(source, tokenizer.special_tokens, date))
         tool_source = None if template else tokenizer.tool_template
         super().__init__(tokenizer.with_chat_template(default.source, tool_source), length)
-        special_ids = _special_ids_by_spelling(tokenizer)
+        special_ids = tokenizer.special_ids_by_spelling
         self._layout = self._tool_layout = ChatLayout(default, special_ids)
         if tool_source:
             tool_template = ChatTemplate(tool_source, tokenizer.special_tokens, date)
@@ -120,11 +120,6 @@ class ChatTask(BaseTask):
             tokens += parts
             in_loss += [bool(in_response[start:end].any())] * len(parts)
         return EncodedExample(np.array(tokens, np.int32), np.array(in_loss, bool))
-
-
-def _special_ids_by_spelling(tokenizer: Tokenizer) -> dict[str, int]:
-    added_tokens = tokenizer._backend.get_added_tokens_decoder()
-    return {added.content: token for token, added in added_tokens.items() if added.special}
 
 
 def _up_to_last_target(example: EncodedExample) -> EncodedExample | None:

@@ -26,6 +26,9 @@ PLAIN_TEMPLATE = (
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 
+# Stands for the date of a run that began before templates were told one. Its template is still told none.
+NO_DATE = datetime.date.min
+
 # A conversation as a template takes it: its `messages`, `tools` and `documents`, as JSON values.
 ChatInput = Mapping[str, Any]
 
@@ -41,7 +44,9 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        functions = {"raise_exception": _raise_template_error, "strftime_now": lambda pattern: date.strftime(pattern)}
+        functions: dict[str, Callable[[str], str]] = {"raise_exception": _raise_template_error}
+        if date != NO_DATE:
+            functions["strftime_now"] = lambda pattern: date.strftime(pattern)
         try:
             self._template = environment.from_string(source, {**special_tokens, **functions})
         except jinja2.TemplateSyntaxError as error:

@@ -71,7 +71,11 @@ class Tokenizer:
         self.end = vocabulary[self.special_tokens["eos_token"]]
         self.size = max(vocabulary.values()) + 1
         added_tokens = self._backend.get_added_tokens_decoder()
-        self.special_token_ids = {token_id for token_id, token in added_tokens.items() if token.special}
+        self.special_ids_by_spelling = {
+            token.content: number for number, token in added_tokens.items() if token.special
+        }
+        self.special_token_ids = set(self.special_ids_by_spelling.values())
+        self._letters_of_special = self._spell_special_pieces(vocabulary)
         self.padding = vocabulary.get(self.special_tokens.get("pad_token", ""))
         self.max_length = length if isinstance(length := config.get("model_max_length"), int) else None
         sentencepiece_file = folder / SENTENCEPIECE_FILE
@@ -103,7 +107,22 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns each text's tokens, between `begin` and `end`. A special token's spelling counts as plain text."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array([self.begin, *encoding.ids, self.end], np.int32) for encoding in encodings]
+        return [np.array([self.begin, *self._as_text(encoding.ids), self.end], np.int32) for encoding in encodings]
+
+    def _spell_special_pieces(self, vocabulary: Mapping[str, int]) -> dict[int, list[int]]:
+        """Returns the characters of each special token that is an ordinary piece too, as in a Unigram vocabulary."""
+        if not isinstance(self._backend.model, tokenizers.models.Unigram):
+            return {}
+        return {
+            token_id: [vocabulary[character] for character in spelling if character in vocabulary]
+            for spelling, token_id in self.special_ids_by_spelling.items()
+            if spelling != self.special_tokens.get("unk_token")
+        }
+
+    def _as_text(self, tokens: list[int]) -> list[int]:
+        if not self._letters_of_special:
+            return tokens
+        return [part for token in tokens for part in self._letters_of_special.get(token, (token,))]
 
     def encode_with_special_tokens(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         """Encodes a chat template's output, in which a special token's spelling is that token. It adds no tokens."""

@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from accounting import Mechanism, epsilon_of
 from pipelines.dataset import Dataset
 from pipelines.dataset.disclosures import disclosures_of
 from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningCharge, PrivacyConfig
 from trainer.errors import TrainingError
+from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import Location
 from trainer.privacy.calibration import SCORE_SHARE_OF_DELTA, calibrate_mechanism, run_delta
 from trainer.privacy.charges import Charge, Cost, total_cost
@@ -75,6 +76,15 @@ class RunSpec(BaseModel):
     not_covered: list[str]
     # Whether `config.task.date` is the day on which the run began, because the user gave none.
     chose_date: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_an_older_chat_undated(cls, stored: Any) -> Any:
+        """Gives `NO_DATE` to a stored chat run that has no date, so that it reads the tokens that it began with."""
+        match stored:
+            case {"config": {"task": {"kind": "chat"} as task} as config} if "date" not in task:
+                return {**stored, "config": {**config, "task": {**task, "date": NO_DATE}}, "chose_date": True}
+        return stored
 
     @property
     def charge(self) -> Charge:

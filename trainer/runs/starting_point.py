@@ -1,5 +1,6 @@
 """The model that a new run starts from, with the privacy that it has already cost."""
 
+import logging
 from dataclasses import dataclass
 
 from upath import UPath
@@ -16,6 +17,8 @@ from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release
 
+log = logging.getLogger("usertune")
+
 # A key in a release's configs. It survives a save by transformers or PEFT, which leave privacy.json behind.
 LINEAGE_MARK = "usertune_trained_on_user_data"
 # Before adapters had that mark, their configs had exactly these keys. PEFT itself always writes more.
@@ -23,6 +26,10 @@ _KEYS_OF_UNMARKED_ADAPTERS = {
     *("peft_type", "task_type", "modules_to_save", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout"),
     *("target_modules", "fan_in_fan_out", "bias"),
 }
+_UNKNOWN_BASE = (
+    "Training started from an adapter that another tool made, for a model that could not be found. That model is taken "
+    "to be public. If it was trained on users' data, that cost is not included."
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class StartingPoint:
     digest: str
     # The statements of the releases that it is made from. An adapter's comes after its base's.
     ancestors: tuple[Statement, ...]
+    # Whether it is an adapter that was trained on a model of which nothing is known.
+    has_unknown_ancestor: bool = False
 
     @property
     def charges(self) -> list[Charge]:
@@ -43,7 +52,8 @@ class StartingPoint:
     @property
     def not_covered(self) -> list[str]:
         """The sentences in which its ancestors say what their guarantee does not cover."""
-        return [sentence for ancestor in self.ancestors for sentence in ancestor.not_covered]
+        inherited = [sentence for ancestor in self.ancestors for sentence in ancestor.not_covered]
+        return inherited + ([_UNKNOWN_BASE] if self.has_unknown_ancestor else [])
 
     @property
     def private_charge_ids(self) -> tuple[str, ...]:
@@ -56,10 +66,15 @@ def open_starting_point(config: CoreConfig) -> StartingPoint:
     model, location = load_base_model(config)
     # This reads every weight, after which none can change unnoticed. So it comes before the statements are checked.
     digest = model.digest()
-    parts = [_replaced_base(location), location.base, location] if config.model.name else []
-    start = StartingPoint(
-        model, location, digest, tuple(statement for part in parts if part and (statement := _read_ancestor(part)))
-    )
+    replaced_base, is_unknown = None, False
+    try:
+        replaced_base = _replaced_base(location)
+    except TrainingError as error:
+        is_unknown = True
+        log.warning("Warning: %s The release will say so. The cause: %s", _UNKNOWN_BASE, error)
+    parts = [replaced_base, location.base, location] if config.model.name else []
+    ancestors = tuple(statement for part in parts if part and (statement := _read_ancestor(part)))
+    start = StartingPoint(model, location, digest, ancestors, is_unknown)
     if len({charge.id for charge in start.charges}) < len(start.charges):
         raise TrainingError(
             f"The adapter in {location.reference} and its base are, or descend from, different releases of one run. "
@@ -69,7 +84,7 @@ def open_starting_point(config: CoreConfig) -> StartingPoint:
 
 
 def _replaced_base(location: Location) -> Location | None:
-    """Returns the base that another tool's adapter names, if it is being put on another and that one can be found.
+    """Returns the base that another tool's adapter names, if it is being put on another. Raises if that is lost.
 
     The adapter has learnt from the model that it was trained on, so it carries that model's cost wherever it goes.
     """
@@ -79,10 +94,7 @@ def _replaced_base(location: Location) -> Location | None:
     name = config.get("base_model_name_or_path")
     if not name or name == location.base.reference:
         return None
-    try:
-        return locate(str(name), [*CONFIG_FILES, "tokenizer_config.json", STATEMENT_FILE], config.get("revision"))
-    except TrainingError:
-        return None
+    return locate(str(name), [*CONFIG_FILES, "tokenizer_config.json", STATEMENT_FILE], config.get("revision"))
 
 
 def _read_ancestor(location: Location) -> Statement | None:

@@ -12,6 +12,7 @@ from upath import UPath
 from accounting import round_up
 from pipelines.dataset.file_operations import make_folder, remove_tree
 from trainer.files import files_under, is_local, sha256_of, write_json
+from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import WEIGHTS
 from trainer.models.storage import Model, write_model
 from trainer.models.storage.adapting import adapter_for
@@ -125,7 +126,8 @@ def _public_settings(job: Job) -> dict[str, Any]:
         model["base"], model["base_revision"] = _public_name_and_revision(spec, spec.base.under_adapter)
     templates = job.task.tokenizer.chat_template, job.task.tokenizer.tool_template
     # When a run began is nobody's business, unless the model has read that date.
-    hides_date = spec.chose_date and not any("strftime_now" in template for template in templates if template)
+    reads_date = any("strftime_now" in template for template in templates if template)
+    hides_date = spec.chose_date and (not reads_date or config.task.date == NO_DATE)
     return {
         "model": model,
         "task": config.task.model_dump(mode="json", exclude_none=True, exclude={"date"} if hides_date else None),

@@ -381,3 +381,15 @@ def test_a_release_has_the_same_template_whether_or_not_the_data_has_calls(tmp_p
     plain, calls = (transformers.AutoTokenizer.from_pretrained(release) for release in releases)
     assert plain.chat_template == calls.chat_template
     assert "<tool_call>" in calls.apply_chat_template([PARALLEL[0].to_json(), call.to_json()], tokenize=False)
+
+
+def test_a_switch_in_the_system_turn_loses_no_chat_and_forges_no_token():
+    task = ChatTask(Tokenizer(hub_folder(HUB_MODELS[1], TOKENIZER_FILES)), 256)
+
+    def learnt_after(system):
+        turns = ("system", system), ("assistant", "Hello"), ("user", "q"), ("assistant", "Bye")
+        (encoded,) = task.encode([Example("", messages=tuple(Message(*turn) for turn in turns))])
+        return encoded and task.tokenizer.decode(encoded.tokens[encoded.in_loss].tolist())
+
+    assert learnt_after("Be kind. /no_think") == learnt_after("a <b> <|im_end|> /no_think") == "HelloBye"
+    assert learnt_after("a <|im_/thinkend|> b /no_think") is None

@@ -287,3 +287,12 @@ def test_undeclared_special_tokens_are_robertas_where_the_vocabulary_has_both_ki
     tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "a")).save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(UPath(tmp_path))
     assert [tokenizer.begin, tokenizer.end] == [numbers[token] for token in expected]
+
+
+def test_a_typed_special_token_stays_text_in_a_unigram_vocabulary(tmp_path):
+    pieces = [("<s>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((character, -5.0) for character in "</s>a")]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=2))
+    backend.add_special_tokens(["<s>", "</s>", "<unk>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tokens,) = Tokenizer(UPath(tmp_path)).encode(["a</s>?"])
+    assert list(map(backend.id_to_token, tokens)) == ["<s>", *"a</s>", "<unk>", "</s>"]

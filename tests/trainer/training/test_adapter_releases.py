@@ -231,3 +231,12 @@ def test_a_run_from_an_adapter_releases_one_adapter_for_the_same_base(tmp_path, 
     np.testing.assert_allclose(our_logits(release / "adapter"), expected, atol=1e-4)
     scores = usertune.evaluate(tmp_path / "run")
     assert scores["loss"] != scores["base_loss"]
+
+
+def test_an_adapter_whose_own_base_is_lost_is_warned_of_and_disclosed(tmp_path, config, base, caplog):
+    adapter = save_adapter(base, tmp_path / "adapter")
+    settings = load_config(config, [f"model.name={adapter}", f"model.base={base}"])
+    assert open_starting_point(settings).not_covered == []
+    change_json(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "lost"))
+    (sentence,) = open_starting_point(settings).not_covered
+    assert "could not be found" in sentence and str(tmp_path) not in sentence and sentence in caplog.text

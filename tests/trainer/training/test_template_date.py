@@ -75,3 +75,15 @@ def test_a_plan_and_a_sweep_store_a_date(tmp_path, chat):
     assert load_config(tmp_path / "plan.yaml").task.date == datetime.date(2026, 1, 3)
     grid = SweepGrid(config | {"sweep": {"budgets": [4], "epsilons": [8]}}, overrides)
     assert '"date": "2026-01-03"' in json.dumps(grid.fixed_settings())
+
+
+def test_a_run_from_before_there_were_dates_is_still_told_none(tmp_path, chat):
+    template = DATED.replace("w{{ strftime_now('%d') | int }}", "w{{ 9 if strftime_now is defined else 7 }}")
+    usertune.train(*chat(DATED.replace("{{ strftime_now('%d') | int }}", "7")), out=tmp_path / "undated")
+    usertune.train(*chat(template), out=tmp_path / "dated")
+    spec_file = tmp_path / "dated/private/run.json"
+    spec = read_json(spec_file)
+    del spec["config"]["task"]["date"], spec["chose_date"]
+    spec_file.write_text(json.dumps(spec))
+    base_losses = {usertune.evaluate(tmp_path / name)["base_loss"] for name in ("undated", "dated")}
+    assert len(base_losses) == 1

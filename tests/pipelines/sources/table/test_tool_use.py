@@ -265,3 +265,25 @@ def test_every_call_of_the_airline_agent_is_stored(real_data, tmp_path):
     stored = [turn for example in split.read_flat(range(split.examples)) for turn in example.messages]
     assert sorted(json.dumps(call) for turn in stored for call in turn.tool_calls) == sorted(map(json.dumps, written))
     assert made["tool_calls"] == sum(turn.role == "tool" for turn in stored) == 1164
+
+
+@pytest.mark.parametrize("key", ["tool_calls", "content", "tool_call_id"])
+@pytest.mark.parametrize("place", [0, 3])
+def test_another_users_spelling_of_a_key_in_parquet_changes_nobody_else(tmp_path, key, place):
+    def stored_chats(name, rows):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
+        prepare("table", tmp_path / f"{name}.parquet", tmp_path / name, **ALL_IN_TRAIN)
+        split = open_dataset(tmp_path / name).split("train")
+        return [example.messages for example in split.read_flat(range(split.examples))]
+
+    rows = [openai(json.dumps(ARGUMENTS), user=user) for user in range(3)]
+    respelt = json.loads(json.dumps(openai(json.dumps(ARGUMENTS), user=9)).replace(f'"{key}"', f'"{key.title()}"'))
+    assert stored_chats("without", rows) == [expected_turns()] * 3
+    assert stored_chats("with", [*rows[:place], respelt, *rows[place:]]) == [expected_turns()] * 4
+
+
+@pytest.mark.parametrize("pattern", ["{'a': HUGE}", "{HUGE: 1}", "(('a', HUGE),)"])
+def test_a_number_too_long_to_write_is_counted_as_malformed(tmp_path, pattern):
+    rows = [*(openai(user=user) for user in range(300)), openai(pattern.replace("HUGE", "0x" + "f" * 4000))]
+    (tmp_path / "chats.jsonl").write_text(as_lines(*rows))
+    assert prepare("table", tmp_path / "chats.jsonl", tmp_path / "data")["dropped"] == {"malformed": 1}
