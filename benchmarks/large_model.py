@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 import psutil
 from upath import UPath
@@ -166,8 +167,8 @@ def run(architecture: Architecture, folder: Path, overrides: Sequence[str]) -> l
 def compile_only(architecture: Architecture, length: int, overrides: Sequence[str]) -> list[Verdict]:
     """Compiles a private LoRA step on a bfloat16 model in each dtype, and prints the memory that the compiler plans.
 
-    The blocks are scanned, and a microbatch has 4,096 tokens, as on an accelerator. A CPU's compiler
-    widens the scanned copy of the weights to float32, so its plan is larger than an accelerator's.
+    As on an accelerator, the blocks are scanned, a microbatch has 4,096 tokens, and the schedule saves memory. A CPU's
+    compiler still widens the scanned copy of the weights to float32, which an accelerator's has no need to.
     """
     settings = {
         "data": "unused",
@@ -185,7 +186,13 @@ def compile_only(architecture: Architecture, length: int, overrides: Sequence[st
         network = Network(architecture, config.tuning)
         stored = all_stored_in(network, "bfloat16")
         mesh, averaging = devices.make_mesh(config.execution.mesh), averaging_for(config.privacy, mechanism)
-        with mock.patch.object(TacticsChooser, "tactics", lambda *given: usual_tactics(*given)._replace(scan=True)):
+        options = devices.inference_options(mesh.devices.flat[0], network.count(network.base_names))
+        with (
+            mock.patch.object(TacticsChooser, "tactics", lambda *given: usual_tactics(*given)._replace(scan=True)),
+            mock.patch.object(
+                jax.stages.Lowered, "compile", functools.partialmethod(jax.stages.Lowered.compile, options)
+            ),
+        ):
             step = Step(network, mesh, config, averaging, stored)
             needed = memory.bytes_needed(step)
         frozen = devices.bytes_per_device(step.summation.abstract_frozen)

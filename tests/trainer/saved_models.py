@@ -85,7 +85,7 @@ def write_sentencepiece(folder):
         **like_llama,
     )
     tokenizer = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True, add_prefix_space=True)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<end_of_turn>"]})
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<added>"]})
     tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -28,7 +28,7 @@ FSDP_AXIS = "fsdp"
 # Splits an array's first axis over every device of the mesh.
 OVER_ALL_DEVICES = PartitionSpec((DATA_AXIS, FSDP_AXIS))
 _MAX_COMPILATION_CACHE_BYTES = 4 << 30
-# From this many parameters on, a model's programs are compiled to save memory rather than time.
+# From this many parameters on, a model's forward pass is compiled to save memory rather than time.
 LARGE_MODEL_PARAMETERS = 10**9
 
 
@@ -88,8 +88,8 @@ def use_compilation_cache() -> None:
     compilation_cache.reset_cache()
 
 
-def compiler_options(device: Any, parameters: int) -> dict[str, Any]:
-    """Returns the options with which to compile a model of this size for a device.
+def inference_options(device: Any, parameters: int) -> dict[str, Any]:
+    """Returns the options with which to compile the forward pass of a model of this size for a device.
 
     A CPU multiplies bfloat16 matrices by widening them, and by default it widens them all before it uses the first.
     """

@@ -131,7 +131,7 @@ class _BatchDecoder:
         self._prompt_slots = prompt_slots
         self._cache_slots = prompt_slots + settings.beams * min(settings.max_new_tokens, self._max_positions)
         self._seed_generator = np.random.default_rng(settings.seed)
-        options = devices.compiler_options(jax.local_devices()[0], self._network.count(self._network.base_names))
+        options = devices.inference_options(jax.local_devices()[0], self._network.count(self._network.base_names))
         # The rows share the weights and the first slot. The cache is donated, so that it is updated in place.
         self._predict = jax.jit(
             jax.vmap(self._predict_row, in_axes=(None, None, 0, 0, 0)), donate_argnums=2, compiler_options=options

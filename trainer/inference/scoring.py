@@ -60,7 +60,7 @@ class Scorer:
             logits_SxV = network.logits(weights, row.tokens, row.positions, tactics)
             return cross_entropy(logits_SxV, row.targets), logits_SxV.argmax(axis=-1)
 
-        self._score_tokens = jax.jit(score_tokens, compiler_options=devices.compiler_options(self._device, parameters))
+        self._score_tokens = jax.jit(score_tokens, compiler_options=devices.inference_options(self._device, parameters))
 
     def place(self, weights: Weights) -> Weights:
         """Returns the weights on the scorer's device, so that repeated calls do not copy them again."""

@@ -72,7 +72,6 @@ class Summation:
                 self._add_microbatch, (running, trainable, frozen, PartitionSpec(), OVER_ALL_DEVICES), running
             ),
             donate_argnums=0,
-            compiler_options=devices.compiler_options(chooser.device, network.count(network.base_names)),
         )
         self.finish = jax.jit(on_each_device(self._add_across_devices, (running,), final))
 

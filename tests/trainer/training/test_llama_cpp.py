@@ -25,7 +25,7 @@ QUESTION, ANSWER = "Where is my parcel?", "It left the lighthouse on Tuesday, by
 
 def run(*command):
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600
+        list(map(str, command)), capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=600
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
@@ -96,7 +96,7 @@ def test_a_small_random_model_of_each_family_runs_in_llama_cpp(tmp_path, config,
     torch.manual_seed(0)
     settings = transformers.AutoConfig.for_model(family, initializer_range=0.2, **shape, **heads, **own, **tokens)
     transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(base)
-    usertune.train(config, f"model.name={base}", "tuning.method=lora", out=tmp_path / "run")
+    usertune.train(config, f"model.name={base}", "tuning.method=lora", "privacy.seed=0", out=tmp_path / "run")
 
     ours = usertune.generate(tmp_path / "run", QUESTION, max_new_tokens=20)["texts"][0].removeprefix(QUESTION)
     run(sys.executable, CONVERTER, tmp_path / "run/release", "--outtype", "f32", "--outfile", tmp_path / "model.gguf")

@@ -66,9 +66,9 @@ def test_sentencepieces_file_is_kept_without_its_paths_and_samples(tmp_path):
         assert [private.encode() in file.read_bytes() for file in files] == [True, False]
     before, after = (sentencepiece.SentencePieceProcessor(str(file)) for file in files)
     assert before.encode(list(SENTENCES)) == after.encode(list(SENTENCES))
-    text = f"{SENTENCES[1]}<end_of_turn>"
+    text = f"{SENTENCES[1]}<added>"
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == original(text).input_ids
-    assert read_json(tmp_path / "tokenizer_config.json")["added_tokens_decoder"]["300"]["content"] == "<end_of_turn>"
+    assert read_json(tmp_path / "tokenizer_config.json")["added_tokens_decoder"]["300"]["content"] == "<added>"
 
 
 class Hub:
