@@ -91,8 +91,8 @@ def fit(
         if dry_run:
             return plan_whole_run(budget, settings, (), str(folder.plan_file), dry_run=True) | {"dry_run": True}
         record = _plan_unless_begun(folder, budget, settings)
-        unplanned = [override for override in overrides if override.startswith(("execution", "release"))]
-        trained = train(load_config(str(folder.plan_file), [f"data={data}", *unplanned]), folder.run.root)
+        execution = [override for override in overrides if override.startswith("execution")]
+        trained = train(load_config(str(folder.plan_file), [f"data={data}", *execution]), folder.run.root)
         scores = _scores(folder.run, record.evaluated_examples)
         report = write_report([folder.run.root], None, public=False)["report"]
     private_score = read_statement(folder.run.release).score

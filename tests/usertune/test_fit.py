@@ -6,6 +6,7 @@ import pytest
 
 import usertune
 from tests import tiny
+from tests.trainer.saved_models import change_json, save_adapter
 from tests.trainer.interruption import Crash
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
@@ -110,6 +111,14 @@ def test_an_adapter_alone_is_fitted_and_scored_and_a_date_is_stored(tmp_path, fa
     assert first["scores"] == again["scores"] and first["scores"]["loss"] != first["scores"]["base_loss"]
     stated = statement(tmp_path / "run")
     assert "adapter_model.safetensors" in stated["files"] and stated["settings"]["task"]["date"] == "2026-01-31"
+
+
+def test_a_plan_keeps_the_release_and_the_base_of_an_adapter(tmp_path, base, plan):
+    adapter = save_adapter(base, tmp_path / "adapter")
+    change_json(adapter / "adapter_config.json", base_model_name_or_path=None)
+    planned = plan(f"model.name={adapter}", f"model.base={base}", "release.dtype=base", gradients=64)
+    config = load_config(planned["config"])
+    assert (config.model.base, config.release.dtype) == (str(base), "base")
 
 
 def test_a_classifier_that_learns_nothing_is_called_so(tmp_path, dataset, families, known_speed):

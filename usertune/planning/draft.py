@@ -15,9 +15,7 @@ from trainer.config import Config, PrivacyConfig, SurveyConfig, TaskKind
 from trainer.config_file import check_settings
 from trainer.data.usability import check_usable
 from trainer.errors import TrainingError
-from trainer.models.locate import CONFIG_FILES
-from trainer.models.locate import locate as locate_model
-from trainer.models.storage import read_architecture
+from trainer.models.starting import pretrained_architecture
 from trainer.runs.spec import check_level
 from trainer.runs.starting_point import StartingPoint, open_starting_point
 from trainer.survey.balancing import balanced_scales
@@ -29,7 +27,7 @@ from usertune.planning.recipes import Recipe, Settings
 
 log = logging.getLogger("usertune")
 
-_SECTIONS = ("model", "task", "tuning", "privacy", "training", "execution")
+_SECTIONS = ("model", "task", "tuning", "privacy", "training", "release", "execution")
 _COHORT_SIZE_TO_TIME = 256
 # Each length of row is compiled once. A run below both of these cannot repay many, and gets this few.
 _SHORT_MINUTES = 10
@@ -144,7 +142,7 @@ def _model_settings(recipe: Recipe, given: Settings, budget: RunBudget) -> Setti
     if given_model.get("tokenizer"):  # A model from scratch trains all its weights.
         return {"model": {"sequence_length": length, "window": recipe.window}, "execution": execution}
     name = str(given_model.get("name") or recipe.models[is_accelerator])
-    architecture = read_architecture(locate_model(name, CONFIG_FILES).folder)
+    architecture = pretrained_architecture(name, given_model.get("base"))
     keeps_method = given.get("tuning", {}).get("method") in (None, recipe.tuning["method"])
     return {
         "model": {"name": name, "sequence_length": min(length, architecture.sizes.positions), "window": recipe.window},

@@ -16,7 +16,7 @@ from trainer.errors import TrainingError
 from trainer.files import as_path, read_versioned, write_atomically, write_json
 from trainer.survey.history import FORMAT_VERSION, SurveyHistory
 
-_SECTION_ORDER = ("data", "model", "task", "tuning", "privacy", "training", "execution")
+_SECTION_ORDER = ("data", "model", "task", "tuning", "privacy", "training", "release", "execution")
 _HEADER = b"# Written by `usertune plan`. `privacy.planning` is what planning has cost: keep it with these settings.\n"
 
 
