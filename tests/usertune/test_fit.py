@@ -6,8 +6,8 @@ import pytest
 
 import usertune
 from tests import tiny
-from tests.trainer.saved_models import change_json, save_adapter
 from tests.trainer.interruption import Crash
+from tests.trainer.saved_models import change_json, save_adapter
 from trainer.config_file import load_config
 from trainer.errors import TrainingError
 from trainer.privacy.disclosures import not_covered_by
