@@ -25,6 +25,7 @@ from usertune.commands import (
     sweeps,
     training,
 )
+from usertune.commands.source_options import StoreOnce
 
 # The exit codes other than 0.
 REFUTED = 1
@@ -53,6 +54,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
 
     def add_command(name: str, summary: str, run: RunCommand, show: ShowResult) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == "prepare":
+            parser.register("action", None, StoreOnce)  # the default for all its flags, --out included
         parser.add_argument("--json", action="store_true", help="print one JSON object")
         parser.set_defaults(run=run, show=show)
         return parser

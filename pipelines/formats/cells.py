@@ -10,7 +10,15 @@ from typing import TypeVar
 
 from pipelines.dataset.errors import DataError, quoted
 from pipelines.formats.fields import ENCODING_REMEDY, Field, is_unicode
-from pipelines.records.dates import DATE_ORDERS, AmbiguousDate, BadDate, contradicts, order_proven_by, parse_date
+from pipelines.records.dates import (
+    DATE_ORDERS,
+    AmbiguousDate,
+    BadDate,
+    check_date_format,
+    contradicts,
+    order_proven_by,
+    parse_date,
+)
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import MAX_RECORD_SIZE, clean_text
 
@@ -54,6 +62,8 @@ class CellReader:
     encoding: str
     date_order: str | None  # one of DATE_ORDERS, as --date-order gives it
     inferred_date_order: str | None = None  # as a date in the file proves it; only for dates that read both ways
+    date_format: str | None = None  # as --date-format gives it
+    offers_date_format: bool = False  # whether the source has that option, so that a message may name it
 
     def __post_init__(self) -> None:
         try:
@@ -62,6 +72,10 @@ class CellReader:
             raise DataError(f"There is no --encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
         if self.date_order not in (None, *DATE_ORDERS):
             raise DataError(f"There is no --date-order {self.date_order!r}. Choose {' or '.join(DATE_ORDERS)}.")
+        if self.date_format is not None:
+            check_date_format(self.date_format)
+            if self.date_order:
+                raise DataError("--date-format already says where the day and the month are. Leave out --date-order.")
 
     def string(self, field: Field, value: object) -> str:
         """Returns one cell as valid text, or "" for a null. The readers have already turned numbers into text."""
@@ -120,11 +134,14 @@ class CellReader:
                     f"the date {quoted(text)} is not {self.date_order}, as --date-order says. "
                     "Write all of the file's dates one way."
                 ) from None
-            raise BadRow(f"{field.name!r} is not a date") from None
+            if self.date_format:
+                raise BadRow(f"{field.name!r} is not a date in the form of --date-format") from None
+            remedy = " in a known form; give its form with --date-format" if self.offers_date_format else ""
+            raise BadRow(f"{field.name!r} is not a date{remedy}") from None
 
     def _parse_date_in_order(self, text: str) -> datetime | None:
         try:
-            return parse_date(text, self.date_order)
+            return parse_date(text, self.date_order, self.date_format)
         except AmbiguousDate:
             return parse_date(text, self.inferred_date_order)
 
@@ -138,6 +155,12 @@ class CellReader:
                     f"the date {quoted(text)} is not {self.inferred_date_order}, as another row's date is. Write all "
                     "of the file's dates one way, or say which way they are written with --date-order."
                 )
+
+    def time(self, field: Field, values: CellValues) -> Decimal:
+        """Returns the field as a moment in Unix seconds. It must not be blank."""
+        if date := self._parse_date(field, self.text(field, values)):
+            return Decimal(str(date.timestamp()))
+        raise BadRow(f"{field.name!r} holds neither a number nor a time")
 
     def position(self, field: Field, values: CellValues) -> int | Decimal:
         """Returns a turn's position in its conversation: the field's number, or its time as Unix seconds."""
@@ -153,6 +176,4 @@ class CellReader:
                 continue
             if number.is_finite():
                 return number
-        if date := self._parse_date(field, text):
-            return Decimal(str(date.timestamp()))
-        raise BadRow(f"{field.name!r} holds neither a number nor a time")
+        return self.time(field, values)

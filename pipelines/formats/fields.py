@@ -23,6 +23,7 @@ class Field(NamedTuple):
     remedy: str = ""  # what to tell the user if a file lacks it; by default, to use the option
     is_id: bool = False  # whether it says whose the row is: it names a user or a conversation
     is_simple: bool = False  # whether it is a date, a number or a category, which unlike a text holds no tab
+    is_in_other_files: bool = False  # if so the name is right, and a JSON file in which no row has it is no mistake
 
     @property
     def key(self) -> str:
@@ -32,6 +33,8 @@ class Field(NamedTuple):
 
 class MissingField(DataError):
     """The file is readable, but lacks a field that is required."""
+
+    field_name = ""
 
 
 class Row(NamedTuple):
@@ -71,7 +74,9 @@ def missing_field_error(file: UPath, field: Field, found: Iterable[str]) -> Data
     if len(names) > _MAX_FIELDS_LISTED:
         listed += ", ..."
     remedy = field.remedy or f"Name one with {field.option}."
-    return MissingField(f"{file} has no field {field.name!r}. Fields found: {listed or 'none'}. {remedy}")
+    error = MissingField(f"{file} has no field {field.name!r}. Fields found: {listed or 'none'}. {remedy}")
+    error.field_name = field.name
+    return error
 
 
 def is_unicode(text: str) -> bool:

@@ -14,6 +14,7 @@ from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching_indic
 from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.formats.json_values import (
     JsonObject,
+    NumberedObjects,
     TooDeep,
     decode_json,
     has_one_object_per_line,
@@ -47,10 +48,19 @@ def read_json_lines(
     file: UPath, fields: Sequence[Field], encoding: str, record_range: RecordRange | None = None
 ) -> Iterator[Row | Dropped]:
     """Yields a Row for each object in the file or the range, and a Dropped for each malformed line."""
+    objects = read_numbered_objects(file, encoding, record_range)
+    return rows_of_objects(file, fields, objects, from_start=read_numbered_objects(file, encoding))
+
+
+def rows_of_objects(
+    file: UPath, fields: Sequence[Field], objects: NumberedObjects, from_start: NumberedObjects
+) -> Iterator[Row | Dropped]:
+    """Yields a Row for each of the objects. `from_start` yields all of the file's, whose first show its fields."""
     required_fields = [field for field in fields if not field.optional]
-    spellings = _find_spellings(file, required_fields, encoding)
+    spellings = _find_spellings(file, required_fields, from_start)
+    del from_start  # closes the file, and frees a decompressor's window
     spelled_fields = [(field, field.key, spellings.get(field)) for field in fields]
-    for result in _read_numbered_objects(file, encoding, record_range):
+    for result in objects:
         if isinstance(result, Dropped):
             yield result
             continue
@@ -63,9 +73,7 @@ def read_json_lines(
         yield Row(line, values)
 
 
-def _read_numbered_objects(
-    file: UPath, encoding: str, record_range: RecordRange | None
-) -> Iterator[tuple[int, JsonObject] | Dropped]:
+def read_numbered_objects(file: UPath, encoding: str, record_range: RecordRange | None = None) -> NumberedObjects:
     """Yields each object with its line number, whichever layout the file has."""
     if not record_range and not has_one_object_per_line(file, encoding):
         yield from read_objects(file, encoding)
@@ -91,15 +99,15 @@ def _read_numbered_objects(
             yield malformed(line_number, "not a JSON object")
 
 
-def _find_spellings(file: UPath, fields: Sequence[Field], encoding: str) -> dict[Field, _FieldSpelling]:
-    """Returns how the file spells each field, or nothing if it has no objects.
+def _find_spellings(file: UPath, fields: Sequence[Field], results: NumberedObjects) -> dict[Field, _FieldSpelling]:
+    """Returns how the file spells each field that it has.
 
-    Any row may lack a field, but one of the first rows must have it.
+    Any row may lack a field, but one of the first rows must have it, unless other files do.
     """
     spellings: dict[Field, _FieldSpelling] = {}
     names_seen: dict[str, None] = {}  # an ordered set, for the message
     has_objects = False
-    objects = (result for result in _read_numbered_objects(file, encoding, None) if not isinstance(result, Dropped))
+    objects = (result for result in results if not isinstance(result, Dropped))
     for line, json_object in itertools.islice(objects, _MAX_ROWS_TO_FIND_FIELD):
         has_objects = True
         names_seen.update(dict.fromkeys(_dotted_names(json_object)))
@@ -112,16 +120,25 @@ def _find_spellings(file: UPath, fields: Sequence[Field], encoding: str) -> dict
                 spellings[field] = _FieldSpelling(line, keys, lookalikes=frozenset(similar_keys) - keys)
         if spellings.keys() >= set(fields):
             return spellings
-    if has_objects:
-        absent_field = next(field for field in fields if field not in spellings)
-        raise missing_field_error(file, absent_field, names_seen)
-    return {}
+    absent_fields = [field for field in fields if field not in spellings]
+    # Rows without an owner, such as a bot's, are of another kind, and need not have the other fields either.
+    if not has_objects or any(field.is_id and field.is_in_other_files for field in absent_fields):
+        return spellings
+    for field in absent_fields:
+        if not field.is_in_other_files:
+            raise missing_field_error(file, field, names_seen)
+    return spellings
+
+
+def has_field(json_object: JsonObject, name: str) -> bool:
+    """Returns whether the object has a field of this name, under any spelling."""
+    return bool(_matching_pairs(json_object, name))
 
 
 def _field_values(
     file: UPath, line: int, json_object: JsonObject, field: Field, spelling: _FieldSpelling | None
 ) -> list[object]:
-    """Returns the object's values for the field. An optional field has no `spelling`, and is matched row by row."""
+    """Returns the object's values for the field. Without a `spelling`, as if it is optional, each row stands alone."""
     pairs = _matching_pairs(json_object, field.name)
     if not pairs:
         return []

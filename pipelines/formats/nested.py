@@ -7,6 +7,7 @@ import ast
 import datetime
 import json
 import math
+import re
 import warnings
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,9 @@ from typing import Any
 from pipelines.formats.cells import BadFile, BadRow
 from pipelines.formats.fields import is_unicode, name_key
 from pipelines.formats.json_values import JsonNumber, TooDeep, decode_json
+
+# The group is a string in Python's spelling. Anything else that matches is the gap between two dicts.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=\})\s++(?=\{)""", re.DOTALL)
 
 
 def parse_nested(text: str, what: str) -> Any:
@@ -31,9 +35,19 @@ def parse_nested(text: str, what: str) -> Any:
         pass
     try:  # pandas writes a column of lists to CSV in Python's own spelling
         with warnings.catch_warnings(action="ignore"):
-            return _with_pairs_for_dicts(ast.literal_eval(text.strip()))
+            return _with_pairs_for_dicts(_parse_python(text.strip()))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         raise BadRow(f"{what} are not valid JSON") from None
+
+
+def _parse_python(text: str) -> object:
+    """Parses a Python literal, or a NumPy array of dicts, which is written without commas between them."""
+    try:
+        return ast.literal_eval(text)
+    except SyntaxError:
+        if not text.startswith("["):
+            raise
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ",", text))
 
 
 def _with_pairs_for_dicts(value: object) -> object:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from dateutil import parser, tz
 
-from pipelines.dataset.errors import quoted
+from pipelines.dataset.errors import DataError, quoted
 
 DAY_FIRST = "day-first"
 MONTH_FIRST = "month-first"
@@ -63,22 +63,41 @@ class _FixedCentury(parser.parserinfo):
 _DATEUTIL_PARSER = parser.parser(_FixedCentury())
 
 
-def parse_date(spelling: str, order: str | None = None) -> datetime | None:
+def parse_date(spelling: str, order: str | None = None, date_format: str | None = None) -> datetime | None:
     """Returns the moment in UTC, or None for a blank or a placeholder. A time without a zone is taken as UTC.
 
     `order`, one of DATE_ORDERS, says how to read 01/02/2024. Without it, such a date raises AmbiguousDate.
-    Text that is no date raises BadDate.
+    `date_format`, in the codes of `strptime`, is instead the one form to accept. Text that is no date raises BadDate.
     """
     text = spelling.strip().removeprefix("'")  # a spreadsheet's mark for text
     if text.lower() in _PLACEHOLDERS:
         return None
     try:
-        date = _parse_any_format(text, order)
+        date = _parse_in_format(text, date_format) if date_format else _parse_any_format(text, order)
         return date.astimezone(UTC) if date.tzinfo else date.replace(tzinfo=UTC)
     except BadDate:
         raise
     except (ValueError, ArithmeticError):
         raise BadDate(f"{quoted(text)} is not a date") from None
+
+
+def check_date_format(date_format: str) -> None:
+    """Raises DataError unless the format gives a whole date, and gives the same one on every machine."""
+    codes = set(re.findall("%(.)", date_format))
+    if "Z" in codes:
+        raise DataError("--date-format has %Z, which reads differently on each machine. Use %z, or the zone's name.")
+    if "I" in codes and "p" not in codes:
+        raise DataError("--date-format has %I, an hour from 1 to 12, without %p for AM or PM. Add that, or use %H.")
+    sample = datetime(2015, 11, 24, 13, 35, 46, tzinfo=UTC)
+    try:
+        is_whole = _parse_in_format(sample.strftime(date_format), date_format).date() == sample.date()
+    except (ValueError, re.error):  # a code that is repeated makes a bad regular expression
+        is_whole = False
+    if not is_whole:
+        raise DataError(
+            f"--date-format {date_format!r} does not give a year, a month and a day. Write it in the codes of "
+            "strptime, as in '%d-%m-%Y %H.%M' for 24-02-2015 11.35."
+        )
 
 
 def infer_date_order(spellings: Iterable[str]) -> str | None:
@@ -121,6 +140,12 @@ def contradicts(order: str, spelling: str) -> bool:
 def _order_implied_by(separator: str) -> str | None:
     """Returns day-first for a dot, since no country writes the month first with dots, and otherwise None."""
     return DAY_FIRST if separator == "." else None
+
+
+def _parse_in_format(text: str, date_format: str) -> datetime:
+    if len(text) > _MAX_DATE_LENGTH:
+        raise ValueError(text)
+    return datetime.strptime(text, date_format.strip())
 
 
 def _parse_any_format(text: str, order: str | None) -> datetime:

@@ -26,6 +26,7 @@ NO_DATE = "no_date"
 NO_LABEL = "no_label"
 NO_REFERENCE = "no_reference"
 DUPLICATE = "duplicate"
+SHARED = "shared_conversation"
 OVER_USER_CAP = "over_user_cap"
 
 
@@ -167,9 +168,13 @@ def truncated_error(file: UPath, line: int, evidence: str) -> DataError:
     return DataError(f"{file}, line {line}: the file is truncated ({evidence}). Download or export it again.")
 
 
+class RecordTooLarge(DataError):
+    """A record of the input is over MAX_RECORD_SIZE."""
+
+
 def too_large_error(file: UPath, line: int) -> DataError:
     """Returns the error for a record that is over MAX_RECORD_SIZE."""
-    return DataError(
+    return RecordTooLarge(
         f"{file}, line {line}: a record is over the limit of {MAX_RECORD_SIZE >> 20} MiB. "
         "Cut it into several records, or close the quote if one was left open."
     )

@@ -34,7 +34,8 @@ def _changes_of_member(before, now):
     if now.get("required") and not before.get("required"):
         yield "has become required"
     for fact in ("default", "position", "takes", "value"):
-        if fact in before and fact in now and now[fact] != before[fact]:
+        is_now_repeatable = (fact, before.get(fact), now.get(fact)) == ("takes", "one", "one, repeatable")
+        if fact in before and fact in now and now[fact] != before[fact] and not is_now_repeatable:
             yield f"changed `{fact}` from {before[fact]!r} to {now[fact]!r}"
     for way in before.get("passed_by", ()):
         if way not in now["passed_by"]:

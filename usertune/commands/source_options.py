@@ -1,13 +1,26 @@
 """The options of `prepare` that belong to one source or a few. A source refuses those that it does not know."""
 
+import argparse
 from typing import Any
 
 Option = tuple[str, dict[str, Any]]  # a flag, and the keywords of `add_argument`
 
 
+class StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which argparse would let replace the first without a word."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        if flag and earlier not in (self.default, values):
+            parser.error(f"{flag} takes one value, and is given both {earlier!r} and {values!r}. Leave one out")
+        setattr(namespace, self.dest, values)
+
+
 def value(flag: str, metavar: str, help: str, kind: type = str) -> Option:
     """Returns a flag that takes one value."""
-    return flag, {"type": kind, "metavar": metavar, "help": help}
+    return flag, {"action": StoreOnce, "type": kind, "metavar": metavar, "help": help}
 
 
 def switch(flag: str, help: str) -> Option:
@@ -32,15 +45,23 @@ SOURCE_OPTIONS: dict[tuple[str, ...], list[Option]] = {
     ("table", "tfds"): [switch("--public", "a public corpus, without users")],
     ("table",): [
         switch("--example-level", "private data without users: protect each example alone"),
+        value("--format", "NAME", "the files' format, such as jsonl or csv (default: as each one's name says)"),
+        value("--records-field", "NAME", "the field of each object or row that holds a list of the records"),
+        value("--date-format", "FORMAT", "the form of the dates, in strptime's codes, as in '%%d-%%m-%%Y %%H.%%M'"),
         value("--messages-field", "NAME", "the field that holds a chat, as a list of turns"),
+        value("--system-field", "NAME", "the field that holds a chat's system turn"),
         value("--tools-field", "NAME", "the field that defines a chat's tools (default: tools or functions, if there)"),
         value("--documents-field", "NAME", "the field that holds a chat's documents, for its template"),
-        value("--prompt-field", "NAME", "the field that holds the prompt of a pair"),
+        repeated("--prompt-field", "NAME", "the field that holds the prompt of a pair, or a part of it"),
         value("--response-field", "NAME", "the field that holds the response of a pair"),
         value("--conversation-field", "NAME", "with a row per turn: the field that names the conversation"),
+        value("--reply-field", "NAME", "with a row per turn: the field with the id of the row that it replies to"),
+        value("--id-field", "NAME", "with --reply-field: the field with the row's own id (default: id)"),
+        switch("--drop-shared", "with a row per turn: drop the conversations that several customers share"),
         value("--role-field", "NAME", "with a row per turn: the field that says who speaks (default: role)"),
         value("--order-field", "NAME", "with a row per turn: its number or time (default: the date, or order)"),
         repeated("--customer-role", "ROLE", "a role that marks the customer"),
+        repeated("--agent-role", "ROLE", "a role to store as the assistant's"),
         value("--label-field", "NAME", "the field that holds the class, for classification"),
         value("--pair-field", "NAME", "the field that holds the second text, for classifying pairs"),
         repeated("--keep-field", "NAME", "store this field too"),

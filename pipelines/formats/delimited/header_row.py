@@ -47,9 +47,14 @@ class HeaderRow(NamedTuple):
         return all(field.optional or matching_indices(field, self.names) for field in fields)
 
 
-def find_header(file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None) -> HeaderRow | None:
-    """Returns the row that names every required field under some delimiter, or None if the file is blank."""
-    header, candidates = _search(file, [fields], encoding, tsv_quotes)
+def find_header(
+    file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None, is_tsv: bool | None = None
+) -> HeaderRow | None:
+    """Returns the row that names every required field under some delimiter, or None if the file is blank.
+
+    A header with one name shows no delimiter. That is then a tab if the file `is_tsv`, by default as its name says.
+    """
+    header, candidates = _search(file, [fields], encoding, tsv_quotes, is_tsv)
     if header or not candidates:
         return header
     required_fields = [field for field in fields if not field.optional]
@@ -59,22 +64,24 @@ def find_header(file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes:
 
 
 def find_any_header(
-    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None
+    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None, is_tsv: bool | None = None
 ) -> HeaderRow | None:
     """Returns the row that names the required fields of one of the layouts or more, or None if no row does."""
-    header, _ = _search(file, layouts, encoding, tsv_quotes)
+    header, _ = _search(file, layouts, encoding, tsv_quotes, is_tsv)
     return header
 
 
 def _search(
-    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None
+    file: UPath, layouts: Sequence[Sequence[Field]], encoding: str, tsv_quotes: str | None, is_tsv: bool | None
 ) -> tuple[HeaderRow | None, list[HeaderRow]]:
     """Returns the header, if there is one, and every row that was tried.
 
     Of the rows that fit a layout it takes the one that ends first, since the true header ends before any user's row.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
-    delimiters = "\t,;|" if plain_name(file).endswith(".tsv") else ",;\t|"
+    if is_tsv is None:
+        is_tsv = plain_name(file).endswith(".tsv")
+    delimiters = "\t,;|" if is_tsv else ",;\t|"
     filled_lines = ((number, line) for number, line in enumerate(read_lines(file, encoding), 1) if line.strip())
     top_lines = list(itertools.islice(filled_lines, _MAX_LINES_TO_FIND_HEADER))
     candidates: list[HeaderRow] = []

@@ -61,7 +61,7 @@ _NO_ID_HAZARDS = _IdHazards([], [], column_count=0)
 
 
 def cut_delimited(
-    file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None = None
+    file: UPath, fields: Sequence[Field], encoding: str, tsv_quotes: str | None = None, is_tsv: bool | None = None
 ) -> list[RecordRange]:
     """Returns ranges of whole rows for workers to share, or an empty list if the file is to be read whole.
 
@@ -69,7 +69,7 @@ def cut_delimited(
     """
     if not text_cuts.can_cut(file, encoding):
         return []
-    header = find_header(file, fields, encoding, tsv_quotes)
+    header = find_header(file, fields, encoding, tsv_quotes, is_tsv)
     if header is None:
         return []
     if not _uses_quoting(file, header, fields, encoding, tsv_quotes):
@@ -110,13 +110,14 @@ def read_delimited(
     encoding: str,
     record_range: RecordRange | None = None,
     tsv_quotes: str | None = None,
+    is_tsv: bool | None = None,
 ) -> Iterator[Row | Dropped]:
     """Yields a Row for each row in the file or the range, and a Dropped for each malformed one.
 
     Blank rows and repeats of the header are skipped. `tsv_quotes` says how to read quotes if tabs divide the fields.
     Without it, the file must make that clear.
     """
-    header = find_header(file, fields, encoding, tsv_quotes)
+    header = find_header(file, fields, encoding, tsv_quotes, is_tsv)
     if header is None:
         return
     columns_by_field = [matching_indices(field, header.names) for field in fields]

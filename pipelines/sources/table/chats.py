@@ -1,12 +1,11 @@
-"""Chats: who speaks, how a list of turns is read, and the record that a conversation becomes.
+"""Chats: how a list of turns is read, and the record that a conversation becomes.
 
 A conversation is one example. All of it belongs to its customer, the agent's turns included.
 """
 
-import functools
 import json
-import unicodedata
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -14,10 +13,20 @@ from pipelines.dataset import Message, ToolCall
 from pipelines.formats.cells import BadFile, BadRow
 from pipelines.formats.fields import is_unicode, name_key
 from pipelines.formats.nested import object_fields, parse_nested
-from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.records.record import MAX_RECORD_SIZE, Dropped, Record, clean_text, make_record
+from pipelines.sources.table.speakers import (
+    AGENT,
+    CALL_ROLES,
+    RESULT_ROLES,
+    ROLE_KEYS,
+    SYSTEM,
+    Roles,
+    role_key,
+    stored_roles,
+)
 from pipelines.sources.table.tool_use import (
     TOOL,
+    Fields,
     calls_in_turn,
     holds_objects,
     read_calls,
@@ -32,66 +41,20 @@ CHATS_NOT_COVERED = (
     "If chats came as a row per turn, each conversation id is taken to be one customer's. Where it is not, an "
     "agent's turn may be kept for the wrong customer, or be lost to one because of another's row.",
 )
-# Roles are stored under the names that chat templates expect.
-CUSTOMER = "user"
-AGENT = "assistant"
-_CUSTOMER_ROLES = ("user", "customer", "human", "client", "visitor", "caller", "enduser", "prompter")
-_AGENT_ROLES = ("assistant", "agent", "bot", "chatbot", "gpt", "chatgpt", "ai", "model", "support", "operator", "staff")
-_NON_CUSTOMER_ROLES = dict.fromkeys(_AGENT_ROLES, AGENT) | {
-    "system": "system",
-    "developer": "system",
-    "tool": TOOL,
-    "function": TOOL,
-}
-# ShareGPT files give a call a turn of its own. The roles for its result mean that only after a call.
-_CALL_ROLES = ("functioncall", "toolcall")
-_RESULT_ROLES = ("observation", "ipython", "function_response", "tool_response", "tool_result")
-# The keys under which a turn may hold its role and its content. The first that has a value counts.
-_ROLE_KEYS = ("role", "from", "speaker", "sender")
-_CONTENT_KEYS = ("content", "value", "text", "message", "parts")
-
-
-@functools.lru_cache(maxsize=1 << 10)
-def _role_key(role: str) -> str:
-    """Returns the role without its letter case, spacing or final colon, since a transcript writes `Customer:`."""
-    return name_key(unicodedata.normalize("NFKC", role)).rstrip(".:")
-
-
-class Roles:
-    """Tells what the roles in an input stand for, and above all which is the customer's.
-
-    `customer_roles` replaces the usual names for the customer, and makes every other role someone else's.
-    """
-
-    def __init__(self, customer_roles: Iterable[str] = ()) -> None:
-        customer_keys = [_role_key(role) for role in customer_roles]
-        self._customer_is_named = bool(customer_keys)
-        if self._customer_is_named:
-            # A usual name for the customer that is not among those named is an agent's.
-            usual_names = dict.fromkeys(_CUSTOMER_ROLES, AGENT) | _NON_CUSTOMER_ROLES
-            self._stored_names = usual_names | dict.fromkeys(customer_keys, CUSTOMER)
-        else:
-            self._stored_names = dict.fromkeys(_CUSTOMER_ROLES, CUSTOMER) | _NON_CUSTOMER_ROLES
-
-    def stored_name(self, role: str) -> str:
-        """Returns the name that the role is stored under. An unknown role keeps its own, in lower case."""
-        if name := self._stored_names.get(_role_key(role)):
-            return name
-        return " ".join(role.lower().split())
-
-    def is_customer(self, role: str) -> bool | None:
-        """Returns whether the role is the customer's, or None if it is unknown and no customer's role was named."""
-        if name := self._stored_names.get(_role_key(role)):
-            return name == CUSTOMER
-        return False if self._customer_is_named else None
+# The keys under which a turn may hold its content, or a part of that its text. The first that has a value counts.
+_CONTENT_KEYS = ("content", "value", "text", "message", "parts", "body")
+_TEXT_TYPES = ("text", "inputtext", "outputtext")
+_OPENS_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_ROLE_IN_TEXT = re.compile(rf"""(?i)['"](?:{"|".join(ROLE_KEYS)})['"]\s*:\s*['"]([^'"]{{1,100}})['"]""")
 
 
 def chat_record(
-    user: str | None, turns: Iterable[Message], date: datetime | None = None, url: str | None = None
+    user: str | None, turns: Iterable[Message], date: datetime | None = None, url: str | None = None, system: str = ""
 ) -> Record | Dropped:
     """Returns one record for a conversation. A turn without text is left out, unless it is a call or its result.
 
-    The record holds the turns as messages, and also as plain text with a paragraph for each.
+    The record holds the turns as messages, and also as plain text with a paragraph for each. `system` becomes its
+    first turn, unless it has no other, or already opens with that one.
     """
     messages: list[Message] = []
     follows_call = False
@@ -100,6 +63,8 @@ def chat_record(
         if content or turn.tool_calls or (turn.role == TOOL and follows_call):
             follows_call = _awaits_result(turn, follows_call)
             messages.append(turn if content == turn.content else turn._replace(content=content))
+    if messages and (system := clean_text(system)) and messages[0] != Message(SYSTEM, system):
+        messages.insert(0, Message(SYSTEM, system))
     text = "\n\n".join(map(_paragraph, messages))
     if len(text) > MAX_RECORD_SIZE:
         raise conversation_too_large()
@@ -124,78 +89,79 @@ def conversation_too_large() -> BadFile:
     )
 
 
-def read_turns(value: object, roles: Roles, user_key: str | None, user: str | None = None) -> list[Message]:
-    """Returns the messages in a list of turns, or in such a list written out as text.
+def holds_turns(value: object, roles: Roles) -> bool:
+    """Returns whether a cell that may be a text is a list of turns.
 
-    A conversation must have one customer. `user_key` is the key of the table's user field, and `user` is the row's
-    id. If there is such a field, it raises BadRow when the customer's turns differ in their `name` or their id, or
-    hold an id other than the row's.
+    Written out as text, a list counts only if it names a known role, since a prompt or a response may well be JSON.
     """
+    if isinstance(value, str):
+        return bool(_OPENS_A_LIST_OF_OBJECTS.match(value)) and any(map(roles.is_known, _ROLE_IN_TEXT.findall(value)))
+    return isinstance(value, list)
+
+
+def list_turns(value: object) -> list[Fields]:
+    """Returns the fields of each turn in a list, or in a list written out as text."""
     if isinstance(value, str):
         value = parse_nested(value, "the messages")
     if value is None:
         return []
     if not isinstance(value, list):
         raise BadRow("the messages are not a list of turns")
-    turns: list[Message] = []
-    customers_by_key: dict[str, set[str]] = {}
+    return [object_fields(item, "a turn") for item in value]
+
+
+def read_turns(
+    turns: Sequence[Fields | Message], roles: Roles, user_key: str | None = None, user: str | None = None
+) -> list[Message]:
+    """Returns the messages that the turns stand for. One that already is a message stays as it is.
+
+    `user_key` is the key of the table's user field, and `user` is the row's id. With them, a conversation that is not
+    one customer's is refused, as `stored_roles` describes.
+    """
+    role_of_each = iter(stored_roles([turn for turn in turns if isinstance(turn, dict)], roles, user_key, user))
+    messages: list[Message] = []
     follows_call = False
-    for item in value:
-        turn = object_fields(item, "a turn")
-        role, content = _role_and_content(turn)
-        for message in _messages_in(turn, roles.stored_name(role), content, follows_call):
-            if not is_unicode(role + message.content):
+    for turn in turns:
+        for message in _messages_in(turn, next(role_of_each), follows_call) if isinstance(turn, dict) else [turn]:
+            if not is_unicode(message.role + message.content):
                 raise BadRow("a turn is not valid text")
             follows_call = _awaits_result(message, follows_call)
-            turns.append(message)
-        if not user_key or not roles.is_customer(role):
-            continue
-        for key in ("name", user_key):
-            customer = _speaker_id(turn.get(key))
-            if not customer:
-                continue
-            customers_by_key.setdefault(key, set()).add(customer)
-            # One key, such as `sender`, may hold the id in the row and the role in a turn. A role is not an id.
-            if user and key == user_key and customer != user and turn[key] != role:
-                raise BadRow("the conversation has two customers: a turn's id is not its row's")
-    if any(len(customers) > 1 for customers in customers_by_key.values()):
-        raise BadRow("the conversation has two customers, and cannot be given to one")
-    return turns
+            messages.append(message)
+    return messages
 
 
-def _role_and_content(turn: dict[str, Any]) -> tuple[str, Any]:
-    """Returns a turn's role, as it is spelt, and its content. A turn that only calls tools has none."""
-    role = next((turn[key] for key in _ROLE_KEYS if turn.get(key)), None)
+def _content_of(turn: Fields) -> Any:
+    """Returns a turn's content. A turn that only calls tools has none."""
     contents = [turn[key] for key in _CONTENT_KEYS if key in turn]
-    has_content = bool(contents) or "toolcalls" in turn or "functioncall" in turn
-    if not isinstance(role, str) or not role.strip() or not has_content:
+    if not contents and "toolcalls" not in turn and "functioncall" not in turn:
         raise BadRow("a turn lacks a role and content, or a from and value")
     # If all are empty, the first that is not null counts, since a tool may well return 0 or an empty list.
-    return role, next(filter(None, contents), next((item for item in contents if item is not None), None))
+    return next(filter(None, contents), next((item for item in contents if item is not None), None))
 
 
-def _messages_in(turn: dict[str, Any], role: str, content: Any, follows_call: bool) -> list[Message]:
+def _messages_in(turn: Fields, role: str, follows_call: bool) -> list[Message]:
     """Returns the messages that one turn stands for. Results among its parts become turns of their own, before it."""
-    if role == TOOL or (follows_call and role in _RESULT_ROLES):
+    content = _content_of(turn)
+    if role == TOOL or (follows_call and role in RESULT_ROLES):
         results = [part for part in tool_use_in_parts(content, strict=False) if isinstance(part, Message)]
         return results or [result_turn(turn, content)]
-    if _role_key(role) in _CALL_ROLES and holds_objects(content):
+    if role_key(role) in CALL_ROLES and holds_objects(content):
         return [Message(AGENT, "", tool_calls=read_calls(content))]
     parts = list(tool_use_in_parts(content))
     calls = [*(part for part in parts if isinstance(part, ToolCall)), *calls_in_turn(turn)]
     if calls and role != AGENT:
         raise BadRow("a turn that is not the assistant's has a tool call")
     results = [part for part in parts if isinstance(part, Message)]
-    text = _content_text(content or None)
+    text = content_text(content or None)
     return results if results and not text and not calls else [*results, Message(role, text, tool_calls=calls)]
 
 
-def _content_text(content: Any) -> str:
+def content_text(content: Any) -> str:
     """Returns the text of a turn's content. Of content in several parts, images and the like are left out."""
     parts = content if isinstance(content, list) else [content]
     texts = []
     for part in parts:
-        text = object_fields(part, "a turn").get("text") if isinstance(part, dict | tuple) else part
+        text = _text_of_part(object_fields(part, "a turn")) if isinstance(part, dict | tuple) else part
         if text is None:
             continue
         if not isinstance(text, str | int | float):
@@ -204,9 +170,13 @@ def _content_text(content: Any) -> str:
     return "\n".join(texts)
 
 
-def _speaker_id(value: object) -> str | None:
-    """Returns the normalised id, or None if the value names nobody. An ambiguous id stays as it is written."""
-    try:
-        return normalise_id(str(value))
-    except AmbiguousId:
-        return str(value)
+def _text_of_part(part: Fields) -> object:
+    """Returns the text of one part of a turn's content, or None if it is an image or the like."""
+    kind = part.get("type")
+    is_text = isinstance(kind, str) and name_key(kind) in _TEXT_TYPES
+    # In a part of another type, a key such as `value` holds something else, such as an image's path.
+    keys = ("text", *_CONTENT_KEYS) if is_text or kind is None else ("text",)
+    value = next((part[key] for key in keys if part.get(key) is not None), None)
+    if value is None and is_text and any(isinstance(item, str) and item for key, item in part.items() if key != "type"):
+        raise BadRow("a part of a turn has its text under an unknown key; call it text")
+    return content_text(value) if isinstance(value, list | dict | tuple) else value

@@ -4,7 +4,7 @@ A field's *purpose* is what it is read for, such as "user" or "text". The flag `
 A *layout* is how a table holds its content: as a text, a list of turns, a prompt with a response, or a row per turn.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from pipelines.dataset import DataError
 from pipelines.dataset.example import PAIR_FIELD
@@ -13,6 +13,7 @@ from pipelines.records.record import Dropped, Record, clean_text
 
 KEPT_PREFIX = "keep:"  # followed by a field's name, the purpose of a field that is stored as it is
 TOOLS_PREFIX = "tools:"  # followed by its name, the purpose of one of the `tool_fields`
+PROMPT_PREFIX = "prompt:"  # followed by a number, the purpose of a prompt's field other than its first
 # What to read when no option names the content: the first of these that the input has. Each maps purposes to names.
 DEFAULT_LAYOUTS = (
     {"text": "text"},
@@ -21,18 +22,40 @@ DEFAULT_LAYOUTS = (
     {"prompt": "prompt", "response": "response"},
     {"prompt": "prompt", "response": "completion"},
 )
-CONTENT_PURPOSES = frozenset({"text", "messages", "prompt", "response", "conversation"})
+CONTENT_PURPOSES = frozenset({"text", "messages", "prompt", "response", "conversation", "reply"})
 
-_PURPOSES_BY_LAYOUT = (("conversation", "text"), ("messages",), ("prompt", "response"))
+_TURN_LAYOUTS = ("conversation", "reply")  # a row per turn names its conversation, or the row that it replies to
+_PURPOSES_BY_LAYOUT = ((*_TURN_LAYOUTS, "text"), ("messages",), ("prompt", "response"))
 # These need a field to themselves. The others may share one: a time may both date and order a turn, and an id may
 # name both a user and their one conversation or page.
-_EXCLUSIVE_PURPOSES = frozenset({"text", "messages", "prompt", "response", "role", "pair", "tools", "documents"})
-_ID_PURPOSES = frozenset({"user", "conversation"})
+_EXCLUSIVE_PURPOSES = frozenset(
+    {"text", "messages", "prompt", "response", "system", "role", "reply", "pair", "tools", "documents"}
+)
+_ID_PURPOSES = frozenset({"user", "conversation", "id", "reply"})
 _SIMPLE_PURPOSES = frozenset({"date", "label", "order", "role"})
 
 
 def _flag(purpose: str) -> str:
-    return f"--{purpose}-field"
+    return f"--{_without_suffix(purpose)}-field"
+
+
+def _without_suffix(purpose: str) -> str:
+    return purpose.partition(":")[0]
+
+
+def has_row_per_turn(purposes: Container[str]) -> bool:
+    """Returns whether fields for these purposes make each row one turn of a conversation."""
+    return any(layout in purposes for layout in _TURN_LAYOUTS)
+
+
+def is_chat_layout(purposes: Container[str]) -> bool:
+    """Returns whether fields for these purposes hold chats, in any of their layouts."""
+    return "text" not in purposes or has_row_per_turn(purposes)
+
+
+def prompt_purposes(names: Sequence[str]) -> dict[str, str]:
+    """Returns the names of the fields that make up a prompt, by purpose and in their order."""
+    return {f"{PROMPT_PREFIX}{number}" if number else "prompt": name for number, name in enumerate(names)}
 
 
 def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
@@ -42,11 +65,13 @@ def choose_fields(requested: Mapping[str, str]) -> dict[str, Field]:
     """
     layout = _requested_layout(requested)
     names = _default_names(layout, requested) | dict(requested)
-    if "pair" in names and ("text" not in names or "conversation" in names):
+    if "pair" in names and is_chat_layout(names):
         raise DataError("--pair-field is the second of two texts, and does not go with a chat. Leave it out.")
     for purpose in ("tools", "documents"):
-        if purpose in names and "messages" not in names:
+        if purpose in names and "text" in names:
             raise DataError(f"{_flag(purpose)} goes with a list of turns. Name that with --messages-field.")
+    if "system" in names and not is_chat_layout(names):
+        raise DataError("--system-field goes with a chat. Name that with --messages-field or --prompt-field.")
     _check_names(names)
     fields = {}
     for purpose, name in names.items():
@@ -75,13 +100,18 @@ def _requested_layout(requested: Mapping[str, str]) -> str:
 
 def _default_names(layout: str, requested: Mapping[str, str]) -> dict[str, str]:
     """Returns the layout's default field names by purpose. Raises DataError for a purpose that it has no use for."""
-    if layout == "conversation":
+    if "conversation" in requested and "reply" in requested:
+        raise DataError("--conversation-field and --reply-field each say what a conversation is. Leave one out.")
+    if "id" in requested and "reply" not in requested:
+        raise DataError("--id-field goes with --reply-field. Add that, or name the owner's id with --user-field.")
+    if layout in _TURN_LAYOUTS:
         if "url" in requested:
             raise DataError("--url-field does not apply to a row per turn. Leave it out.")
-        return {"text": "text", "role": "role", "order": requested.get("date", "order")}
+        own_id = {"id": "id"} if layout == "reply" else {}
+        return {"text": "text", "role": "role", "order": requested.get("date", "order"), **own_id}
     for purpose in ("role", "order"):
         if purpose in requested:
-            raise DataError(f"{_flag(purpose)} is for a row per turn. Name the conversation with --conversation-field.")
+            raise DataError(f"{_flag(purpose)} is for a row per turn. Add --conversation-field or --reply-field.")
     if layout in ("prompt", "response"):
         return {"prompt": "prompt", "response": "response", "url": "url"}
     return {"url": "url"}
@@ -97,16 +127,16 @@ def _check_names(names: Mapping[str, str]) -> None:
         earlier = first_purpose_by_key.setdefault(key, purpose)
         if earlier in (purpose, "url"):  # the URL is there by default, and must not block a later use of its field
             continue
-        if earlier in _EXCLUSIVE_PURPOSES or purpose in _EXCLUSIVE_PURPOSES:
+        if not _EXCLUSIVE_PURPOSES.isdisjoint(map(_without_suffix, (earlier, purpose))):
             raise DataError(f"{_flag(earlier)} and {_flag(purpose)} name the same field. Name two different ones.")
 
 
 def tool_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
     """Returns the fields, by purpose, in which a chat's row may hold tool use although no option names them."""
-    if "conversation" in fields:
+    if has_row_per_turn(fields):
         names = ["tool_calls", "function_call", "tools", "functions"]
     else:
-        names = ["tools", "functions"] if "messages" in fields and "tools" not in fields else []
+        names = ["tools", "functions"] if is_chat_layout(fields) and "tools" not in fields else []
     taken_keys = {field.key for field in fields.values()}
     return {TOOLS_PREFIX + name: Field(name, "", optional=True) for name in names if name_key(name) not in taken_keys}
 

@@ -10,12 +10,29 @@ from pipelines.dataset import DataError, Message
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.shard import hash_user
 from pipelines.formats.cells import BadFile
-from pipelines.records.record import DUPLICATE, EMPTY, EXCLUDED, MALFORMED, MAX_RECORD_SIZE, NO_OWNER, Dropped, Record
-from pipelines.sources.table.chats import CUSTOMER, Roles, chat_record, conversation_too_large
+from pipelines.records.record import (
+    DUPLICATE,
+    EMPTY,
+    EXCLUDED,
+    MALFORMED,
+    MAX_RECORD_SIZE,
+    NO_OWNER,
+    SHARED,
+    Dropped,
+    Record,
+)
+from pipelines.sources.table.chats import chat_record, conversation_too_large
 from pipelines.sources.table.columns import KEPT_PREFIX, with_metadata
+from pipelines.sources.table.speakers import CUSTOMER, SYSTEM, Roles
 
+SHARED_NOT_COVERED = (
+    "Any thread that several customers share was dropped. So one customer can cost another a thread by writing in it, "
+    "and the guarantee does not cover that effect on other people's data."
+)
 _TURN_OVERHEAD = 8  # added to each turn's size, so that a flood of empty turns meets the limit too
 _USUAL_ROLES = Roles()
+
+_Place = tuple[int | Decimal, int]  # a turn's position and its depth
 
 
 class Turn(NamedTuple):
@@ -25,21 +42,22 @@ class Turn(NamedTuple):
     line: int
     conversation: str  # its id
     position: int | Decimal  # the turn's number, or its time in seconds
+    depth: int  # in a chain of replies, how many lead down to it; it orders the turns at one position
     role: str  # as the file spells it
     speaker: str | None  # the row's id: the customer's, an agent's, or none
     text: str
     date: datetime | None
-    metadata: Mapping[str, str] | None  # the label and the kept fields, by purpose
+    metadata: Mapping[str, str] | None  # the label, the kept fields and the system turn, by purpose
     problem: str  # why the row is malformed, if it is. It still shows who took part.
 
 
 def assemble_conversations(
-    turns: Iterable[Turn], roles: Roles, has_users: bool, excluded: Set[bytes]
+    turns: Iterable[Turn], roles: Roles, has_users: bool, excluded: Set[bytes], drop_shared: bool
 ) -> Iterator[Record | Dropped]:
     """Yields a record for each conversation, and a `Dropped` for the rows that are left out.
 
     `turns` holds every turn of some conversations, in any order. `excluded` holds the hashes of the users whom
-    --exclude-users lists.
+    --exclude-users lists. `drop_shared` drops a conversation whose agents' turns may answer more than one customer.
     """
     for conversation in _group_by_conversation(turns):
         for turn in conversation:
@@ -47,7 +65,7 @@ def assemble_conversations(
                 yield Dropped(MALFORMED, turn.line, turn.problem, turn.file)
         try:
             if has_users:
-                yield from _join_by_customer(conversation, roles, excluded)
+                yield from _join_by_customer(conversation, roles, excluded, drop_shared)
             else:
                 yield from _join_turns(None, [turn for turn in conversation if not turn.problem], roles)
         except BadFile as error:
@@ -74,7 +92,9 @@ def _file_and_line(turn: Turn) -> tuple[str, int]:
     return turn.file, turn.line
 
 
-def _join_by_customer(turns: list[Turn], roles: Roles, excluded: Set[bytes]) -> Iterator[Record | Dropped]:
+def _join_by_customer(
+    turns: list[Turn], roles: Roles, excluded: Set[bytes], drop_shared: bool
+) -> Iterator[Record | Dropped]:
     """Yields a conversation for each customer under one conversation id, and the rows that are dropped.
 
     Several customers may use the same conversation id. A row with a customer's id stays with that customer. An
@@ -87,14 +107,21 @@ def _join_by_customer(turns: list[Turn], roles: Roles, excluded: Set[bytes]) -> 
     if unassigned:
         _refuse_unknown_roles(unassigned, roles)
         remaining_customers = {name for name in customers - excluded_speakers if name is not None}
-        if len(remaining_customers) > 1:
+        is_shared = len(customers) > 1 or _agent_answers_another_customer(turns, customers, roles)
+        if len(remaining_customers) > 1 and not drop_shared:
             raise _second_customer_error([turn for turn in turns if turn.speaker in remaining_customers])
         if not any(customers):  # no customer has an id
             ownerless_rows += len(unassigned)
         elif not remaining_customers:
             yield Dropped(EXCLUDED, rows=len(unassigned))
-        elif len(customers) > 1 or _agent_answers_another_customer(turns, customers, roles):
-            problem = "another or an unnamed customer shares this conversation's id, and this turn may answer either"
+        elif is_shared and drop_shared:
+            customers_rows = sum(len(turns_by_owner.pop(customer)) for customer in remaining_customers)
+            yield Dropped(SHARED, rows=customers_rows + len(unassigned))
+        elif is_shared:
+            problem = (
+                "another or an unnamed customer shares this conversation's id, and this turn may answer either; "
+                "--drop-shared leaves such conversations out"
+            )
             yield from (Dropped(MALFORMED, turn.line, problem, turn.file) for turn in unassigned)
         else:
             (only_customer,) = remaining_customers
@@ -148,7 +175,7 @@ def _agent_answers_another_customer(turns: list[Turn], customers: Set[str | None
     other_ids = {turn.speaker for turn in turns} - customers
     if not any(name and _USUAL_ROLES.is_customer(name) is not False for name in other_ids):
         return False
-    return any(turn.speaker in customers and roles.stored_name(turn.role) not in (CUSTOMER, "system") for turn in turns)
+    return any(turn.speaker in customers and roles.stored_name(turn.role) not in (CUSTOMER, SYSTEM) for turn in turns)
 
 
 def _refuse_unknown_roles(turns: list[Turn], roles: Roles) -> None:
@@ -158,21 +185,22 @@ def _refuse_unknown_roles(turns: list[Turn], roles: Roles) -> None:
         turn = min(doubtful_turns, key=_file_and_line)
         raise DataError(
             f"{turn.file}, line {turn.line}: cannot tell whether the role {quoted(turn.role)} is the customer's. "
-            "Name the customer's role with --customer-role."
+            "Name the customer's role with --customer-role, and the agent's with --agent-role."
         )
 
 
 def _second_customer_error(turns: list[Turn]) -> DataError:
     """Returns the error for a conversation whose agents' turns could belong to either of two customers.
 
-    The job stops, because dropping the conversation would let one user take away the data of any number of others.
+    The job stops unless told otherwise, because dropping the conversation lets one user take away the data of any
+    number of others.
     """
     first, *later_turns = sorted(turns, key=_file_and_line)
     second = next(turn for turn in later_turns if turn.speaker != first.speaker)
     return DataError(
         f"{second.file}, line {second.line}: this conversation has a second customer (the first is in {first.file}, "
-        f"line {first.line}), so the agents' turns have no one owner. Give each customer's conversation its own id, "
-        "put on every row the id of the customer whom it belongs to, or remove the conversation."
+        f"line {first.line}), so the agents' turns have no one owner. Pass --drop-shared to leave such conversations "
+        "out, give each customer's its own id, or put on every row the id of the customer whom it belongs to."
     )
 
 
@@ -183,7 +211,9 @@ def _join_turns(customer: str | None, turns: list[Turn], roles: Roles) -> Iterat
         yield metadata
         return
     turns_with_text = [turn for turn in turns if turn.text]
-    distinct = {(turn.position, roles.stored_name(turn.role) or "unknown", turn.text) for turn in turns_with_text}
+    distinct = {
+        ((turn.position, turn.depth), roles.stored_name(turn.role) or "unknown", turn.text) for turn in turns_with_text
+    }
     # Two turns at one position can be a question and its answer. More cannot be put in order.
     if len(distinct) > 2 and len({position for position, _, _ in distinct}) == 1:
         first = min(turns, key=_file_and_line)
@@ -198,11 +228,12 @@ def _join_turns(customer: str | None, turns: list[Turn], roles: Roles) -> Iterat
         messages = [Message(role, text) for _, role, text in sorted(distinct, key=_speaking_order)]
         # A conversation is dated by its end, so that nothing said after a split's date is trained on.
         date = max((turn.date for turn in turns if turn.date), default=None)
-        result = with_metadata(chat_record(customer, messages, date), metadata)
+        system = metadata.pop("system", "")
+        result = with_metadata(chat_record(customer, messages, date, system=system), metadata)
         yield result._replace(rows=len(messages))
 
 
-def _speaking_order(turn: tuple[int | Decimal, str, str]) -> tuple[int | Decimal, bool, str, str]:
+def _speaking_order(turn: tuple[_Place, str, str]) -> tuple[_Place, bool, str, str]:
     """Returns a turn's sort key. Row order must not matter, so a tie goes to the customer, then by role and text."""
     position, role, text = turn
     return position, role != CUSTOMER, role, text

@@ -8,19 +8,19 @@ import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.cells import BadFile, BadRow, CellValues
-from pipelines.formats.delimited.header_row import find_any_header
 from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.formats.fields import Field, MissingField, Row, name_key
 from pipelines.records.record import Dropped
-from pipelines.sources.table.chats import Roles, read_turns
+from pipelines.sources.table.chats import list_turns, read_turns
 from pipelines.sources.table.columns import CONTENT_PURPOSES, DEFAULT_LAYOUTS, choose_fields
-from pipelines.sources.table.file_formats import TableFiles, is_delimited
+from pipelines.sources.table.file_formats import TableFiles
+from pipelines.sources.table.speakers import Roles
 
 _ROWS_SAMPLED_FOR_LAYOUT = 1000
 _ROWS_SAMPLED_FOR_FIELDS = 100
@@ -58,7 +58,7 @@ class _DefaultLayoutCheck(LayoutCheck):
 
     def check_header(self, file: UPath, files: TableFiles) -> None:
         # Otherwise the search for the chosen fields would pass the header, and might find them in someone's text.
-        if is_delimited(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, files)):
+        if files.has_header(file) and self.chosen not in (layouts := _layouts_in_header(file, self.requested, files)):
             raise DataError(
                 f"{file} seems to have another layout than the first file. Give all the files the same columns, or "
                 f"say which to read, with {_options_for(layouts[0])} or {_options_for(self.chosen)}."
@@ -121,12 +121,12 @@ def detect_fields(
     return choose_fields(requested), _ChatsOrTextsCheck((field,), holds_chats)
 
 
-def find_person_fields(file: UPath, fields: Mapping[str, Field], encoding: str) -> tuple[str, ...]:
+def find_person_fields(file: UPath, fields: Mapping[str, Field], files: TableFiles) -> tuple[str, ...]:
     """Returns those names, of fields that identify people, which the file's first rows have and no option reads."""
     read_keys = {field.key for field in fields.values()}
     candidates = [Field(name, "", optional=True) for name in _PERSON_FIELD_NAMES if name_key(name) not in read_keys]
     # Only the names matter here, and this reading of quotes needs no scan of the file.
-    rows = TableFiles(encoding, QUOTES_ARE_TEXT).read(file, [*candidates, *fields.values()])
+    rows = replace(files, tsv_quotes=QUOTES_ARE_TEXT).read(file, [*candidates, *fields.values()])
     found = set()
     with contextlib.suppress(DataError):  # reading the file reports it
         for row in itertools.islice(rows, _ROWS_SAMPLED_FOR_FIELDS):
@@ -149,7 +149,7 @@ def _detect_layout(file: UPath, requested: Mapping[str, str], files: TableFiles)
 
     If it has none, this is the first of all, and reading the file then reports the missing field.
     """
-    layouts = _layouts_in_header(file, requested, files) if is_delimited(file) else DEFAULT_LAYOUTS
+    layouts = _layouts_in_header(file, requested, files) if files.has_header(file) else DEFAULT_LAYOUTS
     for layout in layouts:
         with contextlib.suppress(MissingField):
             _check_first_rows(file, layout, requested, files)
@@ -162,7 +162,7 @@ def _layouts_in_header(file: UPath, requested: Mapping[str, str], files: TableFi
     fields_by_layout = [
         [Field(name, "") for name in (*requested.values(), *layout.values())] for layout in DEFAULT_LAYOUTS
     ]
-    header = find_any_header(file, fields_by_layout, files.encoding, files.tsv_quotes)
+    header = files.find_header(file, fields_by_layout)
     if header is None:
         return DEFAULT_LAYOUTS  # reading the file reports what is missing
     return list(itertools.compress(DEFAULT_LAYOUTS, map(header.names_all, fields_by_layout)))
@@ -197,7 +197,7 @@ def _sample_rows(
     if "user" not in requested:
         return files.read(file, fields)
     user = Field(requested["user"], "--user-field", is_id=True)
-    has_user = is_delimited(file) and find_any_header(file, [[*fields, user]], files.encoding, files.tsv_quotes)
+    has_user = files.has_header(file) and files.find_header(file, [[*fields, user]])
     # If it is missing, the job reports that, with the right remedy.
     return files.read(file, [*fields, user._replace(optional=not has_user)])
 
@@ -230,6 +230,6 @@ def _holds_chats(rows: Iterator[Row | Dropped]) -> bool:
 
 def _is_chat(value: object) -> bool:
     try:
-        return bool(read_turns(value, Roles(), None))
+        return bool(read_turns(list_turns(value), Roles()))
     except (BadRow, BadFile):
         return False

@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from upath import UPath
@@ -24,14 +25,28 @@ from pipelines.records.record import (
     make_record,
     malformed,
 )
-from pipelines.sources.table.chats import AGENT, CUSTOMER, Roles, chat_record, conversation_too_large, read_turns
-from pipelines.sources.table.columns import KEPT_PREFIX, TOOLS_PREFIX, with_metadata, with_pair
+from pipelines.sources.table.chats import (
+    chat_record,
+    content_text,
+    conversation_too_large,
+    holds_turns,
+    list_turns,
+    read_turns,
+)
+from pipelines.sources.table.columns import KEPT_PREFIX, PROMPT_PREFIX, TOOLS_PREFIX, with_metadata, with_pair
 from pipelines.sources.table.conversations import Turn, assemble_conversations
 from pipelines.sources.table.example_level import with_example_as_user
 from pipelines.sources.table.file_formats import TableFiles
 from pipelines.sources.table.layout_detection import LayoutCheck
 from pipelines.sources.table.pieces import cut_into_pieces
-from pipelines.sources.table.tool_use import cells_with_definitions, holds_objects, read_definitions, read_documents
+from pipelines.sources.table.speakers import AGENT, CUSTOMER, GroupChat, Roles
+from pipelines.sources.table.tool_use import (
+    Fields,
+    cells_with_definitions,
+    holds_objects,
+    read_definitions,
+    read_documents,
+)
 
 DATE_PURPOSES = frozenset({"date", "order"})  # of the fields that may hold a date
 
@@ -54,6 +69,7 @@ class TableSource(Source):
     layout_check: LayoutCheck | None  # None if the options name the layout, or there are no users to keep apart
     table_files: TableFiles
     date_order: str | None  # as --date-order gives it
+    date_format: str | None  # as --date-format gives it
     roles: Roles
     piece_chars: int | None  # if set, texts are cut into examples of at most this many characters
 
@@ -69,7 +85,14 @@ class TableSource(Source):
         """Yields a result for each row. It also takes a whole file that was not unpacked, as `check` gives it."""
         if not isinstance(part, TablePart):
             part = TablePart(part, None, self._infer_date_order(part))
-        cells = CellReader(self.table_files.encoding, self.date_order, part.inferred_date_order)
+        yield from self._read_rows(part, self._convert_row)
+
+    def _read_rows(
+        self, part: TablePart, convert: Callable[[CellReader, Mapping[str, CellValues], str, int], Any]
+    ) -> Iterator[Any]:
+        """Yields what `convert` makes of each row, or a `Dropped` for one that is malformed."""
+        encoding = self.table_files.encoding
+        cells = CellReader(encoding, self.date_order, part.inferred_date_order, self.date_format, offers_date_format=True)
         purposes = list(self.fields)
         date_purposes = [purpose for purpose in purposes if purpose in DATE_PURPOSES]
         fields_to_read = [*self.fields.values(), *(self.layout_check.fields if self.layout_check else ())]
@@ -84,7 +107,7 @@ class TableSource(Source):
                     self.layout_check.check(row.values[len(purposes) :])
                 for purpose in date_purposes:
                     cells.check_inferred_order(values_by_purpose[purpose])
-                yield self._convert_row(cells, values_by_purpose, file_name, row.line)
+                yield convert(cells, values_by_purpose, file_name, row.line)
             except BadRow as error:
                 yield malformed(row.line, str(error))
             except BadFile as error:
@@ -129,14 +152,52 @@ class TableSource(Source):
             cut = functools.partial(cut_into_pieces, max_chars=self.piece_chars) if self.piece_chars else None
             return make_record(user, cells.text(fields["text"], row["text"]), date=date, url=url, cut=cut)
         if "messages" in row:
-            user_key = fields["user"].key if "user" in row else None
             # Several columns may have the field's name, and they must then agree.
-            turns_by_column = [read_turns(value, self.roles, user_key, user) for value in row["messages"]]
-            turns = agreed_value(fields["messages"], turns_by_column)
-            return self._with_tools_and_documents(chat_record(user, turns or [], date, url), row)
-        prompt = cells.text(fields["prompt"], row["prompt"])
-        response = cells.text(fields["response"], row["response"])
-        return chat_record(user, [Message(CUSTOMER, prompt), Message(AGENT, response)], date, url)
+            by_column = [self._read_turns(list_turns(value), user) for value in row["messages"]]
+            messages = agreed_value(fields["messages"], by_column) or []
+        else:
+            turns = self._read_prompt_and_response(cells, row)
+            messages = self._read_turns(turns, user)
+            if all(isinstance(turn, Message) for turn in turns):  # beside plain texts, `tools` may be about anything
+                row = {purpose: values for purpose, values in row.items() if not purpose.startswith(TOOLS_PREFIX)}
+        chat = chat_record(user, messages, date, url, self._read_system(cells, row))
+        return self._with_tools_and_documents(chat, row)
+
+    def _read_prompt_and_response(self, cells: CellReader, row: Mapping[str, CellValues]) -> list[Fields | Message]:
+        """Returns their turns. Each field is a text or a list of turns, and the prompt's texts make one turn."""
+        turns: list[Fields | Message] = []
+        for purpose in ["prompt", *(purpose for purpose in row if purpose.startswith(PROMPT_PREFIX)), "response"]:
+            field, values = self.fields[purpose], row[purpose]
+            if any(holds_turns(value, self.roles) for value in values):
+                turns += agreed_value(field, list(map(list_turns, values))) or []
+                continue
+            text = cells.text(field, values)
+            if purpose == "response":
+                turns.append(Message(AGENT, text))
+            elif turns and isinstance(earlier := turns[-1], Message):
+                turns[-1] = Message(CUSTOMER, "\n\n".join(filter(None, [earlier.content, text])))
+            else:
+                turns.append(Message(CUSTOMER, text))
+        return turns
+
+    def _read_turns(self, turns: Sequence[Fields | Message], user: str | None) -> list[Message]:
+        try:
+            return read_turns(turns, self.roles, self.fields["user"].key if user else None, user)
+        except GroupChat:
+            field = self.fields["messages" if "messages" in self.fields else "prompt"]
+            name = ".".join(filter(None, [self.table_files.records_field, field.name]))
+            raise BadFile(
+                f"the turns in {field.name!r} have several unknown speakers, so they are not one user's. For a group "
+                f"chat, pass --records-field {name}, and name the field with each message's author in --user-field. "
+                "For a customer's chat, name the roles with --customer-role and --agent-role."
+            ) from None
+
+    def _read_system(self, cells: CellReader, row: Mapping[str, CellValues]) -> str:
+        """Returns the text of --system-field, which may come in parts as a turn's content does, or "" if none."""
+        if "system" not in row:
+            return ""
+        values = [content_text(value) if isinstance(value, list) else value for value in row["system"]]
+        return cells.text(self.fields["system"], values)
 
     def _with_tools_and_documents(self, result: Record | Dropped, row: Mapping[str, CellValues]) -> Record | Dropped:
         if isinstance(result, Dropped):
@@ -163,8 +224,8 @@ class TableSource(Source):
         return next((value.strip() for value in values if isinstance(value, str) and is_unicode(value)), "")
 
     def _infer_date_order(self, file: UPath) -> str | None:
-        """Returns whether the file's own dates put the day or the month first, unless --date-order has said."""
-        if self.date_order or DATE_PURPOSES.isdisjoint(self.fields):
+        """Returns whether the file's own dates put the day or the month first, unless an option has said."""
+        if self.date_order or self.date_format or DATE_PURPOSES.isdisjoint(self.fields):
             return None
         return infer_date_order(self._read_dates(file))
 
@@ -184,6 +245,8 @@ class TableSource(Source):
 class TurnTableSource(TableSource, JoinedSource):
     """Reads a table in which each row is one turn. The turns of a conversation may lie in any rows of any files."""
 
+    drop_shared: bool = False  # whether to drop a conversation that several customers share, and not stop the job
+
     def _convert_row(self, cells: CellReader, row: Mapping[str, CellValues], file: str, line: int) -> Fragment:
         """Returns the row as a fragment of its conversation, whose value has the fields of a `Turn`.
 
@@ -191,16 +254,19 @@ class TurnTableSource(TableSource, JoinedSource):
         """
         fields = self.fields
         self._refuse_tool_use(row)
-        conversation = self._read_conversation_id(cells, row["conversation"])
+        conversation = self._read_conversation(cells, row)
         role = ""
         speaker = None
         try:
-            role = cells.text(fields["role"], row["role"])
+            # A flag such as `inbound` may say who speaks, and JSON and Parquet hold that as a boolean.
+            role = cells.text(fields["role"], [str(cell) if isinstance(cell, bool) else cell for cell in row["role"]])
             speaker = cells.id(fields["user"], row["user"]) if "user" in row else None
-            position = cells.position(fields["order"], row["order"])
+            position = self._read_position(cells, row["order"])
             text = cells.text(fields["text"], row["text"]).rstrip("\0")
             date = cells.date(fields["date"], row["date"]) if "date" in row else None
             metadata = self._read_metadata(cells, row)
+            if "system" in row:
+                metadata = {**(metadata or {}), "system": self._read_system(cells, row)}
             problem = ""
         except BadRow as error:
             position = 0
@@ -209,8 +275,15 @@ class TurnTableSource(TableSource, JoinedSource):
             metadata = None
             problem = str(error)
         # A plain tuple pickles faster than a Turn.
-        turn = (file, line, conversation, position, role, speaker, text, date, metadata, problem)
+        turn = (file, line, conversation, position, 0, role, speaker, text, date, metadata, problem)
         return Fragment(conversation, turn)
+
+    def _read_position(self, cells: CellReader, values: CellValues) -> int | Decimal:
+        """Returns a turn's number or time. Under --date-format, a time such as 24022015 is not taken for a number."""
+        order = self.fields["order"]
+        if self.date_format and self.fields.get("date", order).key == order.key:
+            return cells.time(order, values)
+        return cells.position(order, values)
 
     def _refuse_tool_use(self, row: Mapping[str, CellValues]) -> None:
         for purpose, values in row.items():
@@ -220,19 +293,25 @@ class TurnTableSource(TableSource, JoinedSource):
                     "turn. Give each conversation one row, with a list of turns, or remove the field."
                 )
 
-    def _read_conversation_id(self, cells: CellReader, values: CellValues) -> str:
-        """Returns the conversation's id: normalised if it is a number or a UUID, and otherwise as it is written.
+    def _read_conversation(self, cells: CellReader, row: Mapping[str, CellValues]) -> str:
+        conversation = self._read_exact_id(cells, "conversation", row)
+        if conversation is None:
+            raise BadRow(f"{self.fields['conversation'].name!r} names no conversation")
+        return conversation
+
+    def _read_exact_id(self, cells: CellReader, purpose: str, row: Mapping[str, CellValues]) -> str | None:
+        """Returns a conversation's or a message's id: normalised if it is a number or a UUID, and else as written.
 
         It is stricter than a user id, because taking two conversations for one could give a user someone else's text.
         """
-        field = self.fields["conversation"]
+        field, values = self.fields[purpose], row[purpose]
         normalised = cells.id(field, values)
         if not normalised:
-            raise BadRow(f"{field.name!r} names no conversation")
+            return None
         return normalised if _NUMBER_OR_UUID.fullmatch(normalised) else cells.text(field, values)
 
     def join(self, values: Iterable[Any], excluded: Set[bytes]) -> Iterator[Record | Dropped]:
         """Yields the conversations that these turns make up, and the rows that are dropped."""
         turns = map(Turn._make, values)
-        results = assemble_conversations(turns, self.roles, has_users="user" in self.fields, excluded=excluded)
+        results = assemble_conversations(turns, self.roles, "user" in self.fields, excluded, self.drop_shared)
         return map(with_example_as_user, results) if self.unit == EXAMPLE_UNIT else results

@@ -84,7 +84,7 @@ def _result_text(content: object) -> str:
     value = to_json_value(content, "a tool's result")
     parts = value if isinstance(value, list) else [value]
     if parts and all(map(_is_content_part, parts)):
-        texts = [part if isinstance(part, str) else part.get("text") for part in parts]
+        texts = [part if isinstance(part, str) else _text_in(part) for part in parts]
         return "\n".join(str(text) for text in texts if text is not None)
     return json.dumps(value, ensure_ascii=False)
 
@@ -93,7 +93,14 @@ def _is_content_part(value: object) -> bool:
     """Returns whether this is a piece of text or an attachment, as opposed to data that a tool returned."""
     if not isinstance(value, dict):
         return isinstance(value, str)
-    return _type_of(value) in ("text", *_MEDIA_TYPES) or value.keys() == {"text"}
+    if _type_of(value) == "text":
+        return value.keys() <= {"type", "text"} or _text_in(value) is not None
+    return _type_of(value) in _MEDIA_TYPES or value.keys() == {"text"}
+
+
+def _text_in(part: Fields) -> object:
+    keys = ("text", "value", "content") if _type_of(part) == "text" else ("text",)
+    return next((part[key] for key in keys if part.get(key) is not None), None)
 
 
 def holds_objects(value: object) -> bool:

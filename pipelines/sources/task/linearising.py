@@ -10,7 +10,8 @@ from pipelines.dataset import Message
 from pipelines.formats.cells import BadRow
 from pipelines.formats.fields import is_unicode
 from pipelines.records.record import NO_REFERENCE, Dropped, Record, clean_text
-from pipelines.sources.table.chats import AGENT, CUSTOMER, chat_record
+from pipelines.sources.table.chats import chat_record
+from pipelines.sources.table.speakers import AGENT, CUSTOMER
 
 TableEntries = Sequence[Sequence[str]]  # E2E's (attribute, value) pairs, or DART's (subject, relation, object) triples
 

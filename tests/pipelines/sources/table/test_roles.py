@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipelines.sources.table.chats import Roles
+from pipelines.sources.table.speakers import Roles
 
 
 @pytest.mark.parametrize("role", ["customer", " Customer ", "CUSTOMER:", "customer.", "ｃｕｓｔｏｍｅｒ", "End User"])
