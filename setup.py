@@ -17,6 +17,7 @@ setup(
     install_requires=[
         "apache-beam>=2.78,<2.79",  # pipelines/runners/local_workers.py relies on its internals
         "apsw>=3.46",
+        "backports.zstd>=1.0",
         "cryptography>=42",
         "dp-accounting>=0.6,<0.7",
         "flax>=0.12.8,<0.13",
@@ -29,6 +30,7 @@ setup(
         "jinja2>=3.1.6",
         "matplotlib>=3.9",
         "numpy>=2",
+        "openpyxl==3.1.5",  # it turns a workbook's cells into the ids, dates and text that are stored
         "optax>=0.2.9",
         "orbax-checkpoint>=0.12",
         "packaging>=24",
@@ -46,7 +48,7 @@ setup(
         "sentencex==1.0.32",  # its rules decide where sentences end
         "tokenizers==0.23.3",  # its trainer decides the files that `vocab` writes
         "tqdm>=4.66",
-        "universal-pathlib>=0.3",
+        "universal-pathlib>=0.3.11",
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],

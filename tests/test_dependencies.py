@@ -22,13 +22,16 @@ GOOGLE_MODULES = {
 OPTIONAL_MODULES = {"array_record"}
 
 # Every package that pipelines/ imports is in one of these two. setup.py says what each of the first decides.
-DECIDE_BYTES = {"publicsuffixlist", "pyarrow", "python-dateutil", "rensa", "selectolax", "sentencex", "tokenizers"}
+DECIDE_BYTES = {
+    *("openpyxl", "publicsuffixlist", "pyarrow", "python-dateutil"),
+    *("rensa", "selectolax", "sentencex", "tokenizers"),
+}
 DO_NOT_DECIDE_BYTES = {
     # They run jobs, reach files and show progress.
     *("apache-beam", "gcsfs", "google-api-core", "google-auth", "grpcio", "huggingface-hub", "packaging"),
     *("tqdm", "universal-pathlib"),
     # A format's specification, or exact arithmetic, fixes what they return.
-    *("apsw", "google-crc32c", "numpy", "protobuf", "py7zr", "pydantic"),
+    *("apsw", "backports-zstd", "google-crc32c", "numpy", "protobuf", "py7zr", "pydantic"),
     # They read and score datasets, and write none.
     *("rouge-score", "seqio", "t5", "tensorflow"),
 }

@@ -11,6 +11,7 @@ from pipelines.dataset import DataError
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike
 from pipelines.decontamination.removals import is_within
+from pipelines.formats.containers.compression import COMPRESSED_FORMS
 from pipelines.formats.delimited.tsv_quotes import quotes_option
 from pipelines.formats.fields import Field, missing_field_error
 from pipelines.formats.inputs import find_files, plain_name
@@ -20,7 +21,7 @@ from pipelines.records.record import Dropped, Record, Source, make_record, malfo
 from pipelines.sources.table.source import open_table
 
 _RECORDS_SAMPLED_FOR_URLS = 1000
-_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".arrow")
 # These are found beside the documents, and their suffix alone would pass them for JSON lines.
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "features.json", "metadata.json", MANIFEST_FILE}
 
@@ -121,7 +122,7 @@ def open_corpus(
         return _holds_documents(file) and not is_within(file, removals_folder)
 
     suffixes = ", ".join(_TABLE_SUFFIXES)
-    description = f"TFDS shards (.tfrecord-...) or files that end in {suffixes}, plain or with .gz added"
+    description = f"TFDS shards (.tfrecord-...) or files that end in {suffixes}, {COMPRESSED_FORMS}"
     files = find_files(inputs, out, is_input, description)
     tables = None
     if table_files := [file for file in files if not is_tfrecord(file)]:

@@ -1,13 +1,10 @@
 """Unpacks compressed inputs into the job's scratch folder, where several workers can share them."""
 
 import contextlib
-import gzip
 import hashlib
-import lzma
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 
 import py7zr
 from upath import UPath
@@ -16,20 +13,15 @@ from pipelines.dataset import DataError
 from pipelines.dataset.bucket import is_storage_failure
 from pipelines.dataset.errors import printable
 from pipelines.dataset.file_operations import make_folder
-from pipelines.formats.inputs import open_bytes
+from pipelines.formats.containers.compression import DAMAGE_ERRORS
+from pipelines.formats.containers.zip_files import stored_file
+from pipelines.formats.inputs import compression_of, is_packed, open_bytes
 
 # The limit on unpacked size over packed size. Posts pack to about a sixth, and a table of votes to a twentieth.
 MAX_EXPANSION = 200
 _ALWAYS_ALLOWED_BYTES = 64 << 20  # any file may unpack to this size, whatever its ratio
 _CHUNK_BYTES = 1 << 20
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".lzma": lzma.open, ".xz": lzma.open}
-_DAMAGE_ERRORS = (
-    py7zr.exceptions.ArchiveError,
-    py7zr.exceptions.AbsolutePathError,
-    lzma.LZMAError,
-    zlib.error,
-    EOFError,
-)
+_DAMAGE_ERRORS = (py7zr.exceptions.ArchiveError, py7zr.exceptions.AbsolutePathError, EOFError, *DAMAGE_ERRORS)
 
 
 class PackedFile(NamedTuple):
@@ -48,7 +40,7 @@ class PackedFile(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Returns whether the input can be read as it is, being neither compressed nor in an archive."""
-        return self.member is None and self.file.suffix.lower() not in _OPENERS
+        return self.member is None and not is_packed(self.file)
 
 
 def list_members(archive: UPath) -> list[PackedFile]:
@@ -74,8 +66,8 @@ def unpack(packed: PackedFile, scratch: UPath, check_start: Callable[[bytes], ob
         with target.open("wb") as stream:
             writer = _CheckedWriter(packed.file, stream, check_start)
             if packed.member is None:
-                open_compressed = _OPENERS[packed.file.suffix.lower()]
-                with open_compressed(compressed) as decompressed:
+                compression = compression_of(packed.file)  # a file in a zip archive may have none of its own
+                with compression.open(compressed) if compression else compressed as decompressed:
                     shutil.copyfileobj(decompressed, writer, _CHUNK_BYTES)
             else:
                 with py7zr.SevenZipFile(compressed) as archive:
@@ -102,7 +94,7 @@ class _CheckedWriter(py7zr.io.NullIO, py7zr.io.WriterFactory):
         self._packed_file = packed_file
         self._stream = stream
         self._check_start = check_start
-        self._packed_bytes = packed_file.stat().st_size
+        self._packed_bytes = stored_file(packed_file).stat().st_size
         self._written_bytes = 0
 
     def create(self, filename: str) -> "_CheckedWriter":
@@ -131,7 +123,7 @@ def _explain_errors(file: UPath) -> Iterator[None]:
         yield
     except py7zr.PasswordRequired:
         raise DataError(f"{file} needs a password. Unpack it yourself and give the result.") from None
-    except (*_DAMAGE_ERRORS, OSError) as error:
+    except _DAMAGE_ERRORS as error:
         if is_storage_failure(error):
             raise  # the file may be fine, and a runner such as Dataflow tries again
         problem = printable(str(error))[:200] or type(error).__name__

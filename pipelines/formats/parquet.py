@@ -11,13 +11,18 @@ from pipelines.dataset import DataError
 from pipelines.dataset.bucket import is_storage_failure
 from pipelines.formats import text_cuts
 from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error
-from pipelines.formats.inputs import RecordRange, open_bytes
+from pipelines.formats.inputs import RecordRange, is_packed, open_bytes
 
-_BATCH_ROWS = 1024
+BATCH_ROWS = 1024
 
 
 def cut_parquet(file: UPath, fields: Sequence[Field], encoding: str) -> list[RecordRange]:
-    """Returns runs of row groups for workers to share. Each but the last holds at least PART_BYTES."""
+    """Returns runs of row groups for workers to share. Each but the last holds at least PART_BYTES.
+
+    A packed file has none, since each worker would unpack all of it.
+    """
+    if is_packed(file):
+        return []
     ranges = []
     first_group = 0
     first_row = 1
@@ -42,14 +47,19 @@ def read_parquet(
     """Yields the rows of the file or the range. `encoding` applies to binary columns only."""
     row_number = record_range.line if record_range else 1
     with _open_parquet(file, lambda: row_number) as parquet:
-        column_names = _columns_to_read(file, parquet, fields)
+        column_names = columns_to_read(file, parquet.schema_arrow, fields)
         row_groups = range(record_range.start, record_range.end) if record_range else None
-        for batch in parquet.iter_batches(_BATCH_ROWS, row_groups, column_names):
-            table = _flatten_structs(pa.Table.from_batches([batch]))
-            columns_by_field = [_field_columns(table, field, encoding) for field in fields]
-            for index in range(table.num_rows):
-                yield Row(row_number, [[column[index] for column in columns] for columns in columns_by_field])
+        for batch in parquet.iter_batches(BATCH_ROWS, row_groups, column_names):
+            for values in values_of_rows(flatten_structs(pa.Table.from_batches([batch])), fields, encoding):
+                yield Row(row_number, values)
                 row_number += 1
+
+
+def values_of_rows(table: pa.Table, fields: Sequence[Field], encoding: str) -> Iterator[list[list[object]]]:
+    """Yields the `Row.values` of each row of a table whose structs are flattened."""
+    columns_by_field = [_field_columns(table, field, encoding) for field in fields]
+    for index in range(table.num_rows):
+        yield [[column[index] for column in columns] for columns in columns_by_field]
 
 
 @contextlib.contextmanager
@@ -68,9 +78,9 @@ def _open_parquet(file: UPath, current_row: Callable[[], int]) -> Iterator[pq.Pa
             ) from None
 
 
-def _columns_to_read(file: UPath, parquet: pq.ParquetFile, fields: Sequence[Field]) -> list[str]:
+def columns_to_read(file: UPath, schema: pa.Schema, fields: Sequence[Field]) -> list[str]:
     """Returns the names of the columns that match a field, each once. Refuses a file that lacks a required field."""
-    names = _flatten_structs(parquet.schema_arrow.empty_table()).column_names
+    names = flatten_structs(schema.empty_table()).column_names
     wanted_names = []
     for field in fields:
         indices = matching_indices(field, names)
@@ -80,7 +90,7 @@ def _columns_to_read(file: UPath, parquet: pq.ParquetFile, fields: Sequence[Fiel
     return list(dict.fromkeys(wanted_names))
 
 
-def _flatten_structs(table: pa.Table) -> pa.Table:
+def flatten_structs(table: pa.Table) -> pa.Table:
     """Returns the table with each member of a struct as a column of its own, named as in `author.id`."""
     while any(pa.types.is_struct(column_type) for column_type in table.schema.types):
         table = table.flatten()
@@ -107,8 +117,12 @@ def _column_values(column: pa.ChunkedArray, encoding: str) -> list[object]:
     if pa.types.is_binary(column_type) or pa.types.is_large_binary(column_type):
         return [None if value is None else value.decode(encoding, "surrogateescape") for value in values]
     if pa.types.is_float32(column_type):
-        # From 2²⁴ on, a float32 has lost digits. Scientific notation keeps it from passing for a whole id.
-        values = [f"{value:.6e}" if value and abs(value) >= 2**24 else value for value in values]
+        values = list(map(spell_float32, values))
     if pa.types.is_nested(column_type) or pa.types.is_boolean(column_type):
         return values
     return [None if value is None or value != value else str(value) for value in values]  # only NaN != NaN
+
+
+def spell_float32(value: float | None) -> float | str | None:
+    """Returns the value, in scientific notation from 2²⁴ on. There it has lost digits, and must not pass for an id."""
+    return f"{value:.6e}" if value and abs(value) >= 2**24 else value

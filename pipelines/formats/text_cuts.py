@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from upath import UPath
 
-from pipelines.formats.inputs import RecordRange, open_bytes
+from pipelines.formats.inputs import RecordRange, is_packed, open_bytes
 from pipelines.records.record import MAX_RECORD_SIZE
 
 PART_BYTES = 8 << 20  # about how much of a table one worker reads at a time
@@ -19,9 +19,9 @@ _MAX_RECORD_BYTES = 4 * MAX_RECORD_SIZE  # a character takes up to four bytes
 def can_cut(file: UPath, encoding: str) -> bool:
     """Returns whether the file is larger than one part, and can be read from the middle.
 
-    A gzip stream can be read only from its start, and in UTF-16 a byte that looks like a newline may not be one.
+    A packed file can be read only from its start, and in UTF-16 a byte that looks like a newline may not be one.
     """
-    if file.name.lower().endswith(".gz") or not _ASCII_SUPERSET.fullmatch(codecs.lookup(encoding).name):
+    if is_packed(file) or not _ASCII_SUPERSET.fullmatch(codecs.lookup(encoding).name):
         return False
     return file.stat().st_size > PART_BYTES
 

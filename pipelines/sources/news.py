@@ -14,12 +14,14 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues
+from pipelines.formats.containers.compression import COMPRESSED_FORMS
 from pipelines.formats.fields import ENCODING_REMEDY, Field, Row, matching_indices
 from pipelines.formats.inputs import RecordRange, find_files, plain_name, read_lines
 from pipelines.formats.json_lines import cut_json_lines, read_json_lines
 from pipelines.formats.json_values import MAX_DEPTH, TooDeep, decode_json
 from pipelines.formats.parquet import cut_parquet, read_parquet
 from pipelines.formats.spans import FileBatch, batch_files, separate_large_files
+from pipelines.formats.typed.arrow import read_arrow
 from pipelines.records.dates import BadDate, parse_date
 from pipelines.records.domains import parse_excluded_domain, registered_domain
 from pipelines.records.record import MAX_RECORD_SIZE, NO_OWNER, Dropped, Record, Source, make_record, malformed
@@ -30,7 +32,7 @@ _TEXT_NAMES = ("maintext", "text")
 _HOST_NAMES = ("source_domain", "domain")
 _DATE_NAMES = ("date_publish", "date", "timestamp")
 _FIELDS = {name: Field(name, "", optional=True) for name in (*_URL_NAMES, *_TEXT_NAMES, *_HOST_NAMES, *_DATE_NAMES)}
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 # Hugging Face's `datasets` writes these beside the data.
 _HUB_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _NOT_COVERED = (
@@ -48,7 +50,7 @@ class NewsPart(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class NewsSource(Source):
-    """Reads articles from JSON files of one article each, from JSON lines or arrays, and from Parquet."""
+    """Reads articles from JSON files of one article each, from JSON lines or arrays, and from Parquet and Arrow."""
 
     cells: CellReader  # the files' encoding and date order
 
@@ -62,7 +64,7 @@ class NewsSource(Source):
         yield from small_batches
         for file in large_files:
             cut_file = cut_parquet if _is_parquet(file) else cut_json_lines
-            spans = cut_file(file, list(_FIELDS.values()), self.cells.encoding)
+            spans = [] if _is_arrow(file) else cut_file(file, list(_FIELDS.values()), self.cells.encoding)
             if spans:
                 yield from (NewsPart(file, span) for span in spans)
             else:
@@ -92,12 +94,18 @@ def _is_parquet(file: UPath) -> bool:
     return plain_name(file).endswith(".parquet")
 
 
+def _is_arrow(file: UPath) -> bool:
+    return plain_name(file).endswith(".arrow")
+
+
 def _read_rows(file: UPath, span: RecordRange | None, encoding: str) -> Iterable[Row | Dropped]:
     """Returns a row for each article, with the values of `_FIELDS`."""
     if span is None and plain_name(file).endswith(".json"):
         text = _read_if_single_article(file, encoding)
         if text is not None:
             return [_parse_single_article(file, text)]
+    if _is_arrow(file):
+        return read_arrow(file, list(_FIELDS.values()), encoding)
     read_file = read_parquet if _is_parquet(file) else read_json_lines
     return read_file(file, list(_FIELDS.values()), encoding, span)
 
@@ -193,7 +201,7 @@ def open_news(
     inputs: Sequence[PathLike], out: UPath, *, encoding: str = "utf-8", date_order: str | None = None
 ) -> NewsSource:
     """Returns the source for the article files among the inputs. The keywords are the flags of `prepare news`."""
-    description = f"files that end in {', '.join(_SUFFIXES)}, plain or with .gz added"
+    description = f"files that end in {', '.join(_SUFFIXES)}, {COMPRESSED_FORMS}"
     files = find_files(inputs, out, _holds_articles, description)
     return NewsSource(
         cells=CellReader(encoding, date_order),

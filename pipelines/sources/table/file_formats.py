@@ -13,12 +13,15 @@ from pipelines.formats.inputs import RecordRange, plain_name
 from pipelines.formats.json_lines import cut_json_lines, read_json_lines, rows_of_objects
 from pipelines.formats.json_values import NumberedObjects, read_inner_objects
 from pipelines.formats.parquet import cut_parquet, read_parquet
+from pipelines.formats.typed.arrow import read_arrow
+from pipelines.formats.typed.xlsx import read_sheet
 from pipelines.records.record import Dropped
 from pipelines.sources.table.inner_records import naming_records_field, records_in_cells
 
-TABLE_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")
+TABLE_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx", "arrow")
 _JSON = ("jsonl", "ndjson", "json")
 _DELIMITED = ("csv", "tsv")
+_READ_WHOLE = ("xlsx", "arrow")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class TableFiles:
 
     def cut(self, file: UPath, fields: Iterable[Field]) -> list[RecordRange]:
         """Returns ranges of the file's rows that workers can read apart, or no ranges if it is to be read whole."""
-        if self.records_field:
+        if self.records_field or self.format_of(file) in _READ_WHOLE:
             return []
         file_format = self.format_of(file)
         if file_format in _DELIMITED:
@@ -78,6 +81,10 @@ class TableFiles:
             return read_delimited(file, fields, self.encoding, span, self.tsv_quotes, file_format == "tsv")
         if file_format == "parquet":
             return read_parquet(file, fields, self.encoding, span)
+        if file_format == "arrow":
+            return read_arrow(file, fields, self.encoding)
+        if file_format == "xlsx":
+            return read_sheet(file, fields)
         return naming_records_field(read_json_lines(file, fields, self.encoding, span), file, self.encoding)
 
     def _read_records(self, file: UPath, name: str) -> NumberedObjects:

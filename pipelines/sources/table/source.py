@@ -12,9 +12,11 @@ from upath import UPath
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import CellReader
+from pipelines.formats.containers.compression import COMPRESSED_FORMS
 from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, quotes_option
 from pipelines.formats.fields import Field
 from pipelines.formats.inputs import find_files
+from pipelines.formats.typed.xlsx import with_sheets_for_workbooks
 from pipelines.sources.table.chats import CHATS_NOT_COVERED
 from pipelines.sources.table.columns import has_row_per_turn, is_chat_layout, kept_fields, prompt_purposes, tool_fields
 from pipelines.sources.table.conversations import SHARED_NOT_COVERED
@@ -88,8 +90,10 @@ def open_table(
         raise DataError(f"--piece-chars is {piece_chars}. Set it to {_MIN_PIECE_CHARS} or more.")
 
     extensions = ", ".join(f".{extension}" for extension in TABLE_EXTENSIONS)
-    description = f"files that end in {extensions}, plain or with .gz added, or else name their format with --format"
+    description = f"files that end in {extensions}, {COMPRESSED_FORMS}, or else name their format with --format"
     files = find_files(inputs, out, table_files.is_table, description)
+    if format in (None, "xlsx"):
+        files = with_sheets_for_workbooks(files)
     prompt_names = _as_list(prompt_field)
     names_by_purpose = {
         "text": text_field,
