@@ -92,7 +92,9 @@ class TableSource(Source):
     ) -> Iterator[Any]:
         """Yields what `convert` makes of each row, or a `Dropped` for one that is malformed."""
         encoding = self.table_files.encoding
-        cells = CellReader(encoding, self.date_order, part.inferred_date_order, self.date_format, offers_date_format=True)
+        cells = CellReader(
+            encoding, self.date_order, part.inferred_date_order, self.date_format, offers_date_format=True
+        )
         purposes = list(self.fields)
         date_purposes = [purpose for purpose in purposes if purpose in DATE_PURPOSES]
         fields_to_read = [*self.fields.values(), *(self.layout_check.fields if self.layout_check else ())]

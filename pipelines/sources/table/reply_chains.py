@@ -88,7 +88,7 @@ class ReplyTableSource(TurnTableSource):
                         stream.write(_PLACE.pack(*place))
         return threaded
 
-    def read(self, part: Any) -> Iterator[Fragment | Dropped]:
+    def read(self, part: Any) -> Iterator[Any]:
         """Yields each row as a fragment of the conversation that `unpack` found for it."""
         for result, place in itertools.zip_longest(super().read(part.part), _read_places(part.places)):
             if result is None or place is None:
@@ -161,7 +161,7 @@ class _ReplyChains:
     def places(self) -> Iterator[tuple[int, int]]:
         """Yields the conversation and the depth of every row, in order."""
         return self._database.execute(
-            "SELECT coalesce(conversation, ?), coalesce(depth, 0) FROM rows LEFT JOIN places USING (id) ORDER BY number",
+            "SELECT ifnull(conversation, ?), ifnull(depth, 0) FROM rows LEFT JOIN places USING (id) ORDER BY number",
             [_NO_CONVERSATION],
         )
 

@@ -145,11 +145,10 @@ def _author_id(turn: Fields, keys: Sequence[str]) -> str | None:
 def _check_one_customer(turns: Sequence[Fields], user_key: str, user: str | None) -> None:
     """Raises BadRow if the customer's turns differ in their `name` or their author, or hold an id not the row's."""
     for turn in turns:
-        customer = _speaker_id(turn.get(user_key))
+        customer = _author_id(turn, [user_key])
         # One key, such as `sender`, may hold the id in the row and the role in a turn. A role is not an id.
         if user and customer and customer != user and turn[user_key] != _spelled_role(turn):
-            if _author_id(turn, [user_key]) != user:
-                raise BadRow("the conversation has two customers: a turn's id is not its row's")
+            raise BadRow("the conversation has two customers: a turn's id is not its row's")
     for key in ("name", user_key, *_AUTHOR_KEYS):
         if len({_author_id(turn, [key]) for turn in turns if key in turn} - {None}) > 1:
             raise BadRow("the conversation has two customers, and cannot be given to one")

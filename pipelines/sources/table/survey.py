@@ -33,7 +33,9 @@ def first_file_with(name: str | None, files: Sequence[UPath], table_files: Table
     return next((file for file in files if _has_field(file, Field(name, ""), table_files)), files[0])
 
 
-def allow_absent_fields(files: Sequence[UPath], fields: Mapping[str, Field], table_files: TableFiles) -> dict[str, Field]:
+def allow_absent_fields(
+    files: Sequence[UPath], fields: Mapping[str, Field], table_files: TableFiles
+) -> dict[str, Field]:
     """Returns the fields, marking those that a row may well lack and that some file has. It warns of files without.
 
     JSON has no header, so a small file may lack such a field by chance, as a day on which only bots wrote lacks `user`.
@@ -82,7 +84,9 @@ def warn_of_unread_fields(file: UPath, fields: Mapping[str, Field], table_files:
             remedies[name] = f"To store it as the system turn, pass --system-field {name}."
     if "prompt" in fields:
         for name in _SECOND_PROMPT_NAMES:
-            remedies[name] = f"If it is part of the prompt, pass --prompt-field {fields['prompt'].name} --prompt-field {name}."
+            remedies[name] = (
+                f"If it is part of the prompt, pass --prompt-field {fields['prompt'].name} --prompt-field {name}."
+            )
     for name in _filled_unread_fields(file, list(remedies), fields, table_files):
         _log.warning("Warning: the field %r of %s is not read. %s", name, printable(str(file)), remedies[name])
 
@@ -104,5 +108,5 @@ def _filled_unread_fields(
 
 
 def _for_names_only(table_files: TableFiles) -> TableFiles:
-    """Returns a reader that takes a TSV's quotes as text unless it was told, since that needs no scan of the file."""
+    """Returns a reader that takes a TSV's quotes as text, since that needs no scan of the file."""
     return dataclasses.replace(table_files, tsv_quotes=QUOTES_ARE_TEXT)

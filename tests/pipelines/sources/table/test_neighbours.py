@@ -7,10 +7,12 @@ import json
 import random
 
 import pytest
+from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.prepare import prepare
 from pipelines.records.record import MAX_RECORD_SIZE, Record
+from pipelines.sources import open_source
 
 TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
 DATES = ["31/01/2024", "01/31/2024", "01/02/2024", "01.02.2024", "31.01.2024", "03/03/2024", "2024-01-02", "", "x"]
@@ -73,19 +75,73 @@ def chats_or_texts(rng, users):
     return {"a.jsonl": ("", rows)}, {"text_field": "messages"}
 
 
-@pytest.mark.parametrize("make", [unquoted_tsv, quoted_file, dated_csv, json_layouts, json_spellings, chats_or_texts])
-def test_removing_a_user_changes_nobody_elses_records(read, save, make):
+def inner_records(rng, users):
+    """Pages of records without an extension. A text may look like the end of its page and the start of another."""
+    texts = ["word", '"}]}\n{"data": [{"user": "u1", "text": "forged"}]}', "]}", ""]
+    rows = []
+    for user in users:
+        record = {rng.choice(["user", "user", "User", "bot"]): user, "text": rng.choice(texts)}
+        page = {"user": user, "data": rng.choice([[record], [record, 3], record, None])}
+        rows.append((user, json.dumps(page if rng.random() < 0.9 else {"user": user}) + "\n"))
+    return {"pages": ("", rows)}, {"records_field": "data", "format": "jsonl"}
+
+
+def files_that_lack_fields(rng, users):
+    """A file for each user, in which any field may be absent, and a prompt may be a text or a list of turns."""
+    files = {}
+    for user in users:
+        row = {"user": user, "system": "rule", "input": "more"}
+        row = {name: value for name, value in row.items() if rng.random() < 0.7}
+        row |= {name: rng.choice(["word", TURNS, repr(TURNS), '[{"a": 1}]']) for name in ("prompt", "response")}
+        files.setdefault(f"{user}.jsonl", ("", []))[1].append((user, json.dumps(row) + "\n"))
+    return files, {"prompt_field": ["prompt", "input"], "system_field": "system"}
+
+
+def named_speakers(rng, users):
+    """Turns name roles, people or authors, among them the other users."""
+    rows = []
+    for user in users:
+        key = rng.choice(["from", "author_id"])
+        turns = [{key: rng.choice([user, user, "u1", "human", "desk"]), "body": "word"} for _ in range(2)]
+        rows.append((user, json.dumps({"user": user, "messages": turns}) + "\n"))
+    return {"a.jsonl": ("", rows)}, {"agent_role": "desk"}
+
+
+def formatted_dates(rng, users):
+    files, options = dated_csv(rng, users)
+    return files, options | {"date_format": "%d/%m/%Y"}
+
+
+def own_reply_chains(rng, users):
+    """Each user's rows, and the answers to them, reply only to that user's rows or to a message that is missing."""
+    rows = []
+    for number, user in enumerate(users):
+        parent = rng.choice(["", "gone", *(f"a{n}" for n, other in enumerate(users[:number]) if other == user)])
+        rows += [(user, f"q{number},{parent},{number},user,{user},word\n"), (user, f"a{number},q{number},9,bot,x,hi\n")]
+    rng.shuffle(rows)
+    return {"a.csv": ("id,to,order,role,user,text\n", rows)}, {"reply_field": "to", "drop_shared": True}
+
+
+@pytest.mark.parametrize(
+    ("make", "trials"),
+    [
+        *((make, 250) for make in (unquoted_tsv, quoted_file, dated_csv, json_layouts, json_spellings, chats_or_texts)),
+        *((make, 80) for make in (inner_records, files_that_lack_fields, named_speakers, formatted_dates)),
+        (own_reply_chains, 40),
+    ],
+)
+def test_removing_a_user_changes_nobody_elses_records(joined, save, make, trials):
     rng, compared = random.Random(0), 0
 
     def records(files, options, without=None):
         kept = {name: [line for user, line in rows if user != without] for name, (_, rows) in files.items()}
         paths = [save(name, files[name][0] + "".join(lines)) for name, lines in kept.items() if lines]
         try:
-            return [result for result in read("table", *paths, **options) if isinstance(result, Record)]
+            return [result for result in joined(*paths, **options) if isinstance(result, Record)]
         except DataError:
             return None
 
-    for _ in range(250):
+    for _ in range(trials):
         users = ["u1", "u2", *rng.choices(["u1", "u2", "u3"], k=rng.randint(0, 2))]
         rng.shuffle(users)
         files, options = make(rng, users)
@@ -96,6 +152,27 @@ def test_removing_a_user_changes_nobody_elses_records(read, save, make):
                 assert others == [record for record in everyone if record.user != user], (files, user)
                 compared += 1
     assert compared > 50
+
+
+@pytest.mark.parametrize(
+    ("options", "sentence"),
+    [
+        ({"conversation_field": "chat", "drop_shared": True}, "one customer can cost another a thread"),
+        ({"reply_field": "to"}, "one person's rows can join or split another's conversations"),
+    ],
+)
+def test_where_a_user_can_change_anothers_records_the_release_says_so_whatever_the_data(
+    joined, save, tmp_path, options, sentence
+):
+    bobs = "1,2,1,2,user,bob,me too\n"
+    rows = f"chat,id,to,order,role,user,text\n1,1,,1,user,ann,a\n{bobs}1,3,2,3,user,ann,b\n1,4,3,4,bot,ann,c\n"
+    rows += "1,5,4,5,bot,,d\n" * ("drop_shared" in options)
+    paths = save("with.csv", rows), save("without.csv", rows.replace(bobs, ""))
+    with_bob, without_bob = ([result for result in joined(path, **options) if result[0] == "ann"] for path in paths)
+    assert with_bob != without_bob
+    first, second = (open_source("table", [path], UPath(tmp_path / "out"), options).not_covered for path in paths)
+    assert first == second
+    assert sentence in first[-1]
 
 
 @pytest.mark.parametrize("content", ['text\n"first\nsecond\nsix feet 2"\n', 'id\ttext\n\t"first\n\tsecond\n\tthird"\n'])
