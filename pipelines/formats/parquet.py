@@ -1,7 +1,9 @@
 """Reads the rows of a Parquet file. A row's number stands in for its line number."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +14,7 @@ from pipelines.dataset.bucket import is_storage_failure
 from pipelines.formats import text_cuts
 from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error
 from pipelines.formats.inputs import RecordRange, is_packed, open_bytes
+from pipelines.formats.json_values import TooDeep, decode_json
 
 BATCH_ROWS = 1024
 
@@ -80,7 +83,7 @@ def _open_parquet(file: UPath, current_row: Callable[[], int]) -> Iterator[pq.Pa
 
 def columns_to_read(file: UPath, schema: pa.Schema, fields: Sequence[Field]) -> list[str]:
     """Returns the names of the columns that match a field, each once. Refuses a file that lacks a required field."""
-    names = flatten_structs(schema.empty_table()).column_names
+    names = flatten_structs(pa.Table.from_batches([], schema)).column_names
     wanted_names = []
     for field in fields:
         indices = matching_indices(field, names)
@@ -112,6 +115,11 @@ def _column_values(column: pa.ChunkedArray, encoding: str) -> list[object]:
         # Python has no nanoseconds. The cast also drops the zone, on which the instant does not depend.
         column = column.cast(pa.timestamp("us"), safe=False)
     values = column.to_pylist()
+    if isinstance(column_type, pa.JsonType):
+        # A whole cell's list or object stays text, as in a CSV, and is parsed where a field calls for one.
+        return [text if text and text.lstrip().startswith(("[", "{")) else _decode_or_keep(text) for text in values]
+    if _holds_json(column_type):
+        return [_with_json_decoded(value, column_type) for value in values]
     if pa.types.is_fixed_size_binary(column_type):
         return [value.hex() if value else value for value in values]
     if pa.types.is_binary(column_type) or pa.types.is_large_binary(column_type):
@@ -121,6 +129,31 @@ def _column_values(column: pa.ChunkedArray, encoding: str) -> list[object]:
     if pa.types.is_nested(column_type) or pa.types.is_boolean(column_type):
         return values
     return [None if value is None or value != value else str(value) for value in values]  # only NaN != NaN
+
+
+def _holds_json(value_type: pa.DataType) -> bool:
+    """Returns whether the type has JSON text at any depth, as `datasets` stores turns that differ in their keys."""
+    child_types = (value_type.field(index).type for index in range(value_type.num_fields))
+    return isinstance(value_type, pa.JsonType) or any(map(_holds_json, child_types))
+
+
+def _with_json_decoded(value: Any, value_type: pa.DataType) -> object:
+    """Returns the value with the JSON text in its lists and structs decoded."""
+    if isinstance(value_type, pa.JsonType):
+        return _decode_or_keep(value)
+    if isinstance(value, dict) and pa.types.is_struct(value_type):
+        return {key: _with_json_decoded(item, value_type.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(value_type, "value_type"):
+        return [_with_json_decoded(item, value_type.value_type) for item in value]
+    return value
+
+
+def _decode_or_keep(text: str | None) -> object:
+    """Returns the value that the JSON spells. Text that is no JSON stays text, and costs at most its own row."""
+    try:
+        return None if text is None else decode_json(text)
+    except (json.JSONDecodeError, TooDeep):
+        return text
 
 
 def spell_float32(value: float | None) -> float | str | None:

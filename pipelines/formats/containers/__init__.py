@@ -1,1 +1,1 @@
-"""What stands between a path and the bytes of one table or mailbox: compression, zip files, workbooks, saved folders."""
+"""What stands between a path and one file's bytes: compression, zip files, workbooks, saved folders."""

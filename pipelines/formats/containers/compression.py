@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from backports import zstd
 
 COMPRESSED_FORMS = "plain, in a .zip, or with .gz, .zst, .bz2 or .xz added"  # for messages
-# What the libraries raise for bad data. bz2 raises a bare OSError, so the caller must rule out a failure of the storage.
+# What the libraries raise for bad data. bz2 raises a bare OSError, so the caller must rule out a storage failure.
 DAMAGE_ERRORS = (zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, OSError)
 _ZSTD_WINDOW_BITS = 31  # Reddit's dumps have a window of 2 GiB, and by default zstd allows 128 MiB
 

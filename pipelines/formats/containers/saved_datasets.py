@@ -1,7 +1,7 @@
 """Picks the data out of the folders that Hugging Face's `save_to_disk` writes.
 
 A `Dataset` is a folder whose state.json lists its Arrow files. The library later writes the results of `map` and
-`filter` beside them, also as Arrow files, and those are not part of it. A `DatasetDict` has such a folder for each split.
+`filter` beside them, also as Arrow files, and those are not part of it. A `DatasetDict` has such a folder per split.
 """
 
 import json

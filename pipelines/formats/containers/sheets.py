@@ -18,6 +18,10 @@ class SheetPath(ProxyUPath):
         """The file that holds the sheet."""
         return enter_zip(UPath(str(self.parent)))
 
+    def exists(self, *, follow_symlinks: bool = True) -> bool:
+        """Returns whether the workbook exists. Only reading it tells whether it has the sheet."""
+        return self.workbook.exists()
+
     def stat(self, *, follow_symlinks: bool = True) -> Any:
         return self.workbook.stat()
 

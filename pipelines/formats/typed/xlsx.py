@@ -32,32 +32,35 @@ warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
 _NumberedCells = tuple[int, Sequence[object]]
 
 
-def with_sheets_for_workbooks(files: Sequence[UPath]) -> list[UPath]:
-    """Returns the files with each workbook replaced by its sheets that hold anything, and warns of hidden ones."""
-    tables: dict[str, UPath] = {}
-    for file in files:
-        for table in _list_sheets(file, files) if is_workbook(file) else [file]:
-            tables[str(table)] = table
+def with_sheets_for_workbooks(files: Sequence[UPath], *, has_users: bool) -> list[UPath]:
+    """Returns the files with each workbook replaced by its sheets. It warns of each sheet that it passes over."""
+    tables = {str(file): file for file in files if not is_workbook(file)}
+    for file in filter(is_workbook, files):
+        with _open_workbook(file) as workbook:
+            for sheet in workbook.worksheets:
+                path = sheet_path(file, sheet.title)
+                if str(path) in tables or not any(_filled_rows(file, sheet)):
+                    continue
+                if reason := _why_passed_over(file, sheet, has_users):
+                    _log.warning("Warning: the sheet %s is not read, since %s.", printable(str(path)), reason)
+                else:
+                    tables[str(path)] = path
     if not tables:
-        raise DataError(f"{files[0]} has no visible sheet that holds anything. Check that this is the right input.")
+        raise DataError(f"{files[0]} has no visible sheet that holds a table. Check that this is the right input.")
     return sorted(tables.values(), key=str)
 
 
-def _list_sheets(file: UPath, named_inputs: Sequence[UPath]) -> list[UPath]:
-    sheets = []
-    with _open_workbook(file) as workbook:
-        for sheet in workbook.worksheets:
-            path = sheet_path(file, sheet.title)
-            if not any(_filled_rows(file, sheet)):
-                continue
-            if sheet.sheet_state == "visible":
-                sheets.append(path)
-            elif path not in named_inputs:
-                _log.warning(
-                    "Warning: the sheet %s is hidden, so it is not read. Name it as an input to read it.",
-                    printable(str(path)),
-                )
-    return sheets
+def _why_passed_over(file: UPath, sheet: Any, has_users: bool) -> str | None:
+    """Returns why a sheet is not read unless it is named, or None if it is read.
+
+    A sheet that merely lacks the fields is not passed over: one row that looked like a header would then decide
+    whether the others are read.
+    """
+    if sheet.sheet_state != "visible":
+        return "it is hidden. Name it as an input to read it"
+    if has_users and all(sum(map(_is_filled, cells)) == 1 for _, cells in _filled_rows(file, sheet)):
+        return "none of its rows has two cells, for a user and a text"
+    return None
 
 
 def read_sheet(file: UPath, fields: Sequence[Field]) -> Iterator[Row]:
@@ -119,8 +122,12 @@ def _filled_rows(file: UPath, sheet: Any) -> Iterator[_NumberedCells]:
     sheet.reset_dimensions()  # some programs state too small a size, and the library would stop there
     with _explain_damage(file):
         for line, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-            if any(cell is not None and str(cell).strip() for cell in cells):
+            if any(map(_is_filled, cells)):
                 yield line, cells
+
+
+def _is_filled(cell: object) -> bool:
+    return cell is not None and bool(str(cell).strip())
 
 
 def _find_header(

@@ -93,7 +93,7 @@ def open_table(
     description = f"files that end in {extensions}, {COMPRESSED_FORMS}, or else name their format with --format"
     files = find_files(inputs, out, table_files.is_table, description)
     if format in (None, "xlsx"):
-        files = with_sheets_for_workbooks(files)
+        files = with_sheets_for_workbooks(files, has_users=user_field is not None)
     prompt_names = _as_list(prompt_field)
     names_by_purpose = {
         "text": text_field,
