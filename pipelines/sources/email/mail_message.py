@@ -1,6 +1,7 @@
 """Reads one RFC 822 message: its sender, its date and the text that the sender wrote."""
 
 import email
+import email.policy
 import email.utils
 import re
 from datetime import UTC, datetime
@@ -12,7 +13,8 @@ from selectolax.lexbor import LexborNode
 from pipelines.formats.html_text import MAX_TAGS, html_to_text
 from pipelines.records.domains import host_of
 from pipelines.records.identity import canonical_mailbox, normalise_id
-from pipelines.sources.email.quoting import remove_quotations
+from pipelines.sources.email.charsets import codec_name
+from pipelines.sources.email.quoting import SEPARATOR_CHARACTERS, remove_quotations
 
 MAX_DEPTH = 100  # of MIME parts inside one another
 MAX_PARAMETERS = 500  # of one Content- header, whose parsing takes time quadratic in their number
@@ -22,9 +24,15 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # These two hold the names before the @.
 _PLACEHOLDER_SENDERS = {"no.address"}  # the Enron corpus's stand-in for a missing sender
 _MACHINE_SENDERS = {"mailer-daemon"}
-_FORWARD_SUBJECT = re.compile(r"\s*\[?(?:fwd?|wg|tr|rv)\s*:", re.IGNORECASE)
+_FORWARD_SUBJECT = re.compile(
+    r"(?:\[[^\]:]{0,40}\]\s*)*\[?"  # a mailing list or a filter may put its tag first
+    r"(?:fwd?|wg|tr|rv|i|enc|doorst|pd|vb|vl|videresend|ilt|továbbítás|πρθ|пересл|转发|轉寄|転送|전달)\s*[:：]",
+    re.IGNORECASE,
+)
 # The classes and ids that mail programs give to the HTML element around a quotation.
-_QUOTE_MARKS = re.compile(r"gmail_quote|yahoo_quoted|protonmail_quote|moz-forward-container|OLK_SRC_BODY_SECTION")
+_QUOTE_MARKS = re.compile(
+    r"gmail_quote|yahoo_quoted|protonmail_quote|zmail_extra\b|moz-forward-container|OLK_SRC_BODY_SECTION"
+)
 _QUOTED_DISPLAY_NAME = re.compile(r'"[^"]*"(?=\s*<)')
 _BRACKETED_ADDRESS = re.compile(r"<([^<>]*@[^<>]*)>")
 
@@ -110,6 +118,16 @@ def sender_address(message: Message) -> str | None:
     return normalise_address(header_bytes.decode(errors="replace"))
 
 
+def header_text(message: Message, name: str) -> str:
+    """Returns the start of the first header of this name, decoded and on one line, or "" if there is none."""
+    values = (value for key, value in message.raw_items() if key.lower() == name.lower())
+    value = " ".join(next(values, "")[:_MAX_HEADER_LENGTH].split())
+    try:
+        return str(email.policy.default.header_factory(name, value)) if value else ""
+    except ValueError:  # an encoded word that decodes to no valid text
+        return value
+
+
 def is_bounce(message: Message, address: str) -> bool:
     """Returns whether the message is a bounce, which a machine writes and which holds someone else's message."""
     return message.get_content_type() == "multipart/report" or address.partition("@")[0] in _MACHINE_SENDERS
@@ -146,12 +164,17 @@ def text_by_sender(message: Message, body: str) -> str:
     A forward in which nothing marks the forwarded text, and which has no message attached, may be someone else's
     from its first line. Nothing of it is kept.
     """
-    text = remove_quotations(body)
+    subject = header_text(message, "Subject")
+    text = remove_quotations(body, subject)
     has_attached_message = any(part.get_content_maintype() == "message" for part in message.walk())
-    nothing_marked = text.split() == body.split() and not has_attached_message
-    if nothing_marked and _FORWARD_SUBJECT.match(str(message.get("Subject", ""))):
+    if _FORWARD_SUBJECT.match(subject) and not has_attached_message and _words(text) == _words(body):
         return ""
     return text
+
+
+def _words(text: str) -> list[str]:
+    """Returns the text's words. A horizontal rule is not one: alone, it marks no forwarded text."""
+    return [word for word in text.split() if word.strip(SEPARATOR_CHARACTERS)]
 
 
 def _inline_parts(message: Message) -> list[Message]:
@@ -199,15 +222,12 @@ def _decode_part(part: Message, transcoded: bool) -> str:
 
 def _charset_of(part: Message, transcoded: bool) -> str:
     """Returns the character set to decode a part with, which is not always the one that it declares."""
-    declared = part.get_content_charset()
     if transcoded:
         # Transcoding leaves the bytes inside base64 and quoted-printable as they were.
         transfer_encoding = str(part.get("Content-Transfer-Encoding")).strip().lower()
         if transfer_encoding not in ("base64", "quoted-printable"):
             return "utf-8"
-    if not declared or declared in ("us-ascii", "ansi_x3.4-1968"):
-        return "utf-8"  # it contains ASCII, and is what mail that claims to be ASCII most often holds
-    return declared
+    return codec_name(part.get_content_charset())
 
 
 def _mark_quotation(node: LexborNode) -> str | None:

@@ -6,166 +6,49 @@ the sender's leaves them outside their author's privacy guarantee.
 
 import re
 
-_BANNER_PHRASES = (
-    "original message|original appointment|reply separator|reply message"
-    "|forwarded by|forwarded message|message forwarded"
-    "|ursprüngliche nachricht|weitergeleitete nachricht|message d'origine|message transféré|mensaje original"
-    "|mensaje reenviado|messaggio originale|messaggio inoltrato|mensagem original|mensagem encaminhada"
-    "|oorspronkelijk bericht|doorgestuurd bericht|исходное сообщение|пересылаемое сообщение|原始邮件"
-)
-# A line that announces a copied message, such as "-----Original Message-----".
-_BANNER = re.compile(
-    rf"[-_=*]{{2}}\s{{0,9}}(?:begin |start of )?(?:{_BANNER_PHRASES})"
-    rf"|^\s*(?:(?:begin )?(?:{_BANNER_PHRASES})|anfang der weitergeleiteten \S+|début du message réexpédié ?"
-    r"|inicio del mensaje reenviado):\s*$"
-    r"|@[^\s@<>]{1,200}>\s{0,9}wrote:\s{0,9}\S"  # phones run the quotation on in the same line
-    r"|^\s*>>> .{1,300}\d.{0,9} >>>\s*$",  # GroupWise
-    re.IGNORECASE,
-)
-_HEADER_NAMES = {
-    "from": "from|von|de|da|van|från|от|от кого|发件人",
-    "to": "to|an|à|para|a|aan|till|кому|收件人",
-    "cc": "cc|kopie|копия|抄送",
-    "date": "date|sent|datum|gesendet|envoyé|enviado|enviado el|fecha|inviato|verzonden|skickat|отправлено|发送时间",
-    "subject": "subject|betreff|objet|asunto|oggetto|assunto|onderwerp|ämne|тема|主题",
-    "transport": "received|return-path|message-id|reply-to",
-}
-# A header line of a copied message. The group that matches is named after the header's kind.
-_HEADER = re.compile(
-    r"[\s*]{0,99}(?:" + "|".join(f"(?P<{kind}>{names})" for kind, names in _HEADER_NAMES.items()) + r")\*? ?[:：]",
-    re.IGNORECASE,
-)
-# This many other lines end a block of headers. Blank lines and lists of addresses do not count.
-_LINES_ENDING_HEADERS = 4
-_MAX_LINES_ABOVE_HEADERS = 15  # searched for the author's name and the time
-# A date and a time at the end of a line.
-_TIMESTAMP = re.compile(r"\d{1,4}[/.-]\d\d?[/.-]\d{2,4},? +\d\d?:\d\d(?::\d\d)?(?: ?[AP]M)?(?: [A-Z]{3,4})?\s*$")
-_ON_BEHALF = re.compile(r"\s*(?:sent by:|please respond to)", re.IGNORECASE)
-# An attribution introduces a quotation, as "On Monday, Ann wrote:" does. These match its end and its start.
-_ATTRIBUTION_END = re.compile(
-    r"\b(?:wrote|writes|schrieb|a écrit|escribió|ha scritto|escreveu|schreef|skrev|napisał(?:a|\(a\))?"
-    r"|написала?(?:\(а\))?)"
-    r"(?: [^:]{0,120}[>)])? ?:\s*$|^\s*(?:am|op|den) .*\d.* (?:schrieb|schreef|skrev) .*:\s*$"
-    r"|^\s*quoting .*@.*:\s*$|^\d{4}[/年-]\d\d?[/月-]\d.*<\S+@\S+>:?\s*$|写道[:：]\s*$"
-    r"|\d:\d\d[^<>]*<[^\s<>@]+@[^\s<>]+>:\s*$",  # in several languages Gmail writes no verb
-    re.IGNORECASE,
-)
-_ATTRIBUTION_START = re.compile(r"\s*(?:On|At|In a message|Am|Le|El|Il|Em|Op|Den) .*\d")
-_MAX_ATTRIBUTION_LENGTH = 400
-_QUOTED_LINE = re.compile(r"\s*>")
-_SEPARATOR_CHARACTERS = " \t\xa0-_=*"  # a line of only these is blank, or a horizontal rule
+from pipelines.sources.email.attributions import MAX_LINES, count_attribution_lines, count_run_on_lines
+from pipelines.sources.email.copies import QUOTED_LINE, find_copied_message
+
+SEPARATOR_CHARACTERS = " \t\xa0-_=*"  # a line of only these is blank, or a horizontal rule
+# Programs put these marks of direction and width around names and dates, and they would hide a marker.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
 
 
-def remove_quotations(text: str) -> str:
+def remove_quotations(text: str, subject: str = "") -> str:
     """Returns the lines above any copied message, without quoted lines and the attributions that introduce them."""
-    lines = text.split("\n")
-    copy_start = _find_copied_message(lines)
+    written = text.split("\n")
+    lines = _INVISIBLE.sub("", text).split("\n")
     kept: list[str] = []
+    paragraph: list[str] = []  # the last of the lines that were kept since a blank or a quoted one
     in_quote = False
-    for index, line in enumerate(lines[:copy_start]):
-        # Mail programs wrap a long quoted line without marking its tail, so a quote runs to a blank line.
-        if _QUOTED_LINE.match(line):
-            in_quote = True
-        elif not line.strip():
+    for index in range(find_copied_message(lines, subject)):
+        line = lines[index]
+        if not line.strip():
             in_quote = False
+            paragraph = []
+            if kept and kept[-1]:  # of several blank lines, one is kept
+                kept.append("")
+            continue
+        # Mail programs wrap a long quoted line without marking its tail, so a quote runs to a blank line.
+        in_quote = in_quote or bool(QUOTED_LINE.match(line))
         if in_quote:
             continue
-        if len(line) <= _MAX_ATTRIBUTION_LENGTH and _ATTRIBUTION_END.search(line):
-            _drop_attribution_start(kept, line)
-            if not _QUOTED_LINE.match(_next_nonblank_line(lines, index)):
+        kept.append(written[index].rstrip())
+        paragraph = [*paragraph[-MAX_LINES:], line]
+        before_marked_quote = bool(QUOTED_LINE.match(_next_nonblank_line(lines, index)))
+        next_line = lines[index + 1] if index + 1 < len(lines) else ""
+        if count := count_attribution_lines(paragraph, next_line, before_marked_quote):
+            del kept[-count:]
+            paragraph = []
+            if not before_marked_quote:
                 break  # nothing marks where this quotation ends
-        elif line.strip() or (kept and kept[-1]):  # of several blank lines, one is kept
-            kept.append(line.rstrip())
-    while kept and not kept[-1].strip(_SEPARATOR_CHARACTERS):
+        elif count := count_run_on_lines(paragraph):
+            del kept[-count:]
+            break
+    while kept and not kept[-1].strip(SEPARATOR_CHARACTERS):
         kept.pop()
     return "\n".join(kept).strip()
 
 
 def _next_nonblank_line(lines: list[str], index: int) -> str:
     return next((lines[later] for later in range(index + 1, len(lines)) if lines[later].strip()), "")
-
-
-def _drop_attribution_start(kept: list[str], last_line: str) -> None:
-    """Removes from the end of `kept` the earlier lines of the attribution that ends in `last_line`.
-
-    "On Monday, Ann <ann@example.com> wrote:" may be wrapped over up to three lines.
-    """
-    if _ATTRIBUTION_START.match(last_line):
-        return
-    for lines_back in range(1, min(len(kept), 2) + 1):
-        if not kept[-lines_back]:
-            return
-        if _ATTRIBUTION_START.match(kept[-lines_back]):
-            del kept[-lines_back:]
-            return
-
-
-def _find_copied_message(lines: list[str]) -> int:
-    """Returns the index of the line at which a banner or a block of headers opens another message, or `len(lines)`.
-
-    The other message is taken to run to the end of the text.
-    """
-    block_start = 0
-    header_kinds: set[str | None] = set()  # those in the current block of headers
-    lines_since_header = 0
-    for index, line in enumerate(lines):
-        if not line.strip():
-            continue
-        if _BANNER.search(line) and not _is_quoted_banner(line):
-            return block_start if "from" in header_kinds else index
-        if header := _HEADER.match(line):
-            if not header_kinds:
-                block_start = index
-            header_kinds.add(header.lastgroup)
-            lines_since_header = 0
-            if _headers_open_a_message(header_kinds, line):
-                return _find_attribution_above(lines, block_start)
-            if "to" in header_kinds:  # alone, it counts only under an author's name and a time
-                attribution_start = _find_attribution_above(lines, block_start)
-                if attribution_start < block_start:
-                    return attribution_start
-        elif header_kinds and "@" not in line and "/" not in line:
-            lines_since_header += 1
-            if lines_since_header >= _LINES_ENDING_HEADERS:
-                header_kinds.clear()
-    return len(lines)
-
-
-def _is_quoted_banner(line: str) -> bool:
-    """Returns whether a banner is itself quoted. GroupWise's starts with `>` too, but also ends in `>>>`."""
-    return bool(_QUOTED_LINE.match(line)) and not line.rstrip().endswith(">>>")
-
-
-def _headers_open_a_message(header_kinds: set[str | None], last_line: str) -> bool:
-    """Returns whether a block with these kinds of header, up to `last_line`, is enough to show a copied message.
-
-    That takes "From:" or "To:" with another header, or a "From:" that has an address or a time. "Date:" with
-    "Subject:" is not enough, since that may be the sender's own notice of a meeting.
-    """
-    if len(header_kinds) > 1:
-        return "from" in header_kinds or "to" in header_kinds
-    if "from" not in header_kinds:
-        return False
-    return "@" in last_line or _TIMESTAMP.search(last_line[-_MAX_ATTRIBUTION_LENGTH:]) is not None
-
-
-def _find_attribution_above(lines: list[str], headers_start: int) -> int:
-    """Returns the index at which a copied message starts, given the index of its first header.
-
-    Lotus Notes writes the author's name and the time above the headers, on one line or on several, and may add a
-    line such as "Sent by:". Without these, the message starts at its headers.
-    """
-    search_start = max(headers_start - _MAX_LINES_ABOVE_HEADERS, 0)
-    above = [index for index in reversed(range(search_start, headers_start)) if lines[index].strip()]  # nearest first
-    start = headers_start
-    if above and _ON_BEHALF.match(lines[above[0]]):
-        start = above[0]
-    above = [index for index in above if not _ON_BEHALF.match(lines[index])]
-    line_ends = [lines[index].strip()[-_MAX_ATTRIBUTION_LENGTH:] for index in above]
-    nearest, second_nearest, *_ = [*line_ends, "", ""]
-    if timestamp := _TIMESTAMP.search(nearest):
-        name_is_on_line_above = second_nearest and timestamp.start() == 0
-        return above[1] if name_is_on_line_above else above[0]
-    if _TIMESTAMP.search(f"{second_nearest} {nearest}"):  # the time is wrapped over two lines
-        return above[1]
-    return start

@@ -32,12 +32,13 @@ from pipelines.records.record import (
 )
 from pipelines.sources.email import mail_message
 from pipelines.sources.email.aliases import read_aliases
+from pipelines.sources.email.discarded import discard_reason
 
 ONLY_QUOTED = "only_quoted"  # a reason to drop a record: the sender wrote none of its text
 
 # Mail has no usual extension, so what is known not to be a message is listed instead.
 _NOT_MAIL = re.compile(
-    r".*\.(?:msf|dat|json|plist|sqlite|cats|md|pst|ost|msg|emlx|zip|7z|tar|tgz|bz2|xz)"
+    r".*\.(?:msf|dat|json|plist|sqlite|cats|md|pst|ost|msg|emlx|zip|7z|tar|tgz)"
     r"|(?:dovecot|courierimap).*(?<!\.eml)(?<!\.mbox)|(?:readme|licen[cs]e)(?:\.txt)?"
     r"|maildirfolder|maildirsize|subscriptions|table_of_contents"
 )
@@ -133,6 +134,8 @@ class EmailSource(Source):
         """Returns what the sender wrote in one message, or why it is dropped. `transcoded` is as for `body_text`."""
         try:
             message = mail_message.parse_message(data)
+            if reason := discard_reason(message, file):
+                return Dropped(reason)
             address = mail_message.sender_address(message)
             if address is None:
                 return Dropped(NO_OWNER)
@@ -183,7 +186,7 @@ def open_email(
     inputs: Sequence[PathLike], out: UPath, *, aliases: PathLike | None = None, encoding: str = "utf-8"
 ) -> EmailSource:
     """Returns the source for the mail among the inputs. The keywords are the flags of `prepare email`."""
-    description = "folders of RFC 822 messages, mbox files, or a .csv with a column 'message'; unpack archives first"
+    description = "folders of RFC 822 messages, mbox files, or a .csv with a column 'message'; unpack a .tar first"
     files = find_files(inputs, out, lambda file: not _NOT_MAIL.fullmatch(plain_name(file)), description)
     alias_file = None if aliases is None else locate(aliases)
     if alias_file is None:
