@@ -17,6 +17,13 @@ MAX_DEPTH = 100  # a dump has two levels
 # A raw "<" cannot occur in an attribute, so outside comments this finds rows and nothing else.
 _ROW_START = re.compile(rb"<row\s")
 _ROW_START_IN_UTF16 = re.compile(rb"<\0r\0o\0w\0\s\0")
+# XML forbids these characters, and the dumps hold them as people pasted them. A NUL is left to show a damaged file.
+_CONTROL_CHARACTERS = bytes([*range(1, 9), 11, 12, *range(14, 32)])
+_FORBIDDEN_REFERENCE = re.compile(
+    rb"&#(?:x0*+(?:[1-8bcef]|1[0-9a-f]|fff[ef])|0*+(?:[1-8]|1[124-9]|2[0-9]|3[01]|6553[45]));", re.IGNORECASE
+)
+# A character beyond U+FFFF, such as an emoji, that is written as its two halves in UTF-16.
+_SURROGATE_PAIR = re.compile(rb"&#x([dD][89abAB][0-9a-fA-F]{2});&#x([dD][c-fC-F][0-9a-fA-F]{2});")
 
 XmlRow = tuple[int, dict[str, str]]  # a line number and the attributes
 
@@ -152,7 +159,7 @@ def _parser_at_start_of(span: FileSpan, root: str, is_utf16: bool) -> _RowParser
 
 
 def _read_row_segments(span: FileSpan, is_utf16: bool) -> Iterator[FileSegment]:
-    """Yields the span's bytes, cut where each row starts, with UTF-16 converted to UTF-8.
+    """Yields the span's bytes, cut where each row starts, in UTF-8 if it was UTF-16, and without control characters.
 
     A lone surrogate is passed on, for the parser to refuse its row.
     """
@@ -161,4 +168,17 @@ def _read_row_segments(span: FileSpan, is_utf16: bool) -> Iterator[FileSegment]:
         if is_utf16:
             text, _ = codecs.utf_16_le_decode(segment.data, "surrogatepass")
             segment = segment._replace(data=text.encode(errors="surrogatepass"))
+        if segment.data.startswith(b"<row"):
+            segment = segment._replace(data=_without_forbidden_characters(segment.data))
         yield segment
+
+
+def _without_forbidden_characters(row: bytes) -> bytes:
+    """Returns the row without the characters that XML forbids, whether they are written out or as references."""
+    row = _FORBIDDEN_REFERENCE.sub(b"", row.translate(None, _CONTROL_CHARACTERS))
+    return _SURROGATE_PAIR.sub(_join_surrogates, row)
+
+
+def _join_surrogates(pair: re.Match[bytes]) -> bytes:
+    character = bytes.fromhex((pair[1] + pair[2]).decode()).decode("utf-16-be")
+    return b"&#%d;" % ord(character)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.formats.cells import BadFile, BadRow, CellReader
+from pipelines.formats.cells import BadFile, BadRow, CellReader, CellValues
 from pipelines.formats.delimited.header_row import find_any_header
 from pipelines.formats.delimited.rows import cut_delimited, read_delimited
-from pipelines.formats.fields import Field, Row
+from pipelines.formats.fields import Field, Row, matching_indices
 from pipelines.formats.inputs import RecordRange, read_lines
 from pipelines.records.dates import infer_date_order
 from pipelines.records.record import Dropped, malformed
@@ -68,6 +68,15 @@ def find_layout(file: UPath, encoding: str, tsv_quotes: str | None) -> tuple[Fie
     )
 
 
+def repeated_optional_columns(file: UPath, encoding: str, tsv_quotes: str | None) -> list[str]:
+    """Returns which of the date and the title have several columns in the file, as they may after a join."""
+    header = find_any_header(file, (_POST_FIELDS, _COMMENT_FIELDS), encoding, tsv_quotes)
+    if header is None:
+        return []
+    fields = [_DATE, _POST_TITLE] if header.names_all(_POST_FIELDS) else [_DATE]
+    return [field.name for field in fields if len(matching_indices(field, header.names)) > 1]
+
+
 def read_export(export: ExportSpan) -> Iterator[Post | Dropped]:
     """Yields the post or comment in each row, or why the row is dropped."""
     for row in _read_rows(export):
@@ -82,17 +91,26 @@ def read_export(export: ExportSpan) -> Iterator[Post | Dropped]:
 def _to_post(export: ExportSpan, row: Row) -> Post:
     cells = export.cells
     values = dict(zip(export.fields, row.values, strict=True))
-    cells.check_inferred_order(values[_DATE])
-    date = cells.date(_DATE, values[_DATE])
+    dates = _unless_they_differ(values[_DATE])
+    cells.check_inferred_order(dates)
+    date = cells.date(_DATE, dates)
     if _COMMENT_TEXT in values:
         owner = cells.id(_COMMENT_OWNER, values[_COMMENT_OWNER])
         return Post(row.line, owner or "", date, text=cells.text(_COMMENT_TEXT, values[_COMMENT_TEXT]), html="")
     # A query may join an answer to its question's title. The asker wrote that, so only a question keeps its title.
-    post_type = cells.id(_POST_TYPE, values[_POST_TYPE])
-    is_question = post_type in (None, _QUESTION_TYPE_ID) and not cells.id(_POST_PARENT, values[_POST_PARENT])
-    title = cells.text(_POST_TITLE, values[_POST_TITLE]) if is_question else ""
+    post_types = {cells.id(_POST_TYPE, [value]) for value in values[_POST_TYPE]}
+    has_parent = any(cells.id(_POST_PARENT, [value]) for value in values[_POST_PARENT])
+    is_question = post_types <= {None, _QUESTION_TYPE_ID} and not has_parent
+    title = cells.text(_POST_TITLE, _unless_they_differ(values[_POST_TITLE])) if is_question else ""
     owner = cells.id(_POST_OWNER, values[_POST_OWNER])
     return Post(row.line, owner or "", date, text=title, html=cells.text(_POST_BODY, values[_POST_BODY]))
+
+
+def _unless_they_differ(values: CellValues) -> CellValues:
+    """Returns the cells of an optional field, or none if its columns disagree: nothing says which is the post's."""
+    if len(values) > 1 and len({str(value).strip() for value in values} - {""}) > 1:
+        return []
+    return values
 
 
 def _read_rows(export: ExportSpan) -> Iterator[Row | Dropped]:
@@ -105,4 +123,4 @@ def _read_dates(export: ExportSpan) -> Iterator[str]:
         if isinstance(row, Row):
             if not row.values[0]:
                 return  # there is no column of dates
-            yield from map(str, filter(None, row.values[0]))
+            yield from map(str, filter(None, _unless_they_differ(row.values[0])))

@@ -20,9 +20,10 @@ from pipelines.dataset.errors import quoted
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.archives import PackedFile, list_members, unpack
 from pipelines.formats.cells import CellReader
+from pipelines.formats.containers.zip_files import stored_file
 from pipelines.formats.delimited.tsv_quotes import quotes_option
 from pipelines.formats.html_text import MAX_TAGS, html_to_text
-from pipelines.formats.inputs import find_files, open_bytes, plain_name
+from pipelines.formats.inputs import find_files, open_bytes, plain_name, warn_of_passed_over
 from pipelines.formats.spans import FileSpan, cut_into_spans
 from pipelines.formats.xml_rows import check_start
 from pipelines.records.identity import AmbiguousId, normalise_id
@@ -34,7 +35,13 @@ from pipelines.sources.stackexchange.accounts import (
     build_account_table,
     load_account_table,
 )
-from pipelines.sources.stackexchange.exports import ExportSpan, cut_export, find_layout, read_export
+from pipelines.sources.stackexchange.exports import (
+    ExportSpan,
+    cut_export,
+    find_layout,
+    read_export,
+    repeated_optional_columns,
+)
 from pipelines.sources.stackexchange.posts import Post, first_row_key, read_dump
 from pipelines.sources.stackexchange.sites import (
     EXPORT,
@@ -99,12 +106,25 @@ class StackExchangeSource(Source):
 
     def check(self) -> None:
         """Checks the first file's columns or its opening XML, unless it lies in an archive."""
+        self._warn_of_repeated_columns()
         packed, kind, _ = self.site_files[0]
         if kind == EXPORT:
             find_layout(packed.file, self.cells.encoding, self.tsv_quotes)
         elif packed.member is None:
             with open_bytes(packed.file, lambda: 1) as stream:
                 check_start(packed.file, kind, stream.read(_START_BYTES))
+
+    def _warn_of_repeated_columns(self) -> None:
+        """Warns of the first export that may lose its dates or titles because it has several columns of them."""
+        for file in (packed.file for packed, kind, _ in self.site_files if kind == EXPORT):
+            if names := repeated_optional_columns(file, self.cells.encoding, self.tsv_quotes):
+                _log.warning(
+                    "Warning: %s has several columns named %s. A row in which they differ is kept without that value. "
+                    "To keep it, rename all but the post's own column.",
+                    file,
+                    " and ".join(map(repr, names)),
+                )
+                return
 
     def unpack(self, part: SiteFile | str, scratch: UPath) -> list[StackExchangePart]:
         """Returns a file's spans. For a site's name, it writes the site's account table and returns nothing to read."""
@@ -180,7 +200,7 @@ class StackExchangeSource(Source):
     def _user_key_at_launch(self, site: str, user_id: int) -> str | None:
         """Returns `_user_key` of the id, without the account tables that the workers build later."""
         files = tuple(self.users_files.get(site, ()))
-        versions = tuple(file.fs.ukey(file.path) for file, _ in files)
+        versions = tuple(file.fs.ukey(file.path) for file in (stored_file(packed.file) for packed in files))
         accounts = _account_table_at_launch(files, versions) if files else None
         return _user_key(site, user_id, accounts)
 
@@ -250,7 +270,9 @@ def _find_inputs(inputs: Sequence[PathLike], out: UPath) -> dict[PackedFile, str
     candidates: list[PackedFile] = []
     for file in files:
         if _is_archive(file):
-            candidates.extend(filter(_is_readable_member, list_members(file)))
+            members = list_members(file)
+            candidates.extend(filter(_is_readable_member, members))
+            warn_of_passed_over([one.path for one in members if not (_is_readable_member(one) and _kind_of(one.path))])
         else:
             candidates.append(PackedFile(file))
     kinds = {}

@@ -94,3 +94,36 @@ def test_an_export_shares_its_users_with_the_dump_of_its_site(read, save):
         read("stackexchange", tor, ai, results)
     named = save("2024.tor.stackexchange.com.csv", export())
     assert len({result.user for result in read("stackexchange", tor, ai, named)}) == 8
+
+
+JOINED = """Id,PostTypeId,CreationDate,Body,OwnerUserId,Id,Reputation,CreationDate
+11,2,2019-01-28 12:16:53,<p>Oil the hinge first.</p>,7,7,120,2012-05-01 09:00:00
+12,2,2019-02-03 08:10:00,<p>A longer screw will hold.</p>,9,9,15,2015-11-20 17:30:00
+"""
+
+
+def test_a_join_with_users_is_kept_without_dates_and_with_a_warning(save, tmp_path, caplog):
+    result = prepare("stackexchange", save("QueryResults.csv", JOINED), tmp_path / "out")
+    assert (result["examples"], result["users"], result["dropped"]) == (2, 2, {})
+    assert "QueryResults.csv has several columns named 'CreationDate'" in caplog.text
+
+
+def test_optional_columns_that_differ_cost_only_their_value(read, save):
+    header = ["OwnerUserId", "Body", *["CreationDate", "Title", "PostTypeId", "ParentId"] * 2]
+    rows = [
+        [1, "agreed", "2019-01-28", "Why?", 1, "", "2019-01-28", "Why?", 1, ""],
+        [2, "answered", "31/01/2019", "", 2, 5, "01/31/2012", "Why?", 1, 6],
+        [3, "linked", "01/02/2019", "Why?", 1, "", "never", "How?", 1, ""],
+    ]
+    results = read("stackexchange", save("a.csv", table(header, rows)))
+    assert [(post.text, bool(post.date)) for post in results] == [
+        ("Why?\n\nagreed", True),
+        ("answered", False),
+        ("linked", False),
+    ]
+
+
+@pytest.mark.parametrize("column", ["OwnerUserId", "Body"])
+def test_two_owners_or_two_bodies_still_stop_the_job(read, save, column):
+    with pytest.raises(DataError, match=f"2 fields are named '{column}'"):
+        read("stackexchange", save("a.csv", table(["OwnerUserId", "Body", column], [[1, "asked", 2]])))

@@ -132,3 +132,18 @@ def test_sentences_become_examples_and_lose_no_word(read, save):
     (result,) = read("stackexchange", file, sentences=True)
     first = "Dr. Lee calls os.path.join, e.g. with 3.5 files."
     assert result.pieces == ("A title", first, "Why?", "if a:\n    b()", "Thanks")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_character_that_xml_forbids_is_left_out_and_its_post_is_kept(read, save, encoding):
+    codes = [*range(1, 9), 11, 12, *range(14, 32)]
+    spellings = [form.format(code) for code in codes for form in ("&#x{:02X};", "&#x{:x};", "&#{};", "{:c}")]
+    spellings += ["&#xFFFE;", "&#65535;"]
+    rows = [f'<row OwnerUserId="5" Body="&lt;p&gt;Hold {one}the lever down.&lt;/p&gt;" />' for one in spellings]
+    file = save("Posts.xml", dump("posts", *rows).replace("utf-8", encoding).encode(encoding))
+    assert read("stackexchange", file) == [Record("/5", "Hold the lever down.")] * len(rows)
+
+
+def test_other_references_keep_their_characters(read, save):
+    row = '<row UserId="7" Text="a&#9;&#xA;&#10;&#32;&#x100;&#110;&amp;#x0E;&#xD83D;&#xDE00;" />'
+    assert read("stackexchange", save("Comments.xml", dump("comments", row))) == [Record("/7", "a\t\n\n Ān&#x0E;😀")]
