@@ -12,6 +12,8 @@ from pipelines.dataset.wire import field_header, field_span, nested_header
 FEATURES_FILE = "features.json"
 PAIR_FIELD = "text_pair"  # the key in an example's `fields` that holds the second text of a pair
 FEATURE_NAMES = ("text", "messages", "tools", "documents", "label", "fields", "date", "url")  # in the order stored
+ASSISTANT_ROLE = "assistant"
+KNOWN_ROLES = ("system", "user", ASSISTANT_ROLE, "tool")
 # A `tf.Example` is a map from names to features. A key is a name as it is encoded in that map.
 _KEY_BY_NAME = {name: field_header(1, len(name)) + name.encode() for name in FEATURE_NAMES}
 _NAME_BY_KEY = {key: name for name, key in _KEY_BY_NAME.items()}
@@ -160,12 +162,22 @@ def wrap_features(features: bytes) -> bytes:
     return _example_header(len(features)) + features
 
 
-def feature_names_after_text(features: bytes) -> list[str]:
-    """Returns the names of these encoded features, except for the text, which must come first."""
+def features_after_text(features: bytes) -> dict[str, str]:
+    """Returns name -> value for these encoded features, except for the text, which must come first."""
     _, text_end = field_span(features, 0)
     if text_end >= len(features):
-        return []
-    return [name for name, _ in _find_features(features, text_end, len(features))]
+        return {}
+    return _decode_features(features, text_end, len(features))
+
+
+def _decode_features(data: bytes, position: int, end: int) -> dict[str, str]:
+    """Returns name -> value for each known feature in `data[position:end]`."""
+    values = {}
+    for name, start in _find_features(data, position, end):
+        for _ in range(3):  # step into entry.value.bytes_list.value
+            start, value_end = field_span(data, start)
+        values[name] = data[start:value_end].decode()
+    return values
 
 
 def _find_features(data: bytes, position: int, end: int) -> Iterator[tuple[str, int]]:
@@ -206,13 +218,6 @@ def encode_structure(example: _Structured) -> bytes:
     return features
 
 
-def count_tool_calls(features: bytes) -> int:
-    """Returns the number of tool calls in these encoded features."""
-    if b'"tool_calls":[' not in features:
-        return 0
-    return sum(len(turn.tool_calls) for turn in decode_example(wrap_features(features)).messages or ())
-
-
 def encode_example(example: Example | str) -> bytes:
     """Returns the example as a serialized `tf.Example`. A string stands for an example with only a text."""
     if isinstance(example, str):
@@ -243,11 +248,7 @@ def decode_example(data: bytes) -> Example:
     if header and data.startswith(header):
         return Example(data[len(header) :].decode())
 
-    values = {}
-    for name, start in _find_features(data, *field_span(data, 0)):
-        for _ in range(3):  # step into entry.value.bytes_list.value
-            start, end = field_span(data, start)
-        values[name] = data[start:end].decode()
+    values = _decode_features(data, *field_span(data, 0))
     turns = json.loads(values["messages"]) if "messages" in values else ()
     messages = tuple(map(Message.from_json, turns)) if turns else None
     return Example(

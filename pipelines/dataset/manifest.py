@@ -13,9 +13,10 @@ from pipelines.dataset.errors import DataError, altered_dataset_error
 FORMAT = "usertune-dataset"
 # Only a dataset with tool calls, tools or documents has version 2, since a reader of version 1 would pass over them.
 FORMAT_VERSION = 2
-READERS_VERSION = 3
+READERS_VERSION = 4
 READERS_KEEP_ROWS_APART = 2  # from this version of the readers on, no user's row can change how another's is read
 READERS_KEEP_TOOL_CALLS = 3
+READERS_KNOW_MORE_EXPORTS = 4  # corrected how mail, tables and Stack Exchange's files are read
 MANIFEST_FILE = "manifest.json"
 SPLITS = ("train", "validation", "test")
 EXAMPLE_UNIT = "one example"  # the privacy unit of data without users, in which each example is stored as a user
@@ -65,6 +66,17 @@ class JobSpec(_FrozenModel):
     inputs: tuple[InputFile, ...] = ()
 
 
+class ContentCounts(_FrozenModel):
+    """How often each label and each role occurs in a dataset. Only so many are listed by name, the commonest first."""
+
+    labels: dict[str, int] = {}  # the examples with each
+    unlisted_labels: int = 0  # the examples with any other label
+    roles: dict[str, int] = {}  # the turns with each
+    unlisted_roles: int = 0  # the turns with any other role
+    chats: int = 0
+    chats_without_assistant: int = 0
+
+
 class Manifest(_FrozenModel):
     """The content of manifest.json. It is as private as the dataset, since its counts and hashes are exact."""
 
@@ -83,6 +95,7 @@ class Manifest(_FrozenModel):
     tool_calls: int = 0
     examples_with_tools: int = 0  # those that have tool definitions
     examples_with_documents: int = 0
+    contents: ContentCounts | None = None  # None if whatever wrote the dataset did not count them
 
     @property
     def format_version(self) -> int:

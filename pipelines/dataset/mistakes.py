@@ -1,4 +1,4 @@
-"""Notices the mistakes in preparing data that leave people with less protection than a release would state.
+"""Notices mistakes in preparing data: those that weaken people's protection, and those that would waste a run.
 
 The warnings depend on the data, so they are for the engineer alone, and never go into a release.
 """
@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from pydantic import BaseModel
 from upath import UPath
 
-from pipelines.dataset.errors import DataError
-from pipelines.dataset.manifest import MANIFEST_FILE, Manifest, read_manifest
+from pipelines.dataset.errors import DataError, quoted
+from pipelines.dataset.example import KNOWN_ROLES
+from pipelines.dataset.manifest import MANIFEST_FILE, ContentCounts, Manifest, read_manifest
 from pipelines.dataset.split import Split
 from pipelines.dataset.storage import is_local
 
@@ -33,6 +34,7 @@ _TEXTS_SAMPLED = 5000
 _MIN_TELLING_CHARACTERS = 30  # two people may well write the same shorter text
 _MIN_SHARED_TEXTS = 5
 _MIN_SHARED_INPUT_SHARE = 0.01
+_UNKNOWN_ROLES_NAMED = 5
 
 
 class DataSample(BaseModel):
@@ -76,6 +78,55 @@ def dataset_warnings(folder: UPath, manifest: Manifest) -> list[str]:
     """Returns a warning for each sign that the dataset's options do not protect the people in it."""
     own = _public_data_warning(folder, manifest) if manifest.public else _user_field_warning(folder, manifest)
     return [*filter(None, [own]), *_overlap_warnings(folder, manifest)]
+
+
+def content_warnings(manifest: Manifest) -> list[str]:
+    """Returns a warning for each sign that the dataset does not hold what training and evaluation need."""
+    warnings = [_empty_split_warning(manifest, split) for split in ("validation", "test")]
+    if manifest.contents:
+        warnings += [_unknown_roles_warning(manifest.contents), _no_assistant_warning(manifest.contents)]
+    return [warning for warning in warnings if warning]
+
+
+def _empty_split_warning(manifest: Manifest, split: str) -> str | None:
+    """Returns a warning if a held-out split is empty, unless the settings ask for none."""
+    if any(shard.examples for shard in manifest.splits[split]):
+        return None
+    settings = manifest.job.settings
+    share = settings.get(f"{split}_share")
+    if settings.get(f"{split}_from"):
+        remedy = f"No example has a date in its range: change --{split}-from."
+    elif share:
+        remedy = f"Raise --{split}-share from {share:g}, or set it to 0 if you need no such split."
+    elif share is None and f"{split}_share" in settings:
+        remedy = "The data kept its own splits. To divide it anew, pass --split-by user."
+    else:
+        return None
+    return f"The split {split} is empty, so nothing can be measured on it. {remedy}"
+
+
+def _unknown_roles_warning(contents: ContentCounts) -> str | None:
+    unknown = {role: turns for role, turns in contents.roles.items() if role not in KNOWN_ROLES}
+    if not unknown:
+        return None
+    names = ", ".join(map(quoted, list(unknown)[:_UNKNOWN_ROLES_NAMED]))
+    if len(unknown) > _UNKNOWN_ROLES_NAMED:
+        names += " and others"
+    turns = sum(unknown.values()) + contents.unlisted_roles
+    all_turns = sum(contents.roles.values()) + contents.unlisted_roles
+    return (
+        f"{turns:,} of {all_turns:,} turns have a role that is none of {', '.join(KNOWN_ROLES)}: {names}. Training "
+        "takes them for the user's. Say whose they are with --agent-role or --customer-role."
+    )
+
+
+def _no_assistant_warning(contents: ContentCounts) -> str | None:
+    if not contents.chats_without_assistant:
+        return None
+    return (
+        f"{contents.chats_without_assistant:,} of {contents.chats:,} chats have no assistant's turn, so they hold no "
+        "answer to learn from. If the answers have another role, name it with --agent-role."
+    )
 
 
 def _public_data_warning(folder: UPath, manifest: Manifest) -> str | None:

@@ -10,22 +10,33 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
-from pipelines.dataset.manifest import SPLITS, Manifest, Shard, read_manifest
-from pipelines.dataset.mistakes import dataset_warnings
+from pipelines.dataset.manifest import SPLITS, ContentCounts, Manifest, Shard, read_manifest
+from pipelines.dataset.mistakes import content_warnings, dataset_warnings
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.shard import USER_ROW
 from pipelines.dataset.storage import check_files
+from pipelines.partitioning.contents import count_stored_contents
+from pipelines.partitioning.preview import check_preview_size, preview_examples
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _log = logging.getLogger("usertune.prepare")
 
 
-def inspect(path: PathLike) -> dict[str, Any]:
-    """Checks every byte of the dataset against its manifest, and returns its counts."""
+def inspect(path: PathLike, *, show: int = 0) -> dict[str, Any]:
+    """Checks every byte of the dataset against its manifest, and returns its counts.
+
+    With `show`, the result also has that many of the stored examples, under "shown". They are private text.
+    """
+    check_preview_size(show)
     folder = locate(path)
     manifest = read_manifest(folder)
     check_files(folder, manifest.files)
-    return describe_dataset(folder, manifest)
+    if manifest.contents is None:
+        manifest = manifest.model_copy(update={"contents": count_stored_contents(folder, manifest)})
+    description = describe_dataset(folder, manifest)
+    if show:
+        description["shown"] = preview_examples(folder, manifest, show)
+    return description
 
 
 def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
@@ -39,7 +50,8 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         # Not counted by hash: an example that its publisher put in two splits has one hash, and is still two privacy
         # units.
         users_by_size[1] = example_count
-    warnings = dataset_warnings(folder, manifest)
+    contents = manifest.contents.model_dump() if manifest.contents else dict.fromkeys(ContentCounts.model_fields)
+    warnings = [*dataset_warnings(folder, manifest), *content_warnings(manifest)]
     for warning in warnings:
         _log.warning("Warning: %s", warning)
     return {
@@ -57,6 +69,7 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         "users": users_by_size.total(),
         "tool_calls": manifest.tool_calls,
         "examples_with_tools": manifest.examples_with_tools,
+        **contents,
         "splits": splits,
         "examples_per_user": _summarise_user_sizes(users_by_size),
         "not_covered": list(manifest.not_covered),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import apache_beam as beam
 
 _LONG_JOB_BYTES = 100 << 20  # a job with more input than this logs how much it is about to read
-_COMPRESSED_SUFFIXES = (".gz", ".7z", ".lzma", ".bz2", ".parquet")
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz", ".lzma", ".7z", ".parquet")
 _ASSUMED_COMPRESSION_RATIO = 3
 # What the rows lacked, by the reason that they were dropped for.
 _MISSING_BY_REASON = {NO_DATE: "a date (see --date-field)", NO_LABEL: "a label", NO_REFERENCE: "a reference"}
@@ -127,6 +127,7 @@ def _make_manifest(
         tool_calls=tally.tool_calls,
         examples_with_tools=tally.features["tools"],
         examples_with_documents=tally.features["documents"],
+        contents=tally.contents.to_counts(),
     )
 
 

@@ -1,5 +1,6 @@
 """The Beam transform that groups examples by user and writes the shards, with one shuffle."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import apache_beam as beam
 from upath import UPath
 
-from pipelines.dataset.example import count_tool_calls, encode_feature, feature_names_after_text, wrap_features
+from pipelines.dataset.example import encode_feature, features_after_text, wrap_features
 from pipelines.dataset.shard import UserExamples, write_shard
 from pipelines.partitioning.blocks import pack, unpack
 from pipelines.partitioning.layout import assign_splits, choose_shard, count_shards, splits_in_lane
@@ -130,10 +131,15 @@ def _serialize_examples(records: list[EncodedRecord], tally: Tally) -> tuple[lis
         if url:
             date_and_url += encode_feature("url", url)
             feature_counts["url"] += len(examples)
-        for name in feature_names_after_text(examples[0]):
+        # The pieces of a record differ only in their text.
+        for name, value in features_after_text(examples[0]).items():
             feature_counts[name] += len(examples)
-            if name == "messages":
-                tally.tool_calls += sum(map(count_tool_calls, examples))
+            if name == "label":
+                tally.contents.count_label(value, len(examples))
+            elif name == "messages":
+                turns = json.loads(value)
+                tally.contents.count_chat([turn["role"] for turn in turns], len(examples))
+                tally.tool_calls += len(examples) * sum(len(turn.get("tool_calls", ())) for turn in turns)
         for example in examples:
             serialized.append(wrap_features(example + date_and_url))
             dates.append(date)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pydantic import BaseModel, Field
 
 from pipelines.dataset.manifest import BadRecord, Shard
+from pipelines.partitioning.contents import ContentTally
 from pipelines.records.record import MALFORMED, Dropped
 
 MAX_MALFORMED_LISTED = 1000
@@ -23,6 +24,7 @@ class Tally(BaseModel):
     lane_bytes: Counter[str] = Field(default_factory=Counter)  # the bytes of examples in each lane (see `layout`)
     features: Counter[str] = Field(default_factory=Counter)  # for each optional feature, the examples written with it
     tool_calls: int = 0  # in the examples written
+    contents: ContentTally = Field(default_factory=ContentTally)  # of the examples written
     shards: dict[str, list[Shard]] = {}  # by split
     erased: set[str] = set()  # the hashes, in hexadecimal, of the excluded users whom the job met; never published
     # The message about bad input travels as data: a runner would retry an exception, and then bury it in its own.
@@ -67,6 +69,7 @@ def add_tallies(tallies: Iterable[Tally]) -> Tally:
         total.lane_bytes += tally.lane_bytes
         total.features += tally.features
         total.tool_calls += tally.tool_calls
+        total.contents.add(tally.contents)
         total.erased |= tally.erased
         if tally.malformed:
             total.malformed = _first_malformed(total.malformed + tally.malformed)

@@ -26,7 +26,16 @@ def usertune(capsys):
 
 def test_prepare_and_inspect_print_the_same_json(usertune):
     code, out, err = usertune(
-        "prepare", "table", "a.csv", *FIELDS, "--out", "data", "--json", "--", "--runner=DirectRunner"
+        "prepare",
+        "table",
+        "a.csv",
+        *FIELDS,
+        "--test-share=0.3",
+        "--out",
+        "data",
+        "--json",
+        "--",
+        "--runner=DirectRunner",
     )
     result = json.loads(out)
     assert (code, err, result["level"]) == (0, "", "user")

@@ -59,7 +59,8 @@ def test_prepare_warns_of_a_user_field_that_names_no_person(tmp_path, tickets, w
 
 def test_the_right_settings_get_no_warning(tmp_path, tickets, config_file, warnings_of):
     data = tmp_path / "data"
-    assert not warnings_of("prepare", "table", tickets, "--user-field", "customer_id", "--out", data)
+    options = "--user-field", "customer_id", "--test-share", 0
+    assert not warnings_of("prepare", "table", tickets, *options, "--out", data)
     assert not warnings_of("train", config_file, f"data={data}", "--out", tmp_path / "run")
 
 

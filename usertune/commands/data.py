@@ -1,11 +1,14 @@
 """`usertune prepare`, `inspect` and `rebuild`: making and checking a dataset."""
 
 import argparse
+import json
 
 from usertune.commands import AddCommand, Result, given_options
 from usertune.commands.source_options import SOURCE_OPTIONS, switch, value
 
 _MALFORMED_SHOWN = 10
+_NAMES_SHOWN = 10  # of labels, and of roles
+_CHARACTERS_SHOWN = 2000  # of one text or turn
 # The options of `prepare` that all sources take.
 JOB_OPTIONS = [
     switch("--overwrite", "replace a dataset already in --out"),
@@ -37,6 +40,14 @@ def register(add_command: AddCommand) -> None:
 
     inspect = add_command("inspect", "Check a dataset and describe it.", _inspect, show_dataset)
     inspect.add_argument("dataset", metavar="DIR", help="a folder that `prepare` wrote")
+    inspect.add_argument(
+        "--show",
+        dest="show_examples",
+        metavar="N",
+        type=int,
+        default=0,
+        help="also print N stored examples: private text",
+    )
 
     rebuild = add_command(
         "rebuild", "Run a dataset's job again and compare. Beam options follow `--`.", _rebuild, _show_rebuilt
@@ -56,7 +67,7 @@ def _prepare(args: argparse.Namespace) -> Result:
 def _inspect(args: argparse.Namespace) -> Result:
     from pipelines.partitioning.inspection import inspect
 
-    return inspect(args.dataset)
+    return inspect(args.dataset, show=args.show_examples)
 
 
 def _rebuild(args: argparse.Namespace) -> Result:
@@ -80,9 +91,11 @@ def show_dataset(result: Result) -> str:
     }
     lines = [f"{result['path']}: {kind_by_level[result['level']]}", ""]
     lines += [*_record_counts(result), "", *_split_table(result), ""]
-    lines += [*_user_sizes(result), *_tool_use(result), *_malformed_rows(result)]
+    lines += [*_user_sizes(result), *_labels_and_roles(result), *_tool_use(result), *_malformed_rows(result)]
     lines += [f"not covered: {sentence}" for sentence in result["not_covered"]]
     lines.append(f"fingerprint: {result['fingerprint']}")
+    for number, example in enumerate(result.get("shown", ()), 1):
+        lines += ["", f"example {number}, from {example['split']}", *_example_lines(example)]
     return "\n".join(map(printable, lines))
 
 
@@ -111,6 +124,49 @@ def _user_sizes(result: Result) -> list[str]:
         examples_cut = capped.get("examples_cut_from_kept_records", 0)
         detail = f", {examples_cut:,} examples cut from kept records" if examples_cut else ""
         lines.append(f"capped: {capped['users']:,} users{detail}")
+    return lines
+
+
+def _labels_and_roles(result: Result) -> list[str]:
+    """Returns a line with the commonest labels and one with the commonest roles, where there are any."""
+    from pipelines.dataset.errors import quoted
+
+    lines = []
+    for field, heading in (("labels", "examples by label"), ("roles", "turns by role")):
+        counts = list((result[field] or {}).items())
+        if not counts:
+            continue
+        cells = [f"{quoted(name)} {count:,}" for name, count in counts[:_NAMES_SHOWN]]
+        if others := sum(count for _, count in counts[_NAMES_SHOWN:]) + result[f"unlisted_{field}"]:
+            cells.append(f"others {others:,}")
+        lines.append(f"{heading}: {', '.join(cells)}")
+    return lines
+
+
+def _example_lines(example: Result) -> list[str]:
+    """Returns a stored example under headings: what is known of it, and then its text or each of its turns."""
+    from pipelines.dataset.errors import quoted
+
+    parts = [(name, example[name]) for name in ("date", "url", "label") if example[name]]
+    parts += [(f"field {quoted(name)}", text) for name, text in (example["fields"] or {}).items()]
+    parts += [(name, json.dumps(example[name], ensure_ascii=False)) for name in ("tools", "documents") if example[name]]
+    if not example["messages"]:
+        parts.append(("text", example["text"]))
+    for turn in example["messages"] or ():
+        calls = [call["function"] for call in turn.get("tool_calls", ())]
+        if turn["content"] or not calls:
+            parts.append((f"role {quoted(turn['role'])}", turn["content"]))
+        for call in calls:
+            heading = f"role {quoted(turn['role'])} calls {quoted(call['name'])}"
+            parts.append((heading, json.dumps(call["arguments"], ensure_ascii=False)))
+    return [line for heading, text in parts for line in _text_under(heading, text)]
+
+
+def _text_under(heading: str, text: str) -> list[str]:
+    """Returns the heading and the start of the text. A bar opens each line, so that no text can pose as a heading."""
+    lines = [f"  {heading}", *(f"  | {line}" for line in text[:_CHARACTERS_SHOWN].split("\n"))]
+    if len(text) > _CHARACTERS_SHOWN:
+        lines.append(f"  and {len(text) - _CHARACTERS_SHOWN:,} more characters, which --json gives")
     return lines
 
 
