@@ -10,10 +10,20 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text, may_lack_tool_calls
-from pipelines.dataset.manifest import READERS_KEEP_ROWS_APART, JobSpec, Manifest, read_manifest
+from pipelines.dataset.manifest import (
+    READERS_KEEP_ROWS_APART,
+    READERS_KNOW_MORE_EXPORTS,
+    InputFile,
+    JobSpec,
+    Manifest,
+    read_manifest,
+)
 from pipelines.dataset.paths import PathLike, locate
 from pipelines.dataset.storage import check_files, is_local
 from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
+from pipelines.formats.inputs import resolve_input
+from pipelines.formats.typed.python_rows import was_given_in_python
+from pipelines.partitioning.job import list_inputs
 from pipelines.partitioning.output import work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES
@@ -23,11 +33,18 @@ _EARLIER_READERS_NOTE = (
     "An earlier version of usertune made this dataset, and may have guessed where this one asks. Give any such option "
     "to `prepare`, with the settings in the manifest, and compare the fingerprints."
 )
+_UNKNOWN_CAUSE = "the counts agree, so an input was edited, or another version of usertune or a library read it"
 _ABOUT_TOOLS = re.compile(r"\btool(?: call| definition|'s)")  # as the readers' messages put it
-_CORRECTED_READER_NOTE = (
+_TOOL_CALLS_NOTE = (
     "The reader has been corrected since this dataset was made: it left out tool calls and definitions, and now keeps "
     "them. Run `prepare` again to train on them."
 )
+# What each source's reader does differently from READERS_KNOW_MORE_EXPORTS on.
+_CORRECTIONS = {
+    "email": "removes more quoted and forwarded text, leaves out deleted mail and spam, and knows more character sets",
+    "stackexchange": "keeps posts that hold control characters, and reads exports with repeated columns",
+    "table": "reads more kinds of turns, roles and fields, and refuses chats that it took for one user's",
+}
 
 _PathMove = tuple[str, str]  # an old path and the new one
 
@@ -52,16 +69,16 @@ def rebuild(
         moved = [moved]
     moves = [_parse_move(move) for move in moved]
 
+    inputs = _find_inputs(original.job, moves)
+
     destination = _temporary_output(folder) if out is None else contextlib.nullcontext(locate(out))
     with destination as rebuilt_folder:
         try:
-            description = _run_job_again(_job_to_repeat(original), moves, rebuilt_folder, beam_options)
+            description = _run_job_again(_job_to_repeat(original), inputs, moves, rebuilt_folder, beam_options)
         except DataError as error:
-            if may_lack_tool_calls(original) and _ABOUT_TOOLS.search(str(error)):
-                raise DataError(f"{error} {_CORRECTED_READER_NOTE}") from None
-            if original.readers_version >= READERS_KEEP_ROWS_APART or ", line " not in str(error):
-                raise
-            raise DataError(f"{error} {_EARLIER_READERS_NOTE}") from None
+            if note := _explain_refusal(original, inputs, str(error)):
+                raise DataError(f"{error} {note}") from None
+            raise
         rebuilt = read_manifest(rebuilt_folder)
     if not is_same_dataset(rebuilt, original):
         where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
@@ -130,12 +147,24 @@ def _temporary_output(folder: UPath) -> Iterator[UPath]:
         yield UPath(parent) / "dataset"
 
 
-def _run_job_again(job: JobSpec, moves: Sequence[_PathMove], out: UPath, beam_options: Sequence[str]) -> dict[str, Any]:
-    """Runs `prepare` or `decontaminate` with the job's inputs and settings, and returns the result's description."""
-    inputs = [locate(_apply_moves(file.path, moves)) for file in job.inputs]
+def _find_inputs(job: JobSpec, moves: Sequence[_PathMove]) -> list[UPath]:
+    """Returns the job's inputs as they are after the moves. Raises DataError if one is not there."""
+    if any(was_given_in_python(file.path) for file in job.inputs):
+        raise DataError(
+            "This dataset was made from rows that were given in Python, and no file holds them. To check it, call "
+            "`prepare` again with the same rows, options and `out`: that raises unless the bytes are the same."
+        )
+    inputs = [resolve_input(_apply_moves(file.path, moves)) for file in job.inputs]
     for file in inputs:
         if not file.exists():
             raise DataError(f"The input {file} is not there. If the inputs lie elsewhere, say where: --moved OLD=NEW.")
+    return inputs
+
+
+def _run_job_again(
+    job: JobSpec, inputs: Sequence[UPath], moves: Sequence[_PathMove], out: UPath, beam_options: Sequence[str]
+) -> dict[str, Any]:
+    """Runs `prepare` or `decontaminate` with the job's settings, and returns the result's description."""
     # Settings hold paths too, such as that of the list of excluded users.
     settings = {name: _apply_moves(value, moves) for name, value in job.settings.items()}
     if job.source != _DECONTAMINATE:
@@ -146,17 +175,42 @@ def _run_job_again(job: JobSpec, moves: Sequence[_PathMove], out: UPath, beam_op
     return {name: value for name, value in description.items() if name != "record"}
 
 
+def _explain_refusal(original: Manifest, inputs: Sequence[UPath], message: str) -> str | None:
+    """Returns why today's reader refuses the inputs that an earlier one took, or None if the reader is not why."""
+    if may_lack_tool_calls(original) and _ABOUT_TOOLS.search(message):
+        return _TOOL_CALLS_NOTE
+    if original.readers_version < READERS_KEEP_ROWS_APART and ", line " in message:
+        return _EARLIER_READERS_NOTE
+    if any(str(file) in message for file in inputs):
+        return _corrected_reader_note(original, list_inputs(inputs))
+    return None
+
+
+def _corrected_reader_note(original: Manifest, inputs: Sequence[InputFile]) -> str | None:
+    """Returns how the dataset's reader has been corrected since, or None if it has not or the inputs have changed."""
+    correction = _CORRECTIONS.get(original.job.source)
+    has_same_sizes = sorted(file.size for file in inputs) == sorted(file.size for file in original.job.inputs)
+    if original.readers_version >= READERS_KNOW_MORE_EXPORTS or not correction or not has_same_sizes:
+        return None
+    return (
+        "The inputs have the same sizes as before. Unless one was edited, the cause is that the reader has been "
+        f"corrected since this dataset was made: it now {correction}. Run `prepare` again to train on what it reads."
+    )
+
+
 def _explain(original: Manifest, rebuilt: Manifest) -> str:
     """Returns what differs, and the cause if it is known to be the reader."""
     differences = _describe_differences(original, rebuilt)
     drops_bad_calls = any(_ABOUT_TOOLS.search(record.problem) for record in rebuilt.malformed)
     if may_lack_tool_calls(original) and (rebuilt.format_version > original.format_version or drops_bad_calls):
-        return f"{differences}. {_CORRECTED_READER_NOTE}"
-    return f"{differences}."
+        return f"{differences or _UNKNOWN_CAUSE}. {_TOOL_CALLS_NOTE}"
+    if note := _corrected_reader_note(original, rebuilt.job.inputs):
+        return f"{differences or 'the counts agree, but the examples do not'}. {note}"
+    return f"{differences or _UNKNOWN_CAUSE}."
 
 
 def _describe_differences(original: Manifest, rebuilt: Manifest) -> str:
-    """Returns a phrase that lists the counts which differ, or gives the likely causes if none does."""
+    """Returns a phrase that lists the counts which differ. It is empty if none does."""
     old_counts = _list_counts(original)
     new_counts = _list_counts(rebuilt)
     changes = []
@@ -165,8 +219,6 @@ def _describe_differences(original: Manifest, rebuilt: Manifest) -> str:
         new = new_counts.get(name, 0)
         if new != old:
             changes.append(f"{new:,} {name} instead of {old:,}")
-    if not changes:
-        return "the counts agree, so an input was edited, or another version of usertune or a library read it"
     return "; ".join(changes)
 
 

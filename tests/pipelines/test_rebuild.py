@@ -2,8 +2,10 @@ import json
 import shutil
 
 import pytest
+from upath import UPath
 
 from pipelines.dataset import DataError
+from pipelines.dataset.manifest import read_manifest, write_manifest
 from pipelines.dataset.writer import write_corpus
 from pipelines.prepare import prepare
 from pipelines.rebuild import rebuild
@@ -71,3 +73,28 @@ def test_a_dataset_that_no_job_made_is_refused(tmp_path):
     write_corpus(tmp_path / "data", {"train": ["hi"]})
     with pytest.raises(DataError, match="no job to run"):
         rebuild(tmp_path / "data")
+
+
+def test_a_corrected_reader_is_named_as_the_cause_only_where_it_can_be(save, tmp_path):
+    mail = "From: ann@example.com\n\nPaid.\n\nOn 4 Mar 2024 18:03 Una <una@example.net> {}\n\nI am overdrawn."
+    data = UPath(tmp_path / "data")
+    prepare("email", save("1.eml", mail.format("said.")), data)  # keeps Una's line, as the earlier reader did
+    save("1.eml", mail.format("wrote"))
+    with pytest.raises(DataError, match="an input was edited") as by_this_version:
+        rebuild(data)
+    write_manifest(data, read_manifest(data).model_copy(update={"readers_version": 3}))
+    with pytest.raises(DataError, match=r"differs.*reader has been corrected.*quoted and forwarded"):
+        rebuild(data)
+    save("1.eml", mail.format("wrote:"))
+    with pytest.raises(DataError, match="bytes of input") as from_another_input:
+        rebuild(data)
+    assert "been corrected" not in f"{by_this_version.value} {from_another_input.value}"
+
+
+def test_a_corrected_reader_that_now_refuses_the_input_says_so(save, tmp_path):
+    data = UPath(tmp_path / "data")
+    prepare("table", save("a.csv", "user,text\nann,hi\n"), data)
+    write_manifest(data, read_manifest(data).model_copy(update={"readers_version": 3}))
+    save("a.csv", "user,body\nann,hi\n")
+    with pytest.raises(DataError, match=r"no field 'text'.*reader has been corrected"):
+        rebuild(data)
