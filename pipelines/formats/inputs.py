@@ -177,7 +177,7 @@ def _walk_visible_files(paths: list[UPath], out: UPath) -> Iterator[UPath]:
                 hidden.append(printable(str(path)))
         elif path.is_dir():
             paths += path.iterdir()
-        elif path.is_relative_to(out):
+        elif not isinstance(path, PathInZip) and path.is_relative_to(out):
             continue
         elif is_zip(path) and not _is_inner_zip(path) and path.is_file():
             paths += enter_zip(path).iterdir()

@@ -3,6 +3,7 @@
 They are streamed from the archive. No name inside an archive is ever used to write a file.
 """
 
+import errno
 import functools
 import os
 import re
@@ -157,11 +158,21 @@ def _open_zip(file: UPath) -> zipfile.ZipFile:
         opened = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
         stream.close()
-        if is_storage_failure(error):
-            raise
+        raise_if_storage_failed(error)
         raise _damaged_error(file, error) from None
     weakref.finalize(opened, stream.close)
     return opened
+
+
+def raise_if_storage_failed(error: BaseException) -> None:
+    """Raises the failure of a disk or a bucket, if one lies behind an error that `zipfile` raised.
+
+    The library reports any failure to read an archive's end as "not a zip file". And a damaged offset makes it seek to
+    before the file's start, which is no failure of the disk.
+    """
+    cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+    if cause and is_storage_failure(cause) and getattr(cause, "errno", None) != errno.EINVAL:
+        raise cause from None
 
 
 def _damaged_error(file: UPath, problem: object) -> DataError:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import errno
 import itertools
 import logging
 import re
@@ -13,9 +12,9 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.bucket import is_storage_failure
 from pipelines.dataset.errors import printable, quoted
 from pipelines.formats.containers.sheets import SheetPath, sheet_path
+from pipelines.formats.containers.zip_files import raise_if_storage_failed
 from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import is_workbook, open_bytes
 
@@ -107,9 +106,7 @@ def _explain_damage(file: UPath) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A damaged offset makes the library seek to before the file's start, which a disk reports as errno 22.
-        if is_storage_failure(error) and getattr(error, "errno", None) != errno.EINVAL:
-            raise
+        raise_if_storage_failed(error)
         problem = printable(" ".join(str(error).split()))[:200] or type(error).__name__
         raise DataError(
             f"{file} is truncated, damaged, locked with a password or not an Excel workbook ({problem}). "

@@ -186,7 +186,7 @@ REFUSED = {
     "respelled.jsonl": ('{"user": 1, "text": "a"}\n{"us_er": 2, "text": "b"}\n', "line 2: cannot tell whether"),
     "deep.jsonl": ('{"user": 1, "text": "a", "x": ' + "[" * 100 + "]" * 100 + "}\n", "line 1: .*100 levels"),
     "deeper.jsonl": ('{"x": ' + "[" * 100_000 + "\n", "line 1: .*100 levels"),
-    "sheet.xlsx": ("PK", "Cannot tell what"),
+    "sheet.xls": ("PK", "Cannot tell what"),
 }
 
 
