@@ -1,17 +1,19 @@
 """`prepare`: turns raw text into a dataset that is partitioned by user."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.manifest import JobSpec
 from pipelines.dataset.paths import PathLike, as_path_list, locate
+from pipelines.formats.typed.python_rows import PythonRows, TableInputs, paths_or_rows
 from pipelines.partitioning.exclusion import read_excluded_users, warn_of_unmatched_lines
 from pipelines.partitioning.job import list_inputs, run_job
 from pipelines.partitioning.tally import Tally
@@ -19,12 +21,35 @@ from pipelines.records.record import Source
 from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, parse_split_boundary
 from pipelines.sources import open_source
 
+_SOURCES_OF_ROWS = ("table", "news")
 _log = logging.getLogger("usertune.prepare")
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _also_from_python_rows(prepare_files: _Function) -> _Function:
+    """Lets `prepare` take a table in place of paths. The table is a file in memory for as long as the job runs."""
+
+    @functools.wraps(prepare_files)
+    def prepare_inputs(source: str, inputs: TableInputs, out: PathLike, **options: Any) -> Any:
+        given = paths_or_rows(inputs)
+        if not isinstance(given, PythonRows):
+            return prepare_files(source, given, out, **options)
+        if source not in _SOURCES_OF_ROWS:
+            raise DataError(f"The source {source!r} reads files. For rows, choose {' or '.join(_SOURCES_OF_ROWS)}.")
+        for option in ("encoding", "format"):
+            if options.get(option) not in (None, "utf-8"):
+                raise DataError(f"`{option}` applies to files, and these rows are given in Python. Leave it out.")
+        with given.as_file() as file:
+            return prepare_files(source, [file], out, **options)
+
+    return cast(_Function, prepare_inputs)
+
+
+@_also_from_python_rows
 def prepare(
     source: str,
-    inputs: PathLike | Sequence[PathLike],
+    inputs: TableInputs,
     out: PathLike,
     *,
     split_by: str | None = None,
@@ -43,6 +68,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Partitions `inputs` (files, folders or globs) by user into the folder `out`, and describes it.
 
+    In place of paths, `inputs` may be a pandas DataFrame, an Arrow table, a Hugging Face Dataset or a list of dicts.
     The arguments are those of `usertune prepare`, including the source's own options, such as `user_field`.
     Bad input raises DataError, and leaves `out` as it was.
     """

@@ -1,6 +1,6 @@
 """Fine-tune language models with user-level differential privacy.
 
-Each function is the command of the same name, and docs/python.md lists them. Bad input raises a ValueError
+Most functions are the command of the same name, and docs/python.md lists them all. Bad input raises a ValueError
 whose message names the cause and the remedy. Nothing heavy is imported until a function is used.
 """
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accounting import calibrate, delta, epsilon, steps
+    from pipelines.dataset import open_dataset
     from pipelines.decontamination import decontaminate
     from pipelines.fetching import fetch
     from pipelines.partitioning.inspection import inspect
@@ -45,6 +46,7 @@ _MODULE_OF_EXPORT = {
     "fit": "usertune.api",
     "generate": "usertune.api",
     "inspect": "pipelines.partitioning.inspection",
+    "open_dataset": "pipelines.dataset",
     "personalize": "usertune.api",
     "plan": "usertune.api",
     "prepare": "pipelines.prepare",
@@ -75,6 +77,7 @@ __all__ = [
     "fit",
     "generate",
     "inspect",
+    "open_dataset",
     "personalize",
     "plan",
     "prepare",

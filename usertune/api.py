@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Path = str | os.PathLike[str]
+Table = Any  # a pandas DataFrame, an Arrow table, a Hugging Face Dataset or a list of dicts
 
 
 def fit(
-    inputs: Path | Sequence[Path],
+    inputs: Path | Sequence[Path] | Table,
     *overrides: str,
     epsilon: float,
     out: Path,
@@ -27,9 +28,9 @@ def fit(
 ) -> dict[str, Any]:
     """Prepares, plans, trains, scores and reports, and says whether the model improved. The same call resumes.
 
-    `inputs` are tables, which take the keywords of `prepare("table", ...)`, or one prepared dataset.
+    `inputs` are table files or a table in memory, which take the keywords of `prepare("table", ...)`, or else one
+    prepared dataset.
     """
-    from pipelines.dataset.paths import as_path_list
     from usertune.planning.options import RunBudget, check_options
 
     budget = check_options(RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients)
@@ -39,7 +40,7 @@ def fit(
     from usertune import fitting
 
     model_name = str(model) if model else None
-    return fitting.fit(as_path_list(inputs), overrides, out, budget, model_name, labels, table_options, dry_run)
+    return fitting.fit(inputs, overrides, out, budget, model_name, labels, table_options, dry_run)
 
 
 def vocab(corpus: Path, out: Path, *, size: int = 32000) -> dict[str, Any]:

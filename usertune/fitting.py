@@ -15,6 +15,7 @@ from pipelines.dataset import open_dataset
 from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike, locate
+from pipelines.formats.typed.python_rows import PythonRows, TableInputs, paths_or_rows
 from pipelines.prepare import prepare
 from trainer.config_file import load_config, read_settings, set_value
 from trainer.errors import TrainingError
@@ -71,7 +72,7 @@ class FitFolder:
 
 
 def fit(
-    inputs: Sequence[PathLike],
+    inputs: TableInputs,
     overrides: Sequence[str],
     out: PathLike,
     budget: RunBudget,
@@ -82,11 +83,12 @@ def fit(
 ) -> dict[str, Any]:
     """Takes the inputs to a release and a verdict, or onward from wherever the same call stopped."""
     folder = FitFolder(out)
+    paths_or_table = paths_or_rows(inputs)
     given = _given_settings(model, labels, table_options, overrides)
     folder.check_vacant_or_fit()
     make_private_folder(folder.private)
     with claim(folder.private):
-        data = _dataset_of(inputs, folder, table_options)
+        data = _dataset_of(paths_or_table, folder, table_options)
         settings = {"data": str(data)} | given
         if dry_run:
             return plan_whole_run(budget, settings, (), str(folder.plan_file), dry_run=True) | {"dry_run": True}
@@ -131,13 +133,13 @@ def _given_settings(
     return settings
 
 
-def _dataset_of(inputs: Sequence[PathLike], folder: FitFolder, table_options: Mapping[str, Any]) -> UPath:
+def _dataset_of(inputs: list[PathLike] | PythonRows, folder: FitFolder, table_options: Mapping[str, Any]) -> UPath:
     """Returns the prepared dataset that the inputs are, or else prepares them as a table."""
-    paths = [locate(path) for path in inputs]
+    paths = [] if isinstance(inputs, PythonRows) else [locate(path) for path in inputs]
     prepared = [path for path in paths if is_file(path / MANIFEST_FILE)]
     if not prepared:
         log.info("Preparing the data.")
-        prepare("table", paths, folder.data, **table_options)
+        prepare("table", inputs, folder.data, **table_options)
         data = folder.data
     elif len(paths) > 1 or table_options.keys() - {"label_field", "example_level"}:
         raise TrainingError(f"{prepared[0]} is a prepared dataset. Give it alone, without the options for tables.")

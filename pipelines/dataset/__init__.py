@@ -7,7 +7,7 @@ from pipelines.dataset.errors import DataError
 from pipelines.dataset.example import PAIR_FIELD, Example, Message, ToolCall
 from pipelines.dataset.manifest import EXAMPLE_UNIT
 from pipelines.dataset.reader import Dataset, open_dataset
-from pipelines.dataset.split import Split
+from pipelines.dataset.split import Split, UserExamples
 from pipelines.dataset.wire import field_header, tfrecord
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Message",
     "Split",
     "ToolCall",
+    "UserExamples",
     "field_header",
     "open_dataset",
     "tfrecord",

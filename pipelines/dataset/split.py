@@ -2,21 +2,23 @@
 
 import copy
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import google_crc32c
 import numpy as np
 from upath import UPath
 
-from pipelines.dataset.errors import altered_dataset_error
+from pipelines.dataset.errors import DataError, altered_dataset_error
 from pipelines.dataset.example import Example, decode_example
 from pipelines.dataset.manifest import Shard
 from pipelines.dataset.shard import EXAMPLE_ROW, USER_ROW
 from pipelines.dataset.storage import LocalCopy, read_checked, read_spans
 
 _STREAMED_BYTES = 32 << 20
+_ITERATED_EXAMPLES = 1 << 14  # how many examples an iteration looks up at a time
 
 # The shards' numbers, the offsets and the sizes of some spans of bytes -> those bytes.
 ReadSpans = Callable[[np.ndarray, np.ndarray, np.ndarray], list[bytes]]
@@ -47,6 +49,13 @@ def _check_range(noun: str, numbers: np.ndarray, limit: np.ndarray | int) -> Non
         raise IndexError(f"{noun} {numbers[outside][0]} is out of range")
 
 
+class UserExamples(NamedTuple):
+    """One user, with all the examples that a split has of them."""
+
+    user_id: bytes  # the stored hash of the id; a dataset does not hold the id itself
+    examples: list[Example]
+
+
 class Split:
     """The train, validation or test split of a dataset.
 
@@ -67,6 +76,19 @@ class Split:
         self._shard_ends = np.cumsum([shard.examples for shard in shards], dtype=np.int64)
         self._shard_files = [shard.records for shard in shards]
         self._read_spans: ReadSpans = functools.partial(read_spans, folder, [file.name for file in self._shard_files])
+
+    def __iter__(self) -> Iterator[Example]:
+        """Yields every example, user by user, and holds only a limited amount of them in memory."""
+        for start in range(0, self.examples, _ITERATED_EXAMPLES):
+            yield from self.stream(np.arange(start, min(start + _ITERATED_EXAMPLES, self.examples)))
+
+    def by_user(self) -> Iterator[UserExamples]:
+        """Yields each user with their examples, in the order of the users' numbers."""
+        if self.examples and not self.users:
+            raise DataError(f"{self._folder} is a public corpus, which has no users. Iterate over the split itself.")
+        examples = iter(self)
+        for user, count in enumerate(self.examples_per_user):
+            yield UserExamples(self.user_id(user), list(itertools.islice(examples, count)))
 
     def user_id(self, user: int) -> bytes:
         """Returns the stored hash of the id of the user with this number."""

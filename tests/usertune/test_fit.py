@@ -127,6 +127,17 @@ def test_few_users_get_a_warning_before_anything_is_spent(tmp_path, base, known_
     assert {path.name for path in (tmp_path / "fit").iterdir()} == {"data", "private"}
 
 
+def test_rows_in_memory_are_fitted_as_their_file_is_and_other_rows_are_refused(tmp_path, base, known_speed):
+    file = write_rows(tmp_path / "few.jsonl", 32)
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    options = {"epsilon": 8, "gradients": 64, "model": base, "validation_share": 0.2, "dry_run": True}
+    assert usertune.fit(iter(rows), *SMALL, out=tmp_path / "fit", **options)["dry_run"]
+    expected = usertune.prepare("table", file, tmp_path / "data", validation_share=0.2)
+    assert usertune.open_dataset(tmp_path / "fit" / "data").fingerprint == expected["fingerprint"]
+    with pytest.raises(ValueError, match="other inputs"):
+        usertune.fit(rows[1:], *SMALL, out=tmp_path / "fit", **options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -135,7 +146,7 @@ def test_few_users_get_a_warning_before_anything_is_spent(tmp_path, base, known_
         ({"epsilon": 0}, "--epsilon is 0"),
         ({"label_field": "label"}, "needs --labels"),
         ({"user_field": "user"}, "is a prepared dataset"),
-        ({"labels": "a,b"}, "needs a RoBERTa model"),
+        ({"labels": "a,b"}, "needs an encoder"),
     ],
 )
 def test_bad_input_spends_nothing(tmp_path, dataset, base, options, message):

@@ -133,6 +133,7 @@ class _JsonLinesWriter:
         self._types_warned_of: set[type] = set()
 
     def write(self, table: Any) -> None:
+        rows: Iterator[Iterable[tuple[object, object]] | None]
         if isinstance(table, list):
             rows = (row.items() if isinstance(row, Mapping) else None for row in table)
         else:
