@@ -85,7 +85,7 @@ class TableSource(Source):
         """Yields a result for each row. It also takes a whole file that was not unpacked, as `check` gives it."""
         if not isinstance(part, TablePart):
             part = TablePart(part, None, self._infer_date_order(part))
-        yield from self._read_rows(part, self._convert_row)
+        return self._read_rows(part, self._convert_row)
 
     def _read_rows(
         self, part: TablePart, convert: Callable[[CellReader, Mapping[str, CellValues], str, int], Any]
@@ -153,22 +153,29 @@ class TableSource(Source):
         if "text" in row:
             cut = functools.partial(cut_into_pieces, max_chars=self.piece_chars) if self.piece_chars else None
             return make_record(user, cells.text(fields["text"], row["text"]), date=date, url=url, cut=cut)
+        system = self._read_system(cells, row)
         if "messages" in row:
             # Several columns may have the field's name, and they must then agree.
             by_column = [self._read_turns(list_turns(value), user) for value in row["messages"]]
             messages = agreed_value(fields["messages"], by_column) or []
         else:
             turns = self._read_prompt_and_response(cells, row)
-            messages = self._read_turns(turns, user)
-            if all(isinstance(turn, Message) for turn in turns):  # beside plain texts, `tools` may be about anything
-                row = {purpose: values for purpose, values in row.items() if not purpose.startswith(TOOLS_PREFIX)}
-        chat = chat_record(user, messages, date, url, self._read_system(cells, row))
-        return self._with_tools_and_documents(chat, row)
+            messages = [turn for turn in turns if isinstance(turn, Message)]
+            if len(messages) < len(turns):
+                messages = self._read_turns(turns, user)
+            elif "tools" not in row and "documents" not in row:
+                # Beside plain texts, a field `tools` that no option names may be about anything.
+                return chat_record(user, messages, date, url, system)
+        return self._with_tools_and_documents(chat_record(user, messages, date, url, system), row)
+
+    @functools.cached_property
+    def _prompt_and_response_purposes(self) -> list[str]:
+        return ["prompt", *(purpose for purpose in self.fields if purpose.startswith(PROMPT_PREFIX)), "response"]
 
     def _read_prompt_and_response(self, cells: CellReader, row: Mapping[str, CellValues]) -> list[Fields | Message]:
         """Returns their turns. Each field is a text or a list of turns, and the prompt's texts make one turn."""
         turns: list[Fields | Message] = []
-        for purpose in ["prompt", *(purpose for purpose in row if purpose.startswith(PROMPT_PREFIX)), "response"]:
+        for purpose in self._prompt_and_response_purposes:
             field, values = self.fields[purpose], row[purpose]
             if any(holds_turns(value, self.roles) for value in values):
                 turns += agreed_value(field, list(map(list_turns, values))) or []

@@ -29,7 +29,7 @@ REPLIES_NOT_COVERED = (
 _PLACE = struct.Struct("<qq")  # a row's conversation, and its depth: the number of replies from the first message
 _NO_CONVERSATION = -1
 _PLACES_PER_READ = 1 << 14
-_CACHE_KIB = 64 << 10
+_CACHE_KIB = 16 << 10
 
 # A message starts a conversation if it replies to nothing, to itself, or to a message that is not in the input.
 _FOLLOW_REPLIES = """

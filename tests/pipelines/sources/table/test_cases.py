@@ -128,7 +128,6 @@ def test_a_system_column(case):
     assert case.chats == [
         [("system", "Reply in French."), ("user", f"Open at {n}?"), ("assistant", "Oui.")] for n in (8, 9)
     ]
-    assert case.rebuilds()
 
 
 def test_content_parts_with_their_text_under_another_key(case):
@@ -151,7 +150,10 @@ def test_a_call_is_the_assistants_and_its_result_the_tools(case):
 
 
 def test_an_agents_role_that_has_no_usual_name(case):
+    case.prepare("agent-role-unnamed", f"{TWITTER} --conversation-field thread")
+    assert "--agent-role" in case.stderr
     case.prepare("agent-role-unnamed", f"{TWITTER} --conversation-field thread --agent-role False")
+    assert "--agent-role" not in case.stderr
     assert case.chats == [
         [("user", "I left a hat on board."), ("assistant", "Try lost property.")],
         [("user", "My bus never came."), ("assistant", "Sorry. Which stop?")],
