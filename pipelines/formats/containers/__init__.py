@@ -1,0 +1,1 @@
+"""What stands between a path and one file's bytes: compression, zip files, workbooks, saved folders."""
