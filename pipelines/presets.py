@@ -24,8 +24,8 @@ from pipelines.prepare import prepare
 _PAPER = "the paper"
 _PUBLISHER = "the publisher"
 _REPEATS = "a user's repeated sentences count once here"
-# A local run holds at least two shuffles of the text in memory, and the shard that it writes.
-_MEMORY_PER_DOWNLOADED_BYTE = 3
+# A local run's disk holds the download, the text on its way through a shuffle, and the dataset.
+_DISK_PER_DOWNLOADED_BYTE = 3
 _log = logging.getLogger("usertune.preset")
 
 
@@ -169,43 +169,35 @@ def _fetch_if_buildable(
     against_examples: int,
     beam_options: Sequence[str],
 ) -> None:
-    """Downloads into `raw`. That may take hours, so it first checks the output folder, Beam's options and memory."""
-    from pipelines.runners import runner
+    """Downloads into `raw`. That may take hours, so it first checks the output folder, Beam's options and the disk."""
+    from pipelines.runners import runner, staging
 
     check_output(out, JobSpec(source=name), overwrite=True)  # the caller has dealt with any dataset that is there
     pipeline = runner.make_pipeline(beam_options, out, [raw])
     download = Download(name, raw, files, mirror)
     if isinstance(pipeline.runner, runner.FnApiRunner):
-        _check_memory(name, download, against_examples)
+        _check_disk(name, download, against_examples, staging.free_disk(out))
     download.complete()
 
 
-def _check_memory(name: str, download: Download, against_examples: int) -> None:
-    """Refuses a local run whose shuffles cannot fit in memory.
+def _check_disk(name: str, download: Download, against_examples: int, free: int) -> None:
+    """Refuses a local run whose shuffles cannot fit in the `free` bytes of its disk.
 
     They hold the downloaded text, and the MinHash keys of the `against_examples` that it is filtered against.
     """
-    memory = _physical_memory()
     key_bytes = BAND_BYTES * against_examples
-    text_bytes = _MEMORY_PER_DOWNLOADED_BYTE * download.total_bytes
-    if key_bytes + text_bytes <= memory:
+    text_bytes = _DISK_PER_DOWNLOADED_BYTE * download.total_bytes
+    if key_bytes + text_bytes <= free:
         return
     needed = f"{format_bytes(key_bytes + text_bytes)} or more"
     if key_bytes:
         examples = f"the {against_examples:,} examples that it is filtered against"
         needed += f" ({format_bytes(key_bytes)} of it for {examples})"
-    remedy = "Use Dataflow"
-    one_file_would_fit = key_bytes + text_bytes // len(download.statuses) <= memory
+    remedy = "Use a larger disk or Dataflow"
+    one_file_would_fit = key_bytes + text_bytes // len(download.statuses) <= free
     if one_file_would_fit:
         remedy += ", or take fewer files with --files (for make, FILES=N)"
-    raise DataError(
-        f"A local run shuffles in memory, and {name} needs about {needed}, against {format_bytes(memory)} of memory. "
-        f"{remedy}."
-    )
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    raise DataError(f"A local run of {name} needs about {needed}, against {format_bytes(free)} of free disk. {remedy}.")
 
 
 def _build(

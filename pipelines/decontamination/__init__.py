@@ -15,6 +15,7 @@ from pipelines.dataset.example import FEATURES_FILE, feature_names_in_schema
 from pipelines.dataset.manifest import JobSpec
 from pipelines.dataset.paths import PathLike, as_path_list, locate
 from pipelines.decontamination.examples import FineTuningExamples
+from pipelines.decontamination.matching import BAND_BYTES
 from pipelines.decontamination.removals import choose_removals_folder, is_within, private_work_folder, publish_removals
 from pipelines.decontamination.source import open_corpus
 from pipelines.decontamination.urls import parse_domain
@@ -101,6 +102,7 @@ def decontaminate(
             overwrite=overwrite,
             beam_options=beam_options,
             also_reads=[*datasets, removals_folder],
+            other_bytes=BAND_BYTES * examples.example_count,
         )
         publish_removals(removals_folder, removals_work, description, examples.fingerprints)
     if (domains or datasets) and not _all_have_urls(folder):

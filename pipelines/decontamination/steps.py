@@ -46,16 +46,17 @@ from pipelines.decontamination.removals import Removal, write_removals
 from pipelines.partitioning import blocks
 from pipelines.partitioning.packing import BlockEntry
 from pipelines.partitioning.tally import Tally
+from pipelines.runners.staging import take_block
 
 _EXAMPLES_HASHED_AT_ONCE = 1 << 14
 _REMOVAL_BYTES = 512  # a rough size, which only decides when a parcel is full
 
 
-def hash_documents(block: bytes, has_examples: bool, partition_count: int) -> Iterator[Any]:
+def hash_documents(block: Any, has_examples: bool, partition_count: int) -> Iterator[Any]:
     """Sends each document of a block to its partition. If there are examples, its keys go to the output "keys"."""
     if not partition_count:
         return
-    entries = blocks.unpack(block)
+    entries = blocks.unpack(take_block(block))
     ids = np.array([id_of(entry) for entry in entries], np.uint64)
     texts = [text_of(entry) for entry in entries]
     urls = [url_of(entry) for entry in entries]

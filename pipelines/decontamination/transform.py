@@ -25,6 +25,7 @@ from pipelines.decontamination.matching import BAND_BYTES
 from pipelines.partitioning.partition import tag_tally
 from pipelines.partitioning.tally import Tally, add_tallies
 from pipelines.records.settings import Settings
+from pipelines.runners.staging import GroupAndApply, stash_blocks
 
 # Partitions are small while there are few, so that every core has work. Once there are many they grow, up to a limit.
 SMALL_PARTITION_BYTES = 8 << 20
@@ -64,25 +65,30 @@ class Decontaminate(beam.PTransform):
         example_keys = shards | "Hash examples" >> _flat_map(
             steps.hash_examples, examples, partition_count, extra_outputs=["tally"]
         )
-        example_pairs = (hashed.keys, example_keys.main) | "Pair with examples" >> _GroupAndApply(
+        example_pairs = (hashed.keys, example_keys.main) | "Pair with examples" >> _join(
             steps.pair_with_examples, examples
         )
-        example_queries = (example_pairs.main,) | "Fetch examples" >> _GroupAndApply(
+        example_queries = (example_pairs.main,) | "Fetch examples" >> _join(
             steps.fetch_examples, examples, partition_count, extra_outputs=["tally"]
         )
-        clean = (hashed.main, example_queries.main) | "Compare with examples" >> _GroupAndApply(
+        clean = (hashed.main, example_queries.main) | "Compare with examples" >> _join(
             steps.compare_with_examples, examples, self._domains, partition_count, extra_outputs=["keys", "removals"]
         )
 
         # The second round: the remaining documents against each other.
-        document_pairs = (clean.keys,) | "Pair documents" >> _GroupAndApply(steps.pair_documents, partition_count)
-        document_queries = (clean.main, document_pairs.main) | "Fetch documents" >> _GroupAndApply(
+        document_pairs = (clean.keys,) | "Pair documents" >> _join(steps.pair_documents, partition_count)
+        document_queries = (clean.main, document_pairs.main) | "Fetch documents" >> _join(
             steps.fetch_documents, partition_count
         )
-        kept = (clean.main, clean.removals, document_queries.main) | "Compare documents" >> _GroupAndApply(
+        kept = (clean.main, clean.removals, document_queries.main) | "Compare documents" >> _join(
             steps.compare_documents, self._removals_folder, partition_count
         )
-        return (kept.main, reading_tally, example_keys.tally, example_queries.tally) | "Join results" >> beam.Flatten()
+        return (
+            stash_blocks(kept.main),
+            reading_tally,
+            example_keys.tally,
+            example_queries.tally,
+        ) | "Join results" >> beam.Flatten()
 
 
 def _flat_map(
@@ -92,19 +98,11 @@ def _flat_map(
     return beam.FlatMap(function, *arguments).with_outputs(*extra_outputs, main="main")
 
 
-class _GroupAndApply(beam.PTransform):
-    """Groups the parcels of all its inputs by destination, and calls `function(delivery, *arguments)` on each group."""
-
-    def __init__(
-        self, function: Callable[..., Iterable[Any]], *arguments: Any, extra_outputs: Sequence[str] = ()
-    ) -> None:
-        super().__init__()
-        self._apply = _flat_map(function, *arguments, extra_outputs=extra_outputs)
-
-    def expand(self, inputs: Any) -> Any:
-        merged = inputs | beam.Flatten()
-        merged.element_type = beam.typehints.KV[int, beam.typehints.Tuple[int, bytes]]
-        return merged | beam.GroupByKey() | "Apply" >> self._apply
+def _join(function: Callable[..., Iterable[Any]], *arguments: Any, extra_outputs: Sequence[str] = ()) -> GroupAndApply:
+    """Returns the step that groups parcels by destination, and calls `function(delivery, *arguments)` on each group."""
+    return GroupAndApply(
+        function, *arguments, title="Filtering", pair_type=tuple[int, tuple[int, bytes]], extra_outputs=extra_outputs
+    )
 
 
 def _count_partitions(reading_tally: Tally, examples: FineTuningExamples, settings: Settings) -> int:

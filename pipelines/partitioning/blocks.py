@@ -1,7 +1,7 @@
 """Packs lists into compressed blocks, the form in which data travels between Beam steps.
 
-Blocks save time because Beam pays a fixed cost for each element. They are compressed because the local runner holds
-every shuffle in memory.
+Blocks save time because Beam pays a fixed cost for each element. They are compressed because a local job holds
+every shuffle in memory or on its disk.
 """
 
 import pickle

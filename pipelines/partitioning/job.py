@@ -1,5 +1,6 @@
 """Runs a Beam job that ends in a dataset: checks the output folder, writes the shards, and publishes the manifest."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,7 @@ def list_inputs(files: Iterable[UPath]) -> tuple[InputFile, ...]:
 
 
 def estimate_unpacked_size(inputs: Iterable[InputFile]) -> int:
-    """Returns a rough guess at the inputs' bytes after decompression. It only decides how the work is shared out."""
+    """Returns a rough guess at the inputs' bytes after decompression. It decides how the job runs, not its output."""
     total = 0
     for file in inputs:
         is_compressed = file.path.lower().endswith(_COMPRESSED_SUFFIXES)
@@ -57,6 +58,7 @@ def run_job(
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
     also_reads: Sequence[UPath] = (),
+    other_bytes: int = 0,
     relative_cost: int = 1,
     when_done: Callable[[Tally], None] = lambda tally: None,
 ) -> dict[str, Any]:
@@ -64,7 +66,8 @@ def run_job(
 
     `build(pipeline, work_folder)` returns the blocks and tallies that `partition.WriteShards` takes. It may include a
     `Tally(error=...)` to fail the job with that message. `privacy_unit` is None for a public corpus. `also_reads` names
-    what the workers read besides the job's inputs. `relative_cost` is the work per byte of input, where a plain table
+    what the workers read besides the job's inputs, and `other_bytes` is how much that adds to the shuffles.
+    `relative_cost` is the work per byte of input, where a plain table
     counts as 1. `when_done` is called with the job's tally once the dataset is published.
     """
     # After a round trip through JSON, the job compares equal to the same job read from a manifest.
@@ -76,14 +79,20 @@ def run_job(
 
     # Beam takes seconds to import, so the checks above come first.
     from pipelines.partitioning import partition
-    from pipelines.runners import runner
+    from pipelines.runners import runner, staging
 
     paths_read = [*(UPath(file.path) for file in job.inputs), *also_reads]
-    pipeline = runner.make_pipeline(beam_options, out, paths_read, relative_cost * estimate_unpacked_size(job.inputs))
+    unpacked_bytes = estimate_unpacked_size(job.inputs)
+    pipeline = runner.make_pipeline(beam_options, out, paths_read, relative_cost * unpacked_bytes)
+    # Rows that were given in memory never reach a disk.
+    may_stage = isinstance(pipeline.runner, runner.FnApiRunner) and all(
+        path.protocol != "memory" for path in paths_read
+    )
     public = privacy_unit is None
     with work_folder(out) as work, claim_output(out) as confirm_claim:
         try:
-            runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, public))
+            with staging.staged(work, unpacked_bytes + other_bytes) if may_stage else contextlib.nullcontext():
+                runner.run(pipeline, lambda: build(pipeline, work) | partition.WriteShards(settings, work, public))
         except OSError as error:
             raise DataError(f"The job that writes {out} failed. {describe_storage_failure(error)}") from None
         work.fs.invalidate_cache()

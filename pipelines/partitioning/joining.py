@@ -19,6 +19,7 @@ from pipelines.partitioning.partition import tag_tally
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Dropped, JoinedSource
 from pipelines.records.settings import Settings
+from pipelines.runners.staging import GroupAndApply, stash_blocks
 
 _BUCKET_BYTES = 16 << 20
 _FRAGMENTS_HELD = 20_000  # a reader sends its fragments on whenever it has collected this many
@@ -71,13 +72,13 @@ class JoinFragments(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         """Groups the blocks by bucket and joins each bucket. Tallies pass through unchanged."""
         tagged = elements | "Set tallies apart" >> beam.Map(tag_tally).with_outputs("tally", main="blocks")
-        joined = (
-            tagged.blocks
-            | "Key" >> beam.Map(lambda keyed: keyed).with_output_types(tuple[int, bytes])
-            | "Group by bucket" >> beam.GroupByKey()
-            | "Put together" >> beam.FlatMap(_join_bucket, self._source, self._settings, self._excluded_users)
+        joined = (tagged.blocks,) | "Put together" >> GroupAndApply(
+            _join_bucket,
+            *(self._source, self._settings, self._excluded_users),
+            title="Putting the records together",
+            pair_type=tuple[int, bytes],
         )
-        return (joined, tagged.tally) | "Join tallies" >> beam.Flatten()
+        return (stash_blocks(joined.main), tagged.tally) | "Join tallies" >> beam.Flatten()
 
 
 def _join_bucket(

@@ -136,6 +136,11 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
                     f"{out} holds this data as an earlier version of usertune read it, without its tool calls and "
                     "definitions. Choose another --out, or pass --overwrite to replace it."
                 )
+            if earlier.readers_version < manifest.readers_version:
+                raise DataError(
+                    f"{out} holds these files as an earlier version of usertune read them. Unless one was edited, a "
+                    "corrected reader is why they differ now. Choose another --out, or pass --overwrite to replace it."
+                )
             raise _other_dataset_error(out)
         # It keeps its fingerprint, so that the runs that were trained on it still recognise it.
         manifest = manifest.model_copy(update={"not_covered": earlier.not_covered})

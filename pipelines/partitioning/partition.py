@@ -15,6 +15,7 @@ from pipelines.partitioning.layout import assign_splits, choose_shard, count_sha
 from pipelines.partitioning.selection import EncodedRecord, RecordSelector
 from pipelines.partitioning.tally import TALLY_FILE, Tally, add_tallies
 from pipelines.records.settings import Settings
+from pipelines.runners.staging import GroupAndApply, take_block
 
 ShardKey = tuple[str, int, int]  # a lane (see `layout`), a shard's number and the lane's count of shards
 
@@ -35,14 +36,14 @@ class WriteShards(beam.PTransform):
         shard_counts = reading_tally | "Plan shards" >> beam.Map(_count_shards_unless_failed, self._settings)
         routed_blocks = tagged.blocks | "Route" >> beam.FlatMap(_route_to_shards, beam.pvalue.AsSingleton(shard_counts))
         empty_blocks = shard_counts | "List shards" >> beam.FlatMap(_send_empty_blocks)
-        writing_tallies = (
-            (routed_blocks, empty_blocks)
-            | "Join seeds" >> beam.Flatten()
-            | "Group by shard" >> beam.GroupByKey()
-            | "Write shards" >> beam.Map(_select_and_write, self._settings, self._folder, self._public)
+        written = (routed_blocks, empty_blocks) | "Write shards" >> GroupAndApply(
+            _select_and_write,
+            *(self._settings, self._folder, self._public),
+            title="Writing the shards",
+            pair_type=tuple[ShardKey, bytes],
         )
         return (
-            (reading_tally, writing_tallies)
+            (reading_tally, written.main)
             | "Join tallies" >> beam.Flatten()
             | "Add up" >> beam.CombineGlobally(add_tallies)
             | "Write tally" >> beam.Map(_write_tally, self._folder)
@@ -61,12 +62,12 @@ def _count_shards_unless_failed(reading_tally: Tally, settings: Settings) -> dic
     return count_shards(reading_tally.lane_bytes, settings)
 
 
-def _route_to_shards(block: bytes, shard_counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
+def _route_to_shards(block: Any, shard_counts: dict[str, int]) -> Iterator[tuple[ShardKey, bytes]]:
     """Divides a block into one block for each shard that its users belong to."""
     if not shard_counts:
         return
     entries_by_shard = defaultdict(list)
-    for entry in unpack(block):
+    for entry in unpack(take_block(block)):
         lane, user_hash, _ = entry
         shard_count = shard_counts[lane]
         entries_by_shard[lane, choose_shard(user_hash, shard_count), shard_count].append(entry)
@@ -81,14 +82,16 @@ def _send_empty_blocks(shard_counts: dict[str, int]) -> Iterator[tuple[ShardKey,
             yield (lane, shard_number, shard_count), pack([])
 
 
-def _select_and_write(shard: tuple[ShardKey, Iterable[bytes]], settings: Settings, folder: str, public: bool) -> Tally:
-    """Writes this shard of each of the lane's splits, and returns the tally of what was kept and dropped."""
+def _select_and_write(
+    shard: tuple[ShardKey, Iterable[bytes]], settings: Settings, folder: str, public: bool
+) -> Iterator[Tally]:
+    """Writes this shard of each of the lane's splits, and yields the tally of what was kept and dropped."""
     (lane, shard_number, shard_count), blocks = shard
     tally = Tally()
     users_by_split = _select_and_split(lane, blocks, settings, tally)
     for split, users in users_by_split.items():
         tally.shards[split] = [write_shard(UPath(folder), split, shard_number, shard_count, users, public=public)]
-    return tally
+    yield tally
 
 
 def _select_and_split(

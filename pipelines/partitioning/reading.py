@@ -14,6 +14,8 @@ from pipelines.partitioning.packing import pack_records
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Dropped, JoinedSource, Record, Source
 from pipelines.records.settings import Settings
+from pipelines.runners.progress import StepCounter
+from pipelines.runners.staging import stash_blocks, step_counter
 
 _SCRATCH_FOLDER = "scratch"
 
@@ -32,11 +34,11 @@ class ReadSource(beam.PTransform):
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         """Unpacks the parts and reads them. If the source yields fragments, it also joins them into records."""
-        source = self._source
+        source, step = self._source, step_counter("Reading the input")
         parts = (
             pipeline
             | "List parts" >> beam.Create(list(enumerate(source.parts()))).with_output_types(tuple[int, Any])
-            | "Unpack" >> beam.FlatMap(_unpack_part, source, self._scratch)
+            | "Unpack" >> beam.FlatMap(_unpack_part, source, self._scratch, step)
             # Grouping spreads the parts over the workers, and makes every read wait until all parts are unpacked.
             | "Spread" >> beam.GroupByKey()
             | "Take parts" >> beam.FlatMapTuple(lambda _, parts: parts).with_output_types(Any)
@@ -44,13 +46,15 @@ class ReadSource(beam.PTransform):
         if isinstance(source, JoinedSource):
             bucket_count = count_buckets(estimate_unpacked_size(list_inputs(source.files)))
             pack_by_bucket = functools.partial(pack_fragments, bucket_count=bucket_count)
-            fragments = parts | "Read" >> beam.FlatMap(_read_part, source, pack_by_bucket)
+            fragments = parts | "Read" >> beam.FlatMap(_read_part, source, pack_by_bucket, step)
             return fragments | "Join" >> JoinFragments(source, self._settings, self._excluded_users)
         pack = functools.partial(pack_records, settings=self._settings, excluded_users=self._excluded_users)
-        return parts | "Read" >> beam.FlatMap(_read_part, source, pack)
+        return stash_blocks(parts | "Read" >> beam.FlatMap(_read_part, source, pack, step))
 
 
-def _unpack_part(numbered_part: tuple[int, Any], source: Source, scratch: UPath) -> Iterator[tuple[PartKey, Any]]:
+def _unpack_part(
+    numbered_part: tuple[int, Any], source: Source, scratch: UPath, step: StepCounter | None
+) -> Iterator[tuple[PartKey, Any]]:
     """Yields the parts to read in place of this one, each under its own key. On bad input it yields an error tally."""
     part_number, part = numbered_part
     try:
@@ -58,10 +62,14 @@ def _unpack_part(numbered_part: tuple[int, Any], source: Source, scratch: UPath)
     except DataError as error:
         subparts = [Tally(error=str(error))]
     for subpart_number, subpart in enumerate(subparts):
+        if step:
+            step.add_waiting()
         yield (part_number, subpart_number), subpart
 
 
-def _read_part(part: Any, source: Source, pack: Callable[..., Iterator[Any]]) -> Iterator[Any]:
+def _read_part(
+    part: Any, source: Source, pack: Callable[..., Iterator[Any]], step: StepCounter | None
+) -> Iterator[Any]:
     """Reads one part, and yields the blocks and the tally that `pack` makes of it."""
 
     # A generator, so that even a DataError from the call to `read` is raised inside `pack`, which reports it.
@@ -73,3 +81,5 @@ def _read_part(part: Any, source: Source, pack: Callable[..., Iterator[Any]]) ->
         return
     file = getattr(part, "file", part)
     yield from pack(read_lazily(), file=str(file))
+    if step:
+        step.add_done()

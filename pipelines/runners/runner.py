@@ -71,6 +71,10 @@ def make_pipeline(
     except (ValueError, ImportError) as error:
         problem = " ".join(str(error).split()).rstrip(".")
         raise DataError(f"Beam refuses the options after `--`: {problem}. Correct them.") from None
+    finally:
+        # Beam sets up logging if nobody has, and its handler would go on writing to the stand-in for stderr.
+        root = logging.getLogger()
+        root.handlers[:] = [handler for handler in root.handlers if getattr(handler, "stream", None) is not beam_stderr]
     if unknown_options:
         flag = unknown_options[0]
         if f"--{flag}" not in command_line:  # Beam has turned its hyphens into underscores

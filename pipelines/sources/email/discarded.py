@@ -5,6 +5,7 @@ from email.message import Message
 
 from upath import UPath
 
+from pipelines.formats.inputs import plain_name
 from pipelines.sources.email.mail_message import header_text
 
 # Reasons to drop a record.
@@ -33,7 +34,7 @@ def discard_reason(message: Message, file: UPath) -> str | None:
         if "junk" in header_text(message, "X-Mozilla-Keys").lower().split():
             return SPAM
         # The copy that is moved to the trash has no flag. A folder is a file, and its subfolders lie in NAME.sbd.
-        names += [file.name, *(folder.removesuffix(".sbd") for folder in file.parts if folder.endswith(".sbd"))]
+        names += [plain_name(file), *(folder.removesuffix(".sbd") for folder in file.parts if folder.endswith(".sbd"))]
     reasons = {_REASON_BY_NAME.get(name.lower()) for name in names}
     return next((reason for reason in (DELETED, SPAM) if reason in reasons), None)
 

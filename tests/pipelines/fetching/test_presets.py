@@ -8,6 +8,7 @@ import pytest
 from pipelines import presets
 from pipelines.dataset import DataError, open_dataset
 from pipelines.presets import preset
+from pipelines.runners import staging
 from tests import miniature
 from tests.publisher import Publisher
 from usertune.cli import main
@@ -108,9 +109,9 @@ def test_what_would_stop_the_job_is_found_before_the_download(publisher, tmp_pat
     refused("Run `usertune preset stackoverflow` first", name="c4")
     refused("no option --workers", beam_options=["--workers=2"])
     refused("workers cannot reach", beam_options=["--runner=DataflowRunner"])
-    monkeypatch.setattr(presets, "_physical_memory", lambda: 10_000)
-    refused(r"against 10.0kB of memory. Use Dataflow\.")
-    monkeypatch.setattr(presets, "_physical_memory", lambda: len(miniature.cc_news(miniature.ARTICLES)))
+    monkeypatch.setattr(staging, "free_disk", lambda _: 10_000)
+    refused(r"against 10.0kB of free disk. Use a larger disk or Dataflow\.")
+    monkeypatch.setattr(staging, "free_disk", lambda _: len(miniature.cc_news(miniature.ARTICLES)))
     refused("take fewer files", name="ccnews")
     (tmp_path / "ccnews").mkdir()
     (tmp_path / "ccnews/notes.txt").touch()
@@ -118,12 +119,10 @@ def test_what_would_stop_the_job_is_found_before_the_download(publisher, tmp_pat
     assert publisher.downloads() == [] and not (tmp_path / "raw").exists()
 
 
-def test_a_sample_of_c4_is_refused_when_the_examples_keys_alone_fill_the_memory(
-    built, publisher, tmp_path, monkeypatch
-):
+def test_a_sample_of_c4_is_refused_when_the_examples_keys_alone_fill_the_disk(built, publisher, tmp_path, monkeypatch):
     for name in ("stackoverflow", "ccnews"):
         shutil.copytree(built[0] / name, tmp_path / name)
-    monkeypatch.setattr(presets, "_physical_memory", lambda: 300 * 320)
-    with pytest.raises(DataError, match=r"\(96.0kB of it for the 300 examples .*Use Dataflow\.$"):
+    monkeypatch.setattr(staging, "free_disk", lambda _: 300 * 320)
+    with pytest.raises(DataError, match=r"\(96.0kB of it for the 300 examples .*or Dataflow\.$"):
         preset("c4", tmp_path, files=miniature.C4_FILES, mirror=publisher.url)
     assert publisher.downloads() == []
