@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from chat_rows import ChatRow, chat_rows
 
-MOST_SECONDS, MOST_GIGABYTES, MOST_GROWTH = 600, 4, 12
+MOST_SECONDS, MOST_GIGABYTES, MOST_GROWTH = 600, 3, 12
 LAYOUTS = {"row per example": [], "row per turn": ["--conversation-field", "conversation"]}
 
 
