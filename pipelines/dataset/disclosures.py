@@ -5,7 +5,7 @@ Each sentence follows from the dataset's settings alone. One that appeared only 
 
 from collections.abc import Iterable
 
-from pipelines.dataset.manifest import READERS_KEEP_ROWS_APART, READERS_KEEP_TOOL_CALLS, Manifest
+from pipelines.dataset.manifest import EXAMPLE_UNIT, READERS_KEEP_ROWS_APART, READERS_KEEP_TOOL_CALLS, Manifest
 
 EARLIER_READERS = (
     "The data was prepared by an earlier version of usertune. If it came from tables, one row may have changed how "
@@ -15,7 +15,12 @@ _STACK_EXCHANGE_EDITS = (
     "Anyone can edit a Stack Exchange post. Its text counts as its owner's, so the people who edited it are not "
     "protected there."
 )
+_OTHERS_IN_A_CHAT = (
+    "Whatever anyone else wrote in a customer's conversation counts as that customer's. Its author is not protected "
+    "there, even if they are a user too."
+)
 _STACK_EXCHANGE_SOURCES = ("stackexchange", "tff")
+_CHAT_SETTINGS = {"messages_field", "conversation_field", "reply_field"}
 # The sources that read tables, or can read a dataset that was made from tables.
 _TABLE_SOURCES = ("table", "stackexchange", "tfds", "grouper")
 # How the sentences begin that version 1 of the readers stored only if some row needed them.
@@ -28,6 +33,8 @@ def disclosures_of(manifest: Manifest) -> list[str]:
     sentences = inheritable_disclosures(manifest)
     if manifest.job.source in _STACK_EXCHANGE_SOURCES:
         sentences.append(_STACK_EXCHANGE_EDITS)
+    if manifest.job.settings.keys() & _CHAT_SETTINGS and manifest.unit and manifest.unit != EXAMPLE_UNIT:
+        sentences.append(_OTHERS_IN_A_CHAT)
     return sentences
 
 
@@ -52,7 +59,7 @@ def kept_quotes_as_text(manifest: Manifest) -> bool:
 
 def may_lack_tool_calls(manifest: Manifest) -> bool:
     """Returns whether the dataset holds chats from a version of the readers that left out tool calls."""
-    is_of_chats = manifest.job.settings.keys() & {"messages_field", "conversation_field"}
+    is_of_chats = manifest.job.settings.keys() & _CHAT_SETTINGS
     return manifest.readers_version < READERS_KEEP_TOOL_CALLS and bool(is_of_chats)
 
 

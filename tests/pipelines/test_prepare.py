@@ -232,7 +232,7 @@ def test_a_giant_user_is_capped_in_bounded_memory_and_counted(tmp_path):
     stream = (blocks.pack([("train", b"g" * 16, packing._encode_record(record))]) for record in records)
     tracemalloc.start()
     try:
-        tally = partition._select_and_write((("train", 0, 1), stream), settings, str(tmp_path), False)
+        (tally,) = partition._select_and_write((("train", 0, 1), stream), settings, str(tmp_path), False)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

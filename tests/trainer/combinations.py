@@ -30,7 +30,7 @@ ALL = [
     _mix("els-llama-full", *_ELS, "llama", _PER_LAYER, "privacy.selection=highest_perplexity", slow=True),
     _mix("uls-roberta-lora", *_ULS, "roberta", _LORA, _ADAPTIVE, _SCHEDULE, "privacy.selection=longest", slow=True),
     _mix("uls-gpt2-compacter", *_ULS, _COMPACTER, "privacy.selection=lowest_perplexity", slow=True),
-    _mix("uls-gemma3-full", *_ULS, "gemma3_text"),
+    _mix("uls-gemma3-full", *_ULS, "gemma3_text", slow=True),
     _mix("els-gemma3-adapter", *_ELS, "gemma3_text", _ADAPTER, slow=True),
     _mix("uls-qwen2-lora", *_ULS, "qwen2", _LORA, slow=True),
     _mix("els-qwen2-full", *_ELS, "qwen2", slow=True),

@@ -17,6 +17,7 @@ from pipelines.formats.containers.sheets import SheetPath, sheet_path
 from pipelines.formats.containers.zip_files import raise_if_storage_failed
 from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error, name_key
 from pipelines.formats.inputs import is_workbook, open_bytes
+from pipelines.records.record import Dropped, malformed
 
 _MAX_ROWS_TO_FIND_HEADER = 50  # not counting blank ones
 _MAX_NAME_LENGTH = 200
@@ -62,7 +63,7 @@ def _why_passed_over(file: UPath, sheet: Any, has_users: bool) -> str | None:
     return None
 
 
-def read_sheet(file: UPath, fields: Sequence[Field]) -> Iterator[Row]:
+def read_sheet(file: UPath, fields: Sequence[Field]) -> Iterator[Row | Dropped]:
     """Yields the rows of the sheet. Blank rows and repeats of the header are skipped."""
     if not isinstance(file, SheetPath):
         raise DataError(f"{file} is not named as a workbook. Give it a name that ends in .xlsx.")
@@ -76,6 +77,11 @@ def read_sheet(file: UPath, fields: Sequence[Field]) -> Iterator[Row]:
         columns_by_field = [(field, matching_indices(field, names)) for field in fields]
         for line, cells in rows:
             if _repeats_header(file, line, cells, header_keys):
+                continue
+            if any(map(_is_filled, cells[len(header_keys) :])):
+                _refuse_second_header(file, line, cells, fields)
+                # Its cells may have shifted, and then its user column holds anything.
+                yield malformed(line, "a cell lies beyond the header's last column")
                 continue
             padded = [*cells, *[None] * (len(names) - len(cells))]
             values = [
@@ -136,11 +142,13 @@ def _find_header(
     on for a better row could find it in someone's text.
     """
     likeliest: list[str] = []
-    for _, cells in itertools.islice(rows, _MAX_ROWS_TO_FIND_HEADER):
+    rows_above: list[_NumberedCells] = []
+    for line, cells in itertools.islice(rows, _MAX_ROWS_TO_FIND_HEADER):
         names = ["" if cell is None else _unescape(str(cell)) for cell in cells]
         if any(matching_indices(field, names) for field in fields):
             likeliest = names
             break
+        rows_above.append((line, cells))
         if len(_filled(likeliest)) < 2:  # a single cell is more likely a title
             likeliest = names
     for field in fields:
@@ -149,7 +157,23 @@ def _find_header(
                 remedy = field.remedy or f"Name one with {field.option}."
                 field = field._replace(remedy=f"{remedy} To read only some sheets, give each as {file.parent}/SHEET.")
             raise missing_field_error(file, field, _filled(likeliest))
+    _refuse_records_above(file, rows_above, likeliest, fields)
     return likeliest
+
+
+def _refuse_records_above(
+    file: UPath, rows_above: Sequence[_NumberedCells], names: Sequence[str], fields: Sequence[Field]
+) -> None:
+    """Raises if a row above the header is no title, but fills the columns of all the required fields."""
+    columns = {column for field in fields if not field.optional for column in matching_indices(field, names)}
+    for line, cells in rows_above:
+        if len(columns) > 1 and all(column < len(cells) and _is_filled(cells[column]) for column in columns):
+            raise DataError(f"{file}, line {line}: a row lies above the header. Move the header to the first row.")
+
+
+def _refuse_second_header(file: UPath, line: int, cells: Sequence[object], fields: Sequence[Field]) -> None:
+    if {field.key for field in fields if not field.optional} <= set(_name_keys(cells)):
+        raise DataError(f"{file}, line {line}: a second header has other columns. Give each part its own sheet.")
 
 
 def _filled(names: Sequence[str]) -> list[str]:

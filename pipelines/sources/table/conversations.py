@@ -26,8 +26,8 @@ from pipelines.sources.table.columns import KEPT_PREFIX, with_metadata
 from pipelines.sources.table.speakers import CUSTOMER, SYSTEM, Roles
 
 SHARED_NOT_COVERED = (
-    "Any thread that several customers share was dropped. So one customer can cost another a thread by writing in it, "
-    "and the guarantee does not cover that effect on other people's data."
+    "Any thread that several customers share was dropped if an agent's turn in it could answer either. So one customer "
+    "can cost another a thread by writing in it, and the guarantee does not cover that effect on other people's data."
 )
 _TURN_OVERHEAD = 8  # added to each turn's size, so that a flood of empty turns meets the limit too
 _USUAL_ROLES = Roles()

@@ -118,7 +118,7 @@ def _are_ids_of_a_dialogue(spelled: Sequence[str], roles: Roles, user: str) -> b
 
 
 def _refuse_group_chat(spelled: Sequence[str], roles: Roles) -> None:
-    unknown = {role_key(role) for role in spelled if role and roles.is_customer(role) is None} - _TOOL_ROLE_KEYS
+    unknown = {role_key(role) for role in spelled if role and not roles.is_known(role)} - _TOOL_ROLE_KEYS
     if len(unknown) > 1 and not any(map(roles.is_customer, spelled)):
         raise GroupChat
 
@@ -149,9 +149,17 @@ def _check_one_customer(turns: Sequence[Fields], user_key: str, user: str | None
         # One key, such as `sender`, may hold the id in the row and the role in a turn. A role is not an id.
         if user and customer and customer != user and turn[user_key] != _spelled_role(turn):
             raise BadRow("the conversation has two customers: a turn's id is not its row's")
+        author = _author_id(turn, _AUTHOR_KEYS)
+        if user and author and author != user and _are_ids_of_one_kind(author, user):
+            raise BadRow("the conversation has two customers: a turn's author is not its row's user")
     for key in ("name", user_key, *_AUTHOR_KEYS):
         if len({_author_id(turn, [key]) for turn in turns if key in turn} - {None}) > 1:
             raise BadRow("the conversation has two customers, and cannot be given to one")
+
+
+def _are_ids_of_one_kind(first: str, second: str) -> bool:
+    """Returns whether both are numbers, or both addresses. A name and a number may well be one person's."""
+    return (first.isdigit() and second.isdigit()) or ("@" in first and "@" in second)
 
 
 def _speaker_id(value: object) -> str | None:

@@ -188,3 +188,21 @@ def test_a_changed_byte_is_an_error_or_harmless(read, save):
         except DataError:
             continue
         assert pairs(results) == [("ann", "one"), ("bob", "two")]
+
+
+def test_a_row_whose_cells_have_shifted_makes_no_user(read, save):
+    rows = [["text", "user"], ["Hi", "ann"], ["Hello", "my card is 4111", "bob"]]
+    kept, shifted = read("table", save("a.xlsx", workbook({"one": rows})))
+    assert (kept.user, shifted.reason, shifted.line) == ("ann", "malformed", 3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([["user", "text"], ["ann", "a"], ["ticket", "user", "text"], ["T1", "bob", "b"]], "line 3: a second header"),
+        ([["bob", "b"], ["User", "Text"], ["dee", "d"]], "line 1: a row lies above the header"),
+    ],
+)
+def test_rows_that_belong_to_another_header_stop_the_job(read, save, rows, message):
+    with pytest.raises(DataError, match=message):
+        read("table", save("a.xlsx", workbook({"one": rows})))
