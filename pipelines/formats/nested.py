@@ -9,6 +9,7 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -52,22 +53,26 @@ def _parse_python(text: str) -> object:
 
 def _with_pairs_for_dicts(value: object) -> object:
     if isinstance(value, dict):
-        return tuple((_with_pairs_for_dicts(key), _with_pairs_for_dicts(item)) for key, item in value.items())
+        return _as_pairs(value.items())
     if isinstance(value, int):
         str(value)  # Raises a ValueError for thousands of digits, which only a hexadecimal literal gets this far with.
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, tuple) and _are_pairs(value):
-        return tuple((_with_pairs_for_dicts(key), _with_pairs_for_dicts(item)) for key, item in value)
+        return _as_pairs(value)
     if isinstance(value, list | tuple):
         return list(map(_with_pairs_for_dicts, value))
     return value
 
 
+def _as_pairs(items: Iterable[tuple[object, object]]) -> tuple[tuple[object, object], ...]:
+    return tuple((_with_pairs_for_dicts(key), _with_pairs_for_dicts(item)) for key, item in items)
+
+
 def object_fields(item: Any, what: str) -> dict[str, Any]:
     """Returns an object's values by normalised key. `what` names it in a message.
 
-    A struct also has, as nulls and in any order, the spellings of a key that other users' rows have. Those lose.
+    A struct also has, as nulls, the spellings of a key that other users' rows have. They never hide a value.
     """
     try:
         if isinstance(item, dict):

@@ -67,8 +67,8 @@ def run_job(
     `build(pipeline, work_folder)` returns the blocks and tallies that `partition.WriteShards` takes. It may include a
     `Tally(error=...)` to fail the job with that message. `privacy_unit` is None for a public corpus. `also_reads` names
     what the workers read besides the job's inputs, and `other_bytes` is how much that adds to the shuffles.
-    `relative_cost` is the work per byte of input, where a plain table
-    counts as 1. `when_done` is called with the job's tally once the dataset is published.
+    `relative_cost` is the work per byte of input, where a plain table counts as 1. `when_done` is called with the job's
+    tally once the dataset is published.
     """
     # After a round trip through JSON, the job compares equal to the same job read from a manifest.
     job = JobSpec.model_validate_json(job.model_dump_json())

@@ -17,10 +17,8 @@ from trainer.models.stacking import Stacking
 # Arrays by parameter name, such as "h.0.attn.c_attn.weight".
 Weights = dict[str, Any]
 
-# How the names in a classifier's last module begin.
-CLASSIFIER_PREFIX = "classifier."
 # The parameters that transformers keeps outside its base model, and so without `Architecture.PREFIX`.
-_OUTSIDE_BASE_MODEL = (CLASSIFIER_PREFIX, "head.", "lm_head.")
+_OUTSIDE_BASE_MODEL = ("classifier.", "head.", "lm_head.")
 
 
 class Sizes(NamedTuple):

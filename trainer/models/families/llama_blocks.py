@@ -10,7 +10,14 @@ import jax
 from flax import nnx
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from trainer.models.families.rotary import LayerAttention, Rope, attends_by_layer, gather_rope
+from trainer.models.families.rotary import (
+    LayerAttention,
+    LayerType,
+    Rope,
+    attends_by_layer,
+    check_layer_types,
+    gather_rope,
+)
 from trainer.models.family import Architecture, Sizes, Transformer
 from trainer.models.layers import INIT_STD, Attend, Embedding, Linear, RmsNorm, recomputed
 from trainer.models.stacking import Stacking, run_blocks
@@ -98,6 +105,30 @@ class DecoderArchitecture(Architecture):
         config = super().for_transformers()
         del config["rope_parameters"]
         return config | self.rope_parameters.in_older_form()
+
+
+class OptionalWindowArchitecture(DecoderArchitecture):
+    """A decoder whose config.json may switch on a sliding window for some of its layers."""
+
+    use_sliding_window: bool = False
+    sliding_window: PositiveInt | None = None
+    # Which layers have the window. Without it, the family's own rule decides.
+    layer_types: tuple[LayerType, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        if self.layer_types is not None:
+            check_layer_types(self.layer_types, self.num_hidden_layers, self._window)
+        return self
+
+    @property
+    def _window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def window_of(self, layer: int, slides_by_default: bool) -> int | None:
+        """Returns a layer's window, or None if it sees its whole example."""
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else slides_by_default
+        return self._window if slides else None
 
 
 class LlamaAttention(nnx.Module):

@@ -1,42 +1,29 @@
 """Qwen2, which Qwen2.5 also is, and Qwen3. Both are Llama with an optional sliding window on the later layers."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt
 
-from trainer.models.families.llama_blocks import Biases, DecoderArchitecture
-from trainer.models.families.rotary import LayerAttention, LayerType, check_layer_types
+from trainer.models.families.llama_blocks import Biases, OptionalWindowArchitecture
+from trainer.models.families.rotary import LayerAttention
 
 
-class _QwenArchitecture(DecoderArchitecture):
+class _QwenArchitecture(OptionalWindowArchitecture):
     """What the two generations share."""
 
     max_position_embeddings: PositiveInt = 32768
     num_key_value_heads: PositiveInt | None = 32
     hidden_act: Literal["silu"] = "silu"
-    use_sliding_window: bool = False
     sliding_window: PositiveInt | None = 4096
     # Despite its name, the number of layers before the first with a window. `layer_types` overrides it.
     max_window_layers: NonNegativeInt = 28
-    layer_types: tuple[LayerType, ...] | None = None
-
-    @model_validator(mode="after")
-    def _check_layer_types(self) -> Self:
-        if self.layer_types is not None:
-            check_layer_types(self.layer_types, self.num_hidden_layers, self._window)
-        return self
-
-    @property
-    def _window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
 
     @property
     def attention_by_layer(self) -> tuple[LayerAttention, ...]:
-        if self.layer_types:
-            slides = [layer_type == "sliding_attention" for layer_type in self.layer_types]
-        else:
-            slides = [number >= self.max_window_layers for number in range(self.num_hidden_layers)]
-        return tuple(LayerAttention(self.rope_parameters, self._window if sliding else None) for sliding in slides)
+        return tuple(
+            LayerAttention(self.rope_parameters, self.window_of(layer, layer >= self.max_window_layers))
+            for layer in range(self.num_hidden_layers)
+        )
 
 
 class Qwen2Architecture(_QwenArchitecture):

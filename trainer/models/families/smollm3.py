@@ -4,11 +4,11 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from trainer.models.families.llama_blocks import Biases, DecoderArchitecture
-from trainer.models.families.rotary import LayerAttention, LayerType, check_layer_types
+from trainer.models.families.llama_blocks import Biases, OptionalWindowArchitecture
+from trainer.models.families.rotary import LayerAttention
 
 
-class SmolLm3Architecture(DecoderArchitecture):
+class SmolLm3Architecture(OptionalWindowArchitecture):
     """A SmolLM3 model's config.json."""
 
     TRANSFORMERS_CLASS = "SmolLM3ForCausalLM"
@@ -26,21 +26,12 @@ class SmolLm3Architecture(DecoderArchitecture):
     # Despite its name, 1 means that the layer does rotate. It overrides the interval.
     no_rope_layers: tuple[Literal[0, 1], ...] | None = None
     no_rope_layer_interval: PositiveInt = 4
-    use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = None
-    layer_types: tuple[LayerType, ...] | None = None
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         if self.no_rope_layers is not None and len(self.no_rope_layers) < self.num_hidden_layers:
             raise ValueError("no_rope_layers does not have an entry for each layer")
-        if self.layer_types is not None:
-            check_layer_types(self.layer_types, self.num_hidden_layers, self._window)
         return self
-
-    @property
-    def _window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
 
     @property
     def biases(self) -> Biases:
@@ -52,5 +43,4 @@ class SmolLm3Architecture(DecoderArchitecture):
 
     def _attention_of(self, layer: int) -> LayerAttention:
         rotates = self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % self.no_rope_layer_interval
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else not rotates
-        return LayerAttention(self.rope_parameters if rotates else None, self._window if slides else None)
+        return LayerAttention(self.rope_parameters if rotates else None, self.window_of(layer, not rotates))
