@@ -42,7 +42,8 @@ An order to read in
    `search` (solving for ε). `grid` chooses the grid, which decides only how tight the bound is.
 4. `reach` allows for a computer's Gaussian noise having a largest value.
 5. `queries` adds up the cost of private statistics about a dataset, and `planner` chooses settings from them.
-6. `comparisons` has two looser bounds, and `validation` has the checks on arguments.
+6. `risk` turns δ(ε) into the share of users that an attacker can detect.
+7. `comparisons` has two looser bounds, and `validation` has the checks on arguments.
 """
 
 from accounting.accountant import NOISE_DIGITS, calibrate, default_delta, delta, epsilon, round_up, steps

@@ -64,13 +64,20 @@ def joint_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     """
     if len(mechanisms) > MAX_JOINT_RUNS:
         raise AccountingError(f"mechanisms holds {len(mechanisms):,} runs: give at most {MAX_JOINT_RUNS:,}.")
-    # Segments that differ only in their length compose as one longer run, which is faster.
+    return composed_epsilon(merged_segments(mechanisms), delta - delta_set_aside(len(mechanisms), delta))
+
+
+def delta_set_aside(runs: int, delta: float) -> float:
+    """Returns the part of `delta` that allows for the noise of so many separate runs having a largest value."""
+    return delta * _SHARE_OF_DELTA_PER_EXTRA_RUN * (runs - 1)
+
+
+def merged_segments(mechanisms: Sequence[Mechanism]) -> list[Mechanism]:
+    """Returns runs that cost the same together, and compose faster: segments that differ only in length are joined."""
     total_steps: collections.Counter[Mechanism] = collections.Counter()
     for segment in _segments_of(mechanisms):
         total_steps[dataclasses.replace(segment, steps=1)] += segment.steps
-    merged = [dataclasses.replace(one_step, steps=steps) for one_step, steps in total_steps.items()]
-    remaining_delta = delta * (1 - _SHARE_OF_DELTA_PER_EXTRA_RUN * (len(mechanisms) - 1))
-    return composed_epsilon(merged, remaining_delta)
+    return [dataclasses.replace(one_step, steps=steps) for one_step, steps in total_steps.items()]
 
 
 @functools.lru_cache(maxsize=1024)

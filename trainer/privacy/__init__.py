@@ -10,7 +10,8 @@ A privacy review can read the modules in this order:
    - `sampling` draws the units, and `batching` gives each a row of its own.
    - `gradients` takes each unit's gradient, and `clipping` bounds it, with `ghost` and `adaptive_clipping`.
    - `noise` hides the sum, with Gaussians from `gaussian`.
-2. One run: `calibration` fixes the mechanism, `charges` adds up the cost, and `disclosures` says what is left out.
+2. One run: `calibration` fixes the mechanism, `charges` adds up the cost, `risk` puts that in plain rates, and
+   `disclosures` says what is left out.
 3. Beside training, in `queries`: `private_score` scores held-out users for the model card, and for planning,
    `survey` measures the data privately, with the queries in `noisy_statistics`.
 

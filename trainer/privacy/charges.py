@@ -4,13 +4,22 @@ Guarantee: the total is an upper bound for publishing everything that the charge
 chosen after seeing the results of those before it.
 """
 
+import collections
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from accounting import Mechanism, Query, composed_epsilon, epsilon_of, epsilon_of_queries, noise_draws_needed
+from accounting import (
+    Mechanism,
+    Query,
+    composed_epsilon,
+    epsilon_of,
+    epsilon_of_queries,
+    joint_epsilon,
+    noise_draws_needed,
+)
 from pipelines.dataset import EXAMPLE_UNIT
 from trainer.config import Level
 from trainer.errors import TrainingError
@@ -20,18 +29,22 @@ _FIELDS_OF_KIND = {
     "training": {"unit", "mechanism", "epsilon", "delta"},
     "score": {"unit", "mechanism", "epsilon", "delta"},
     "planning": {"unit", "queries", "epsilon", "delta"},
+    "sweep": {"unit", "mechanisms", "epsilon", "delta"},
     "non_private": {"unit"},
     "public": set(),
 }
 
 
 class Charge(BaseModel):
-    """One use of data. Training on `public` data costs nothing, and `non_private` training voids the guarantee."""
+    """One use of data. Training on `public` data costs nothing, and `non_private` training voids the guarantee.
+
+    A `sweep` pays at once for several runs, or for their scores, which were all fixed before any of them began.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     id: str
-    kind: Literal["training", "score", "planning", "non_private", "public"]
+    kind: Literal["training", "score", "planning", "sweep", "non_private", "public"]
     # The privacy unit, which is what one user is: "customer account", for example.
     unit: str | None = None
     mechanism: Mechanism | None = None
@@ -42,7 +55,12 @@ class Charge(BaseModel):
     # In an ancestor's charge, the SHA-256 of the weights that it released.
     weights: str | None = None
     # In a score's charge, the id of a training charge that falls on other users. No user then pays for both.
+    # In the charge for a sweep's scores, it is the id of the charge for that sweep's runs.
     apart_from: str | None = None
+    # In a sweep's charge, the mechanism of each run or score that it pays for.
+    mechanisms: tuple[Mechanism, ...] | None = Field(default=None, min_length=1, exclude_if=lambda value: value is None)
+    # In the charge of such a run or score, the id of the sweep's charge. Beside that one, this one adds nothing.
+    part_of: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="after")
     def _check_fields_fit_the_kind(self) -> Self:
@@ -50,16 +68,25 @@ class Charge(BaseModel):
         present = {name for name in optional_fields if getattr(self, name) is not None}
         if present != _FIELDS_OF_KIND[self.kind]:
             raise ValueError(f"the fields do not fit a charge of kind {self.kind}")
-        if self.apart_from and self.kind != "score":
+        if self.apart_from and self.kind not in ("score", "sweep"):
             raise ValueError("only a score can fall on other users than training does")
+        if self.part_of and not self.mechanism:
+            raise ValueError("only training or a score can be part of a sweep")
         if self.kind == "planning" and self.delta != 0:
             raise ValueError("planning has a δ of 0")
         return self
+
+    @property
+    def all_mechanisms(self) -> tuple[Mechanism, ...]:
+        """The mechanisms that it pays for: its one, a sweep's many, or none."""
+        return (self.mechanism,) if self.mechanism else self.mechanisms or ()
 
     def recomputed_epsilon(self) -> float | None:
         """Returns the ε that follows from the mechanism or the queries, whatever the charge states."""
         if self.mechanism and self.delta is not None:
             return epsilon_of(self.mechanism, self.delta)
+        if self.mechanisms and self.delta is not None:
+            return joint_epsilon(self.mechanisms, self.delta)
         if self.queries is not None:
             return epsilon_of_queries(self.queries)
         return None
@@ -91,12 +118,13 @@ def level_of(privacy_unit: str | None) -> Level | None:
 def total_cost(charges: Sequence[Charge]) -> Cost:
     """Returns the total of the charges. Each may have been chosen after seeing the earlier ones, so ε and δ add.
 
-    The exception is a run whose score falls on other users than its training. Those two count as the larger of them.
+    There are two exceptions. A score that falls on other users than its training counts, with that training, as the
+    larger of the two. And what a sweep's charge has paid for is not added again.
     """
-    private = [charge for charge in charges if charge.kind in ("training", "score", "planning")]
+    private = [charge for charge in charges if charge.epsilon is not None]
     non_private = [charge for charge in charges if charge.kind == "non_private"]
     _check_same_privacy_unit(private)
-    alternatives = _alternatives(private)
+    alternatives = added_groups(private)
     epsilon = _sum_rounded_up(max(charge.epsilon or 0.0 for charge in either) for either in alternatives)
     delta = _sum_rounded_up(max(charge.delta or 0.0 for charge in either) for either in alternatives)
 
@@ -136,16 +164,34 @@ def cost_after(charges: Sequence[Charge], steps: int) -> Cost:
     return total_cost([*earlier, own.model_copy(update={"epsilon": epsilon})])
 
 
-def _alternatives(private_charges: Sequence[Charge]) -> list[list[Charge]]:
-    """Groups the charges so that any one user pays at most one of each group: a charge, or a training and its score."""
-    groups = [[charge] for charge in private_charges if not charge.apart_from]
-    unpaired_training = {group[0].id: group for group in groups if group[0].kind == "training"}
-    for score in private_charges:
+def added_groups(charges: Sequence[Charge]) -> list[list[Charge]]:
+    """Returns the charges whose ε counts, in groups whose costs add.
+
+    Any one user pays at most one charge of a group, which is a single charge, or a training and its score.
+    """
+    counted = _not_paid_by_a_sweep([charge for charge in charges if charge.epsilon is not None])
+    groups = [[charge] for charge in counted if not charge.apart_from]
+    unpaired_training = {group[0].id: group for group in groups if group[0].kind in ("training", "sweep")}
+    for score in counted:
         if score.apart_from in unpaired_training:
             unpaired_training.pop(score.apart_from).append(score)
         elif score.apart_from:
             groups.append([score])
     return groups
+
+
+def _not_paid_by_a_sweep(charges: Sequence[Charge]) -> list[Charge]:
+    """Returns the charges without those that a sweep among them has paid for. Each of its mechanisms pays for one."""
+    sweeps = {charge.id: charge for charge in charges if charge.mechanisms}
+    unused = {sweep.id: collections.Counter(sweep.all_mechanisms) for sweep in sweeps.values()}
+    counted = []
+    for charge in charges:
+        sweep = sweeps.get(charge.part_of or "")
+        if sweep and charge.mechanism and unused[sweep.id][charge.mechanism]:
+            unused[sweep.id][charge.mechanism] -= 1
+        else:
+            counted.append(charge)
+    return counted
 
 
 def _check_same_privacy_unit(private_charges: Iterable[Charge]) -> None:
@@ -160,10 +206,10 @@ def _check_same_privacy_unit(private_charges: Iterable[Charge]) -> None:
 
 def _noise_falls_short(charge: Charge) -> bool:
     """Returns whether a run's noise ends too soon for its δ (see `accounting.reach`)."""
-    mechanism, delta = charge.mechanism, charge.delta
-    if not (mechanism and delta) or charge.fixed_seed:
+    delta = charge.delta
+    if not delta or charge.fixed_seed:
         return False
-    return mechanism.noise_draws < noise_draws_needed(mechanism, delta)
+    return any(each.noise_draws < noise_draws_needed(each, delta) for each in set(charge.all_mechanisms))
 
 
 def _sum_rounded_up(values: Iterable[float]) -> float:

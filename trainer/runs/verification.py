@@ -38,7 +38,7 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
                 )
         for charge in checked_charges:
             first_seen = charges.setdefault(charge.id, charge)
-            if (first_seen.mechanism, first_seen.queries) != (charge.mechanism, charge.queries):
+            if (first_seen.all_mechanisms, first_seen.queries) != (charge.all_mechanisms, charge.queries):
                 raise TrainingError(f"{release}: charge {charge.id} differs from another run's copy of it.")
     cost = total_cost(list(charges.values()))
     if not cost.guarantee:
