@@ -11,11 +11,12 @@ from typing import Any, TypeVar, cast
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
-from pipelines.dataset.manifest import JobSpec
+from pipelines.dataset.manifest import JobSpec, read_manifest
 from pipelines.dataset.paths import PathLike, as_path_list, locate
 from pipelines.formats.typed.python_rows import PythonRows, TableInputs, paths_or_rows
 from pipelines.partitioning.exclusion import read_excluded_users, warn_of_unmatched_lines
 from pipelines.partitioning.job import list_inputs, run_job
+from pipelines.partitioning.ledgers import earlier_releases, tie_for
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Source
 from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE, Settings, parse_split_boundary
@@ -58,6 +59,7 @@ def prepare(
     validation_from: str | date | None = None,
     test_from: str | date | None = None,
     exclude_users: PathLike | None = None,
+    ledger: PathLike | None = None,
     max_bad_share: float = Settings.max_bad_share,
     max_examples_per_user: int = Settings.max_examples_per_user,
     max_bytes_per_user: int = Settings.max_bytes_per_user,
@@ -117,7 +119,7 @@ def prepare(
         if keeps_splits and "train" not in tally.shards:
             _log.warning("Warning: none of this data is in the split train. To divide it anew, add --split-by user.")
 
-    return run_job(
+    description = run_job(
         JobSpec(source=source, settings=stored_settings, inputs=list_inputs(reader.files)),
         folder,
         settings,
@@ -125,10 +127,14 @@ def prepare(
         privacy_unit=privacy_unit,
         not_covered=reader.not_covered,
         person_fields=reader.person_fields,
+        ledger=tie_for(folder, ledger, is_public=privacy_unit is None),
         overwrite=overwrite,
         beam_options=beam_options,
         when_done=warn_about_result,
     )
+    if exclusion_file is not None:
+        description["earlier_releases"] = earlier_releases(folder, read_manifest(folder))
+    return description
 
 
 def _check_user_options(privacy_unit: str | None, split_by: str | None, *, excludes_users: bool) -> None:

@@ -10,6 +10,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text, may_lack_tool_calls
+from pipelines.dataset.ledger.ties import describe_ledger_place, tie
 from pipelines.dataset.manifest import (
     READERS_KEEP_ROWS_APART,
     READERS_KNOW_MORE_EXPORTS,
@@ -79,6 +80,9 @@ def rebuild(
             if note := _explain_refusal(original, inputs, str(error)):
                 raise DataError(f"{error} {note}") from None
             raise
+        if out is not None and original.ledger:  # The copy holds the same people.
+            tie(rebuilt_folder, original.ledger)
+            description["ledger"] = original.ledger.path
         rebuilt = read_manifest(rebuilt_folder)
     if not is_same_dataset(rebuilt, original):
         where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
@@ -89,6 +93,7 @@ def rebuild(
     if out is None:
         description |= {
             "path": str(folder),
+            "ledger": describe_ledger_place(folder, original),
             "not_covered": list(original.not_covered),
             "fingerprint": original.fingerprint,
         }
@@ -202,7 +207,8 @@ def _explain(original: Manifest, rebuilt: Manifest) -> str:
     """Returns what differs, and the cause if it is known to be the reader."""
     differences = _describe_differences(original, rebuilt)
     drops_bad_calls = any(_ABOUT_TOOLS.search(record.problem) for record in rebuilt.malformed)
-    if may_lack_tool_calls(original) and (rebuilt.format_version > original.format_version or drops_bad_calls):
+    has_gained_tool_use = rebuilt.has_tool_use and not original.has_tool_use
+    if may_lack_tool_calls(original) and (has_gained_tool_use or drops_bad_calls):
         return f"{differences or _UNKNOWN_CAUSE}. {_TOOL_CALLS_NOTE}"
     if note := _corrected_reader_note(original, rebuilt.job.inputs):
         return f"{differences or 'the counts agree, but the examples do not'}. {note}"

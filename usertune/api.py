@@ -24,6 +24,7 @@ def fit(
     model: Path | None = None,
     labels: str | Sequence[str] | None = None,
     dry_run: bool = False,
+    experiment: bool = False,
     **table_options: Any,
 ) -> dict[str, Any]:
     """Prepares, plans, trains, scores and reports, and says whether the model improved. The same call resumes.
@@ -40,7 +41,7 @@ def fit(
     from usertune import fitting
 
     model_name = str(model) if model else None
-    return fitting.fit(inputs, overrides, out, budget, model_name, labels, table_options, dry_run)
+    return fitting.fit(inputs, overrides, out, budget, model_name, labels, table_options, dry_run, experiment)
 
 
 def vocab(corpus: Path, out: Path, *, size: int = 32000) -> dict[str, Any]:
@@ -71,6 +72,7 @@ def plan(
     users: int | None = None,
     examples: int | None = None,
     median_examples: int | None = None,
+    experiment: bool = False,
 ) -> dict[str, Any]:
     """Writes a config that `train` runs.
 
@@ -92,7 +94,9 @@ def plan(
         from usertune.planning.whole_run import plan_whole_run
 
         flags = [*([f"data={data}"] if data else []), *([f"privacy.method={method}"] if method else [])]
-        return plan_whole_run(run_budget, config or {}, [*flags, *overrides], str(out), overwrite, again)
+        return plan_whole_run(
+            run_budget, config or {}, [*flags, *overrides], str(out), overwrite, again, experiment=experiment
+        )
     if steps is None or budget is None:
         raise TrainingError("Cannot plan: give --minutes or --gradients, or else both --steps and --budget.")
     from usertune.planning import workflow
@@ -114,14 +118,16 @@ def plan(
         examples=examples,
         median_examples=median_examples,
     )
-    return workflow.make_plan(plan_options, config, overrides, str(out), overwrite)
+    return workflow.make_plan(plan_options, config, overrides, str(out), overwrite, experiment)
 
 
-def scaling_grid(config: Path | Mapping[str, Any], *overrides: str, out: Path) -> dict[str, Any]:
+def scaling_grid(
+    config: Path | Mapping[str, Any], *overrides: str, out: Path, experiment: bool = False
+) -> dict[str, Any]:
     """Trains a grid of models and noise levels, and reports how well a fit predicts runs left out of it."""
     from usertune.scaling import grid
 
-    return grid.run_grid(config, overrides, str(out))
+    return grid.run_grid(config, overrides, str(out), experiment)
 
 
 def scaling_query(
@@ -133,14 +139,16 @@ def scaling_query(
     return query.best_use_of(str(grid), compute, epsilon, users, delta, extrapolate)
 
 
-def train(config: Path | Mapping[str, Any], *overrides: str, out: Path, only_copy: bool = False) -> dict[str, Any]:
+def train(
+    config: Path | Mapping[str, Any], *overrides: str, out: Path, only_copy: bool = False, experiment: bool = False
+) -> dict[str, Any]:
     """Trains from a YAML file or a mapping, with "key=value" overrides. The same call resumes."""
     from trainer.config_file import load_config
 
     checked_config = load_config(config, overrides)
     from trainer.training import workflow
 
-    return workflow.train(checked_config, out, only_copy)
+    return workflow.train(checked_config, out, only_copy, experiment)
 
 
 def spent(run: Path) -> dict[str, Any]:
@@ -148,6 +156,27 @@ def spent(run: Path) -> dict[str, Any]:
     from trainer.runs import spending
 
     return spending.spent(run)
+
+
+def ledger(
+    path: Path,
+    *,
+    cap_epsilon: float | None = None,
+    cap_delta: float | None = None,
+    remove_cap: bool = False,
+    reason: str | None = None,
+    import_from: Path | Sequence[Path] = (),
+    tie: Path | Sequence[Path] = (),
+    mark_experiments: Sequence[int] = (),
+) -> dict[str, Any]:
+    """Returns all that has been spent on one population, entry by entry, after making any changes that are asked for.
+
+    `path` is a ledger, or a dataset that has one.
+    """
+    from usertune.ledgers import workflow
+
+    changes = workflow.LedgerChanges(cap_epsilon, cap_delta, remove_cap, reason, import_from, tie, mark_experiments)
+    return workflow.update_and_describe(path, changes)
 
 
 def evaluate(
@@ -240,17 +269,19 @@ def audit(
     return workflow.audit(run, overrides, options)
 
 
-def sweep(config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run: bool = False) -> dict[str, Any]:
+def sweep(
+    config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run: bool = False, experiment: bool = False
+) -> dict[str, Any]:
     """Trains the grid under the config's `sweep` key, and says what it spent. The same call resumes."""
     from usertune.sweeps.grid import SweepGrid
 
     grid = SweepGrid(config, overrides)
-    if dry_run:
-        return grid.outline()
     from usertune.sweeps import workflow
 
+    if dry_run:
+        return workflow.outline(grid)
     follow_ups: workflow.FollowUps = {"audit": audit, "personalize": functools.partial(personalize, split="test")}
-    return workflow.run_sweep(grid, str(out), follow_ups)
+    return workflow.run_sweep(grid, str(out), follow_ups, experiment)
 
 
 def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool = False) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from usertune.commands import (
     demo,
     fetch,
     fitting,
+    ledger,
     planning,
     scaling,
     scoring,
@@ -33,7 +34,21 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 # In the order in which --help lists their commands.
-_COMMAND_MODULES = (fitting, data, corpus, fetch, accounting, planning, training, scoring, audit, sweeps, scaling, demo)
+_COMMAND_MODULES = (
+    fitting,
+    data,
+    corpus,
+    fetch,
+    accounting,
+    planning,
+    training,
+    ledger,
+    scoring,
+    audit,
+    sweeps,
+    scaling,
+    demo,
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,7 +1,7 @@
 """`usertune fit`: prepares, plans, trains, scores and reports, each by the stage's own function.
 
-Its folder holds `data/` (if the input was a table), `plan.yaml` with its survey, `run/`, and `fit.json`, which says
-what was asked for. Only `run/release/` is safe to publish.
+Its folder holds `data/` and its ledger (if the input was a table), `plan.yaml` with its survey, `run/`, and `fit.json`,
+which says what was asked for. Only `run/release/` is safe to publish.
 """
 
 import logging
@@ -58,7 +58,7 @@ class FitFolder:
 
     def check_vacant_or_fit(self) -> None:
         """Refuses a folder that holds anything but what `fit` writes."""
-        own_names = {self.data.name, self.run.root.name, self.private.name}
+        own_names = {self.data.name, f"{self.data.name}.ledger", self.run.root.name, self.private.name}
         names = names_in(self.root)
         foreign = {name for name in names - own_names if not name.startswith(self.plan_file.name)}
         # `private/` is made first, so without it the other names are someone else's too.
@@ -80,6 +80,7 @@ def fit(
     labels: Sequence[str] | None,
     table_options: Mapping[str, Any],
     dry_run: bool,
+    experiment: bool,
 ) -> dict[str, Any]:
     """Takes the inputs to a release and a verdict, or onward from wherever the same call stopped."""
     folder = FitFolder(out)
@@ -91,10 +92,11 @@ def fit(
         data = _dataset_of(paths_or_table, folder, table_options)
         settings = {"data": str(data)} | given
         if dry_run:
-            return plan_whole_run(budget, settings, (), str(folder.plan_file), dry_run=True) | {"dry_run": True}
-        record = _plan_unless_begun(folder, budget, settings)
+            return _plan(folder, budget, settings, experiment, dry_run=True) | {"dry_run": True}
+        record = _plan_unless_begun(folder, budget, settings, experiment)
         execution = [override for override in overrides if override.startswith("execution")]
-        trained = train(load_config(str(folder.plan_file), [f"data={data}", *execution]), folder.run.root)
+        config = load_config(str(folder.plan_file), [f"data={data}", *execution])
+        trained = train(config, folder.run.root, experiment=experiment)
         scores = _scores(folder.run, record.evaluated_examples)
         report = write_report([folder.run.root], None, public=False)["report"]
     private_score = read_statement(folder.run.release).score
@@ -141,6 +143,11 @@ def _dataset_of(inputs: list[PathLike] | PythonRows, folder: FitFolder, table_op
         log.info("Preparing the data.")
         prepare("table", inputs, folder.data, **table_options)
         data = folder.data
+    elif "ledger" in table_options:
+        raise TrainingError(
+            f"{prepared[0]} is a prepared dataset, which names its own ledger. Leave out --ledger, and to change that "
+            f"ledger run `usertune ledger {table_options['ledger']} --tie {prepared[0]}`."
+        )
     elif len(paths) > 1 or table_options.keys() - {"label_field", "example_level"}:
         raise TrainingError(f"{prepared[0]} is a prepared dataset. Give it alone, without the options for tables.")
     else:
@@ -153,7 +160,14 @@ def _dataset_of(inputs: list[PathLike] | PythonRows, folder: FitFolder, table_op
     return data
 
 
-def _plan_unless_begun(folder: FitFolder, budget: RunBudget, settings: dict[str, Any]) -> FitRecord:
+def _plan(
+    folder: FitFolder, budget: RunBudget, settings: dict[str, Any], experiment: bool, dry_run: bool = False
+) -> dict[str, Any]:
+    out = str(folder.plan_file)
+    return plan_whole_run(budget, settings, (), out, dry_run=dry_run, experiment=experiment, trains_next=True)
+
+
+def _plan_unless_begun(folder: FitFolder, budget: RunBudget, settings: dict[str, Any], experiment: bool) -> FitRecord:
     """Plans the run, unless it has begun. Then it must have been asked for in the same way."""
     fixed_settings = {section: values for section, values in settings.items() if section not in ("data", "execution")}
     # In the form that it is stored in, where a date is text.
@@ -166,7 +180,7 @@ def _plan_unless_begun(folder: FitFolder, budget: RunBudget, settings: dict[str,
                 "or choose a new --out. The privacy cost of a new run adds to that of this one."
             )
         return record
-    plan = plan_whole_run(budget, settings, (), str(folder.plan_file))
+    plan = _plan(folder, budget, settings, experiment)
     record = FitRecord(
         request=request, **{key: plan[key] for key in ("evaluated_examples", "estimated_minutes", "warnings")}
     )

@@ -11,13 +11,15 @@ from upath import UPath
 from pipelines.dataset.errors import DataError, altered_dataset_error
 
 FORMAT = "usertune-dataset"
-# Only a dataset with tool calls, tools or documents has version 2, since a reader of version 1 would pass over them.
-FORMAT_VERSION = 2
+# A dataset has a later version only where an earlier reader would pass over something: 2 for tool calls, tools or
+# documents, and 3 for a tie to a ledger, whose cap must not be ignored.
+FORMAT_VERSION = 3
 READERS_VERSION = 4
 READERS_KEEP_ROWS_APART = 2  # from this version of the readers on, no user's row can change how another's is read
 READERS_KEEP_TOOL_CALLS = 3
 READERS_KNOW_MORE_EXPORTS = 4  # corrected how mail, tables and Stack Exchange's files are read
 MANIFEST_FILE = "manifest.json"
+WORK_PREFIX = ".unfinished-"  # begins the name of whatever an unfinished job keeps in a dataset's folder
 SPLITS = ("train", "validation", "test")
 EXAMPLE_UNIT = "one example"  # the privacy unit of data without users, in which each example is stored as a user
 
@@ -77,6 +79,13 @@ class ContentCounts(_FrozenModel):
     chats_without_assistant: int = 0
 
 
+class LedgerTie(_FrozenModel):
+    """The ledger on which all that is spent on a dataset must be recorded."""
+
+    path: str
+    id: str
+
+
 class Manifest(_FrozenModel):
     """The content of manifest.json. It is as private as the dataset, since its counts and hashes are exact."""
 
@@ -96,11 +105,19 @@ class Manifest(_FrozenModel):
     examples_with_tools: int = 0  # those that have tool definitions
     examples_with_documents: int = 0
     contents: ContentCounts | None = None  # None if whatever wrote the dataset did not count them
+    ledger: LedgerTie | None = Field(default=None, exclude_if=lambda tie: tie is None)
+
+    @property
+    def has_tool_use(self) -> bool:
+        """Whether any example has tool calls, tool definitions or documents."""
+        return bool(self.tool_calls or self.examples_with_tools or self.examples_with_documents)
 
     @property
     def format_version(self) -> int:
         """The earliest version of the format that can hold this dataset."""
-        return FORMAT_VERSION if self.tool_calls or self.examples_with_tools or self.examples_with_documents else 1
+        if self.ledger:
+            return 3
+        return 2 if self.has_tool_use else 1
 
     @property
     def public(self) -> bool:
@@ -137,10 +154,11 @@ class Manifest(_FrozenModel):
     def fingerprint(self) -> str:
         """A hash that identifies the content. Where the data came from and what was dropped do not affect it."""
         file_hashes = [[file.name, file.sha256] for file in self.files]
-        return _hash_json([self.unit, self.not_covered, file_hashes])
+        return hash_json([self.unit, self.not_covered, file_hashes])
 
 
-def _hash_json(value: object) -> str:
+def hash_json(value: object) -> str:
+    """Returns the SHA-256 of a value as JSON, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -153,7 +171,7 @@ def write_manifest(folder: UPath, manifest: Manifest) -> None:
         "public": manifest.public,
         **manifest.model_dump(mode="json"),
     }
-    text = json.dumps({**fields, "checksum": _hash_json(fields)}, indent=2)
+    text = json.dumps({**fields, "checksum": hash_json(fields)}, indent=2)
     (folder / MANIFEST_FILE).write_bytes(text.encode() + b"\n")
 
 
@@ -181,7 +199,7 @@ def read_manifest(folder: UPath) -> Manifest:
             "Upgrade usertune, or prepare the data again."
         )
     checksum = fields.pop("checksum", None)
-    if checksum != _hash_json(fields):
+    if checksum != hash_json(fields):
         raise altered_dataset_error(path, "does not match its checksum")
     try:
         return Manifest.model_validate(fields)

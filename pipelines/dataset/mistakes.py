@@ -179,7 +179,7 @@ def _overlap_warnings(folder: UPath, manifest: Manifest) -> Iterator[str]:
     """
     own_sample = sample_of_inputs(manifest)
     filtered_against = [UPath(path) for path in manifest.job.settings.get("against", ())]
-    for other_folder in dict.fromkeys([*filtered_against, *_folders_beside(folder)]):
+    for other_folder in dict.fromkeys([*filtered_against, *folders_beside(folder)]):
         with contextlib.suppress(DataError, OSError):  # it is not a dataset, or no longer there
             other = read_manifest(other_folder)
             if other.public != manifest.public and own_sample.overlaps(sample_of_inputs(other)):
@@ -187,7 +187,8 @@ def _overlap_warnings(folder: UPath, manifest: Manifest) -> Iterator[str]:
                 yield taken_as_public_warning(private, public)
 
 
-def _folders_beside(folder: UPath) -> Iterable[UPath]:
+def folders_beside(folder: UPath) -> Iterable[UPath]:
+    """Returns the datasets that share a local folder with this one, itself included."""
     if not is_local(folder):
         return []
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
+from pipelines.dataset.ledger.ties import describe_ledger_place
 from pipelines.dataset.manifest import SPLITS, ContentCounts, Manifest, Shard, read_manifest
 from pipelines.dataset.mistakes import content_warnings, dataset_warnings
 from pipelines.dataset.paths import PathLike, locate
@@ -74,6 +75,7 @@ def describe_dataset(folder: UPath, manifest: Manifest) -> dict[str, Any]:
         "examples_per_user": _summarise_user_sizes(users_by_size),
         "not_covered": list(manifest.not_covered),
         "fingerprint": manifest.fingerprint,
+        "ledger": describe_ledger_place(folder, manifest),
         "warnings": warnings,
     }
 

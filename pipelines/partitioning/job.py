@@ -11,10 +11,11 @@ from upath import UPath
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.bucket import describe_storage_failure
 from pipelines.dataset.example import FEATURES_FILE, encode_schema
-from pipelines.dataset.manifest import READERS_VERSION, SPLITS, InputFile, JobSpec, Manifest, Shard
+from pipelines.dataset.manifest import READERS_VERSION, SPLITS, InputFile, JobSpec, LedgerTie, Manifest, Shard
 from pipelines.dataset.shard import store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.partitioning.inspection import describe_dataset
+from pipelines.partitioning.ledgers import start_own_ledger
 from pipelines.partitioning.output import check_output, claim_output, publish, work_folder
 from pipelines.partitioning.tally import TALLY_FILE, Tally
 from pipelines.records.record import NO_DATE, NO_LABEL, NO_REFERENCE
@@ -55,6 +56,7 @@ def run_job(
     privacy_unit: str | None,
     not_covered: tuple[str, ...] = (),
     person_fields: tuple[str, ...] = (),
+    ledger: LedgerTie | None = None,
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
     also_reads: Sequence[UPath] = (),
@@ -101,7 +103,9 @@ def run_job(
             raise DataError(message)
         manifest = _make_manifest(job, tally, work, privacy_unit, not_covered)
         confirm_claim()
-        manifest = publish(out, work, manifest.model_copy(update={"person_fields": person_fields}), overwrite)
+        manifest = manifest.model_copy(update={"person_fields": person_fields, "ledger": ledger})
+        manifest = publish(out, work, manifest, overwrite)
+    start_own_ledger(out, manifest)
     when_done(tally)
     return describe_dataset(out, manifest)
 

@@ -17,11 +17,10 @@ from pipelines.dataset.claim import ConfirmClaim, hold_claim
 from pipelines.dataset.disclosures import is_same_dataset, may_lack_tool_calls
 from pipelines.dataset.errors import JobNotStopped, quoted
 from pipelines.dataset.file_operations import make_folder, move_file, remove_tree
-from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest, write_manifest
+from pipelines.dataset.manifest import MANIFEST_FILE, WORK_PREFIX, JobSpec, Manifest, read_manifest, write_manifest
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
-_WORK_PREFIX = ".unfinished-"
-_CLAIM_NAME = f"{_WORK_PREFIX}claim"
+_CLAIM_NAME = f"{WORK_PREFIX}claim"
 _DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
 _IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # file browsers leave these behind
 
@@ -36,11 +35,11 @@ def _list_names(out: UPath) -> list[str]:
 
 def _foreign_names(names: list[str]) -> list[str]:
     """Returns those of a folder's names that no job of ours wrote."""
-    foreign = [name for name in names if not _DATASET_FILE.fullmatch(name) and not name.startswith(_WORK_PREFIX)]
+    foreign = [name for name in names if not _DATASET_FILE.fullmatch(name) and not name.startswith(WORK_PREFIX)]
     if foreign:
         return foreign
     # Other tools use some of the same file names, but write no index and no work folder.
-    written_by_us = any(".index-" in name or name.startswith(_WORK_PREFIX) for name in names)
+    written_by_us = any(".index-" in name or name.startswith(WORK_PREFIX) for name in names)
     return [] if written_by_us else names
 
 
@@ -83,7 +82,7 @@ def work_folder(out: UPath) -> Iterator[UPath]:
     `out` is removed too, if this call created it and it is still empty.
     """
     out_existed = out.exists()
-    work = out / f"{_WORK_PREFIX}{uuid.uuid4().hex}"
+    work = out / f"{WORK_PREFIX}{uuid.uuid4().hex}"
     try:
         make_folder(work)
     except OSError as error:
@@ -131,7 +130,7 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
     earlier = check_output(out, manifest.job, overwrite)  # again, since the job may have taken hours
     if earlier:
         if not is_same_dataset(earlier, manifest):
-            if may_lack_tool_calls(earlier) and manifest.format_version > earlier.format_version:
+            if may_lack_tool_calls(earlier) and manifest.has_tool_use and not earlier.has_tool_use:
                 raise DataError(
                     f"{out} holds this data as an earlier version of usertune read it, without its tool calls and "
                     "definitions. Choose another --out, or pass --overwrite to replace it."
@@ -149,7 +148,7 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
 
     stale_names = [name for name in _list_names(out) if name not in (work.name, _CLAIM_NAME)]
     if up_to_date:
-        stale_names = [name for name in stale_names if name.startswith(_WORK_PREFIX)]
+        stale_names = [name for name in stale_names if name.startswith(WORK_PREFIX)]
     stale_names.sort(key=_publishing_stage, reverse=True)
     _apply_in_stages(out, stale_names, lambda name: remove_tree(out / name))
     if not up_to_date:

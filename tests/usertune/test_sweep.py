@@ -84,11 +84,11 @@ def test_it_survives_a_failure_and_an_interruption_and_pays_once(tmp_path, sweep
     true_train, trained = job.train, []
     faults = iter([RuntimeError("=out of memory\nmore"), None, KeyboardInterrupt()])
 
-    def train(config, out):
+    def train(config, out, **options):
         if fault := next(faults, None):
             raise fault
         trained.append(config.training.learning_rate)
-        return true_train(config, out)
+        return true_train(config, out, **options)
 
     monkeypatch.setattr(job, "train", train)
     grid = ONE_RUN, "sweep.learning_rates=[0.01, 0.02, 3]"
@@ -149,7 +149,7 @@ def test_a_run_that_kills_the_process_twice_is_given_up(tmp_path, sweep_settings
 import os, usertune
 from usertune.sweeps import job
 true_train = job.train
-job.train = lambda config, out: os._exit(9) if config.privacy.method == "els" else true_train(config, out)
+job.train = lambda config, out, **kw: os._exit(9) if config.privacy.method == "els" else true_train(config, out, **kw)
 print(*usertune.sweep({sweep_settings!r}, out={str(tmp_path)!r})["failed"].values())
 """
     attempts = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) for _ in range(3)]

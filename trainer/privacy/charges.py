@@ -5,6 +5,7 @@ chosen after seeing the results of those before it.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
@@ -24,6 +25,8 @@ from pipelines.dataset import EXAMPLE_UNIT
 from trainer.config import Level
 from trainer.errors import TrainingError
 
+# A ledger asks again for each of its charges whenever it is added up.
+_draws_needed = functools.lru_cache(maxsize=4096)(noise_draws_needed)
 # The optional fields that each kind of charge must have. It may have none of the others.
 _FIELDS_OF_KIND = {
     "training": {"unit", "mechanism", "epsilon", "delta"},
@@ -152,6 +155,12 @@ def total_cost(charges: Sequence[Charge]) -> Cost:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def has_guarantee(charge: Charge) -> bool:
+    """Returns whether this one use of the data has a guarantee, whatever came before it."""
+    return total_cost([charge]).guarantee
+
+
 def cost_after(charges: Sequence[Charge], steps: int) -> Cost:
     """Returns the total of a run's charges, had it stopped after this many of its steps. The last charge is its own."""
     *earlier, own = charges
@@ -209,7 +218,7 @@ def _noise_falls_short(charge: Charge) -> bool:
     delta = charge.delta
     if not delta or charge.fixed_seed:
         return False
-    return any(each.noise_draws < noise_draws_needed(each, delta) for each in set(charge.all_mechanisms))
+    return any(each.noise_draws < _draws_needed(each, delta) for each in set(charge.all_mechanisms))
 
 
 def _sum_rounded_up(values: Iterable[float]) -> float:

@@ -23,9 +23,14 @@ _PEOPLE_NOT_COVERED: dict[Level, tuple[str, ...]] = {
         "protected less, and with many not at all.",
     ),
 }
+_UNCHARGED_CHOICE = "Choosing this run, or its settings, by scores on private data is not charged."
+_CHARGED_CHOICE = (
+    "A sweep's choice among its runs, by scores with privacy noise, is charged as listed. Any other choice of a run or "
+    "its settings by scores on private data is not."
+)
 _NEVER_COVERED = (
     "The accounting assumes real arithmetic; training uses floating point.",
-    "Choosing this run, or its settings, by scores on private data is not charged.",
+    _UNCHARGED_CHOICE,
     "The pretrained model, its vocabulary and any data declared public are taken to hold no private text.",
 )
 OTHER_RELEASES = (
@@ -46,6 +51,11 @@ def not_covered_by(privacy: PrivacyConfig) -> list[str]:
         sentences += _PEOPLE_NOT_COVERED[privacy.level]
         sentences += [*_NEVER_COVERED, OTHER_RELEASES]
     return sentences + _uncharged_planning(privacy.planning)
+
+
+def with_charged_choice(sentences: Sequence[str]) -> list[str]:
+    """Returns the sentences for a run whose charges include its whole sweep, and the scores that chose it."""
+    return list(dict.fromkeys(_CHARGED_CHOICE if each == _UNCHARGED_CHOICE else each for each in sentences))
 
 
 def up_to_date(sentences: Sequence[str]) -> list[str]:

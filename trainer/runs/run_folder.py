@@ -5,7 +5,7 @@ from typing import Any
 
 from upath import UPath
 
-from pipelines.dataset.file_operations import is_file, make_folder
+from pipelines.dataset.file_operations import is_file, make_folder, remove_file
 from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, read_json, read_versioned, sha256_of, write_atomically, write_json
 from trainer.privacy.key_file import KeyFile
@@ -66,6 +66,11 @@ class RunFolder(RunPaths):
         if _has_key(spec):
             self._key.write(Secret.fresh(), stored_spec)
         write_json(self.spec_file, stored_spec)
+
+    def cancel(self) -> None:
+        """Undoes `begin`, for a run that has drawn nothing with its key."""
+        remove_file(self.spec_file)
+        self._key.destroy()
 
     def secret(self, spec: RunSpec) -> Secret:
         """Returns the key that the run began with. A seeded run, or one without privacy, derives it from its seed."""

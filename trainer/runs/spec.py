@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from accounting import Mechanism, epsilon_of
 from pipelines.dataset import Dataset
 from pipelines.dataset.disclosures import disclosures_of
-from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningCharge, PrivacyConfig
+from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningConfig
 from trainer.errors import TrainingError
 from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import Location
@@ -23,8 +23,8 @@ from trainer.runs.starting_point import StartingPoint
 
 log = logging.getLogger("usertune")
 
-# Version 2 added fields, all with defaults that mean what version 1 did.
-FORMAT_VERSION = 2
+# Version 2 added fields, all with defaults that mean what version 1 did. Version 3 is for a sweep's charge.
+FORMAT_VERSION = 3
 
 _SIZE_KEYS = ("cohort_size", "batch_size")
 _ADAPTIVE_CLIPPING_KEYS = ("clip_quantile", "clip_rate", "count_noise")
@@ -64,7 +64,7 @@ class RunSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 2
     config: Config
     # The dataset's path and fingerprint, and the size of its training split.
     data: str
@@ -97,6 +97,11 @@ class RunSpec(BaseModel):
         return self.charges[-2].mechanism if self.charge.mechanism and self.config.privacy.score else None
 
     @property
+    def own_charges(self) -> list[Charge]:
+        """The charges for its score, if it has one, and for its training."""
+        return self.charges[-2:] if self.score_mechanism else self.charges[-1:]
+
+    @property
     def cost(self) -> Cost:
         """The total of all its charges."""
         return total_cost(self.charges)
@@ -108,8 +113,8 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint, chose_date
     if split.examples == 0:
         raise TrainingError(f"{config.data} has no training examples. Prepare it with smaller held-out shares.")
     _warn_of_unused_keys(config)
-    own_charges = _own_charges(config, dataset)
-    charges = [*_earlier_charges(config.privacy, start), *own_charges]
+    own = own_charges(config, dataset)
+    charges = [*earlier_charges(config.privacy.planning, start), *own]
     total_cost(charges)  # Refuses an ancestor with another privacy unit.
     not_covered = [
         *up_to_date(start.not_covered),
@@ -120,6 +125,7 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint, chose_date
     location = start.location
     under_adapter = FilesReference(**_describe(location.base)) if location.base else None
     return RunSpec(
+        format_version=format_version_for(charges),
         config=config,
         data=dataset.path,
         fingerprint=dataset.fingerprint,
@@ -130,6 +136,11 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint, chose_date
         not_covered=list(dict.fromkeys(not_covered)),
         chose_date=chose_date,
     )
+
+
+def format_version_for(charges: Iterable[Charge]) -> int:
+    """Returns the earliest version of the format that can hold a spec with these charges."""
+    return FORMAT_VERSION if any(charge.mechanisms for charge in charges) else 2
 
 
 def with_date(config: Config, spec: RunSpec | None, today: datetime.date) -> Config:
@@ -179,7 +190,7 @@ def _describe(location: Location) -> dict[str, Any]:
     return {"reference": location.reference, "hub_name": location.hub_name, "revision": location.revision}
 
 
-def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
+def own_charges(config: Config, dataset: Dataset) -> list[Charge]:
     """Returns what this run will cost: its score if it has one, and last its training."""
     privacy, split = config.privacy, dataset.split("train")
 
@@ -203,12 +214,11 @@ def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
     return [charge("score", mechanism=mechanism, epsilon=epsilon, delta=delta, apart_from=apart_from), training]
 
 
-def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charge]:
+def earlier_charges(planning: PlanningConfig, start: StartingPoint) -> list[Charge]:
     """Returns what was spent before this run: by every run that it descends from, and by its planning."""
-    planning = [_as_charge(charge) for charge in privacy.planning.charges]
     # One plan may serve both a run and its ancestor, and was paid for only once.
-    charges = list(dict.fromkeys([*start.charges, *planning]))
-    if not set(privacy.planning.after) <= {charge.id for charge in charges}:
+    charges = list(dict.fromkeys([*start.charges, *planning_charges(planning)]))
+    if not set(planning.after) <= {charge.id for charge in charges}:
         raise TrainingError(
             "These settings were planned with a model that was trained on users' data, and this run does not start "
             "from it, so its cost would be lost. Start from that model, or plan afresh with another --out."
@@ -216,8 +226,9 @@ def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charg
     return charges
 
 
-def _as_charge(planning_charge: PlanningCharge) -> Charge:
-    return Charge(kind="planning", delta=0, **planning_charge.model_dump(exclude={"populations"}))
+def planning_charges(planning: PlanningConfig) -> list[Charge]:
+    """Returns a charge for each survey that a plan has taken."""
+    return [Charge(kind="planning", delta=0, **each.model_dump(exclude={"populations"})) for each in planning.charges]
 
 
 def _warn_of_unused_keys(config: Config) -> None:

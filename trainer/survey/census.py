@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import json
 import logging
-import secrets
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,6 +21,7 @@ from trainer.privacy.queries.survey import count_users_privately, mean_privately
 from trainer.privacy.sampling import shuffled_examples
 from trainer.privacy.secret import Secret
 from trainer.survey.history import Census, SurveyHistory
+from trainer.survey.reserving import PlanOwner, reserve
 
 log = logging.getLogger("usertune")
 
@@ -40,6 +40,7 @@ def ensure_census(
     epsilon: float,
     seed: int | None,
     again: bool,
+    owner: PlanOwner,
 ) -> SurveyHistory:
     """Returns the history with a census of the dataset: the one it has, or a new one whose cost is added.
 
@@ -51,13 +52,19 @@ def ensure_census(
             "This plan's count was of other data, and a new one spends more of ε. "
             "Give `plan` --again, or `fit` a new --out."
         )
+    asks_lengths = padding is not None and (census is None or census.lengths_subject != _lengths_subject(task))
+    questions = (census is None) + asks_lengths
+    if not questions:
+        log.info("Using the earlier count again, which costs nothing more.")
+        return history
+    charge_id = reserve(owner, dataset, questions * SHARE_PER_QUESTION * epsilon, seed, earlier=())
     split, queries = dataset.split("train"), []
     secret = Secret.fresh() if seed is None else Secret.from_seed(seed)
     if census is None:
         users, query = count_users_privately(split, SHARE_PER_QUESTION * epsilon, secret)
         census = Census(fingerprint=dataset.fingerprint, users=users)
         queries.append(query)
-    if padding and census.lengths_subject != _lengths_subject(task):
+    if padding and asks_lengths:
 
         def lengths_of(users: Sequence[int]) -> np.ndarray:
             return row_lengths(split, users, task, padding, secret)
@@ -66,10 +73,7 @@ def ensure_census(
         mean, query = mean_privately("row lengths", split, lengths_of, task.length, census.users, cost, secret)
         census = census.model_copy(update={"mean_row_length": mean, "lengths_subject": _lengths_subject(task)})
         queries.append(query)
-    if not queries:
-        log.info("Using the earlier count again, which costs nothing more.")
-        return history
-    charged = PlanningConfig(charges=(_charge_for(queries, dataset, census, fixed_seed=seed is not None),))
+    charged = PlanningConfig(charges=(_charge_for(charge_id, queries, dataset, census, fixed_seed=seed is not None),))
     return history.with_charges(charged).model_copy(update={"census": census})
 
 
@@ -80,10 +84,12 @@ def row_lengths(split: Split, users: Sequence[int], task: Task, padding: Padding
     return np.array([0 if window is None else padding(window.input_count) for window in windows], np.int64)
 
 
-def _charge_for(queries: Sequence[Query], dataset: Dataset, census: Census, fixed_seed: bool) -> PlanningCharge:
+def _charge_for(
+    charge_id: str, queries: Sequence[Query], dataset: Dataset, census: Census, fixed_seed: bool
+) -> PlanningCharge:
     assert dataset.unit, "a public corpus was refused"
     return PlanningCharge(
-        id=secrets.token_hex(16),
+        id=charge_id,
         unit=dataset.unit,
         epsilon=epsilon_of_queries(queries),
         queries=tuple(queries),

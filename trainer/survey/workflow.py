@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import math
-import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from trainer.runs.spec import check_level
 from trainer.runs.starting_point import open_starting_point
 from trainer.survey.history import Reading, Survey, SurveyHistory
 from trainer.survey.norms import user_norms
+from trainer.survey.reserving import PlanOwner, reserve
 from trainer.training.setup import Setup, configure_process, set_up
 
 log = logging.getLogger("usertune")
@@ -38,6 +38,7 @@ class SurveyRequest(NamedTuple):
     share: float
     # Whether to take a new survey even if the last one still applies.
     again: bool
+    owner: PlanOwner
 
     @property
     def epsilon(self) -> float:
@@ -72,25 +73,28 @@ def ensure_survey(history: SurveyHistory, request: SurveyRequest, config: Survey
             f"{request.total_epsilon:g} for training. Leave out --again, or lower --share."
         )
     configure_process(config.execution)
+    seed, charge_id = config.privacy.seed, None
+    if request.reading == "private":
+        charge_id = reserve(request.owner, dataset, request.epsilon, seed, start.charges)
     log.info("Surveying %s, with the gradients of about %d users.", request.data, request.sample_size)
-    return history.with_survey(*_take_survey(request, dataset, setup, subject, config.privacy.seed))
+    return history.with_survey(*_take_survey(request, dataset, setup, subject, seed, charge_id))
 
 
 def _take_survey(
-    request: SurveyRequest, dataset: Dataset, setup: Setup, subject: str, seed: int | None
+    request: SurveyRequest, dataset: Dataset, setup: Setup, subject: str, seed: int | None, charge_id: str | None
 ) -> tuple[Survey, PlanningConfig]:
-    """Returns a new survey, and what it took from the data."""
+    """Returns a new survey, and what it took from the data. A private one has the `charge_id` that it reserved."""
     split, group_sizes = dataset.split("train"), request.group_sizes
     secret = Secret.fresh() if seed is None else Secret.from_seed(seed)
     norms_of = functools.partial(user_norms, setup, split, group_sizes=group_sizes, secret=secret)
-    if request.reading != "private":
+    if charge_id is None:
         facts = measure_exactly(split, norms_of, group_sizes, request.sample_size, secret)
         cost = PlanningConfig(uncharged=("data" if request.reading == "uncharged" else "proxy",))
         return Survey(reading=request.reading, subject=subject, facts=facts), cost
     facts, queries = measure_privately(split, norms_of, group_sizes, request.sample_size, request.epsilon, secret)
     assert dataset.unit, "a public corpus was refused"
     charge = PlanningCharge(
-        id=secrets.token_hex(16),
+        id=charge_id,
         unit=dataset.unit,
         epsilon=epsilon_of_queries(queries),
         queries=queries,

@@ -18,7 +18,12 @@ log = logging.getLogger("usertune")
 
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 15
 _CLIP_NORM_SUFFIXES = {"flat": "", "per_layer": " for each layer", "adaptive": " at first"}
-_EARLIER_CHARGES = {"planning": "its planning", "score": "a private score", "training": "the runs that it starts from"}
+_EARLIER_CHARGES = {
+    "planning": "its planning",
+    "score": "a private score",
+    "training": "the runs that it starts from",
+    "sweep": "a whole sweep",
+}
 
 
 def announce(job: Job, steps_done: int) -> None:

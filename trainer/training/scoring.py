@@ -82,6 +82,12 @@ def private_score(job: Job, model: Model, mechanism: Mechanism, secret: Secret) 
     return PrivateScore(split=settings.split, **figures)
 
 
+def users_needed(mechanism: Mechanism, label_count: int | None) -> int:
+    """Returns how many held-out users it takes for a score to be left out less than once in a thousand times."""
+    noise_of_count = mechanism.noise_multiplier * (label_count or math.sqrt(2))
+    return math.ceil((_MIN_USERS_OVER_NOISE + 3.1) * noise_of_count / mechanism.rate)
+
+
 class _UserScorer:
     """Scores one user's examples at a time. Beside another user's, their rounding would differ."""
 

@@ -13,13 +13,16 @@ from typing import Any
 import jax
 
 from pipelines.dataset.file_operations import is_file
+from pipelines.dataset.ledger.events import LedgerError
 from trainer.config import MODEL_PATH_KEYS, Config
 from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, read_versioned, write_json
 from trainer.hardware import allocator, devices, hosts
+from trainer.ledger.account import Account
 from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
+from trainer.runs.booking import Booking
 from trainer.runs.checkpoints import Progress
 from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.mistakes import run_warnings
@@ -37,13 +40,18 @@ from trainer.training.setup import configure_process
 log = logging.getLogger("usertune")
 
 
-def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, Any]:
-    """Trains or resumes the run in `out`, and returns its cost and the place of its release."""
+def train(
+    config: Config, out: PathLike, only_copy: bool = False, experiment: bool = False, booking: Booking | None = None
+) -> dict[str, Any]:
+    """Trains or resumes the run in `out`, and returns its cost and the place of its release.
+
+    `experiment` lets a run without a guarantee past a ledger's cap. A sweep passes the `booking` that it has paid for.
+    """
     configure_process(config.execution)
     hosts.join(config.execution.hosts)
     run = RunFolder(out)
     with contextlib.ExitStack() as ownership:
-        job, confirm_claim = _claim_and_open(run, config, ownership)
+        job, confirm_claim = _claim_and_open(run, config, ownership, experiment, booking)
         with hosts.fail_together():
             warnings = run_warnings(job.spec, job.dataset)
             for warning in warnings:
@@ -54,6 +62,8 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
         if is_finished:
             log.info("%s is already finished.", run.root)
         else:
+            if booking:
+                booking.note_run()
             _train_and_release(job, run, confirm_claim, only_copy)
     mechanism = job.spec.charge.mechanism
     return job.spec.cost.model_dump() | {
@@ -61,12 +71,19 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
         "method": config.privacy.method,
         "noise_multiplier": mechanism.noise_multiplier if mechanism else None,
         "release": str(run.release),
+        "ledger": Account(job.dataset).summary(),
         "warnings": warnings,
     }
 
 
-def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitStack) -> tuple[Job, ConfirmClaim]:
-    """Claims the run, and begins it if it is new. Nothing is written until every check has passed on every host."""
+def _claim_and_open(
+    run: RunFolder, config: Config, ownership: contextlib.ExitStack, experiment: bool, booking: Booking | None
+) -> tuple[Job, ConfirmClaim]:
+    """Claims the run, begins it if it is new, and records it in the ledger.
+
+    Nothing is written until every check has passed on every host. The spec is written before the ledger's entry, so
+    that a job which is killed between the two resumes with the same charge. No noise is drawn until both exist.
+    """
 
     def claim_if_leader() -> ConfirmClaim:
         if hosts.is_leader():
@@ -84,16 +101,29 @@ def _claim_and_open(run: RunFolder, config: Config, ownership: contextlib.ExitSt
     with hosts.fail_together():
         job = open_job(config, spec, fit_memory=not run.is_finished(), today=today)
     hosts.check_agreement(_facts_that_hosts_share(job) | {"whether the run has begun": spec is not None})
+    account = Account(job.dataset, experiment)
+    if booking and not spec:
+        job = dataclasses.replace(job, spec=booking.applied_to(job.spec))
+    charges = booking.charges_of(job.spec) if booking else job.spec.charges
     if spec:
+        with hosts.fail_together():
+            if hosts.is_leader() and not run.is_finished():
+                account.record("train", run.root, charges, run.release)
         return job, confirm_claim
     with hosts.fail_together():
         if hosts.is_leader():
+            account.check(charges)
             run.create()
         confirm_claim = claim_if_leader()
         if hosts.is_leader():
             # Another job may have begun here since the first check.
             run.check_vacant()
             run.begin(job.spec)
+            try:
+                account.record("train", run.root, charges, run.release)
+            except LedgerError:  # Another job has spent what was left.
+                run.cancel()
+                raise
     # Each host made a spec with an id of its own. From here on, all use the leader's.
     with hosts.fail_together():
         spec = run.read_spec()

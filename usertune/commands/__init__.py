@@ -15,6 +15,15 @@ ShowResult = Callable[[Result], str]
 AddCommand = Callable[[str, str, RunCommand, ShowResult], argparse.ArgumentParser]
 
 
+def add_experiment_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag with which a command that spends passes a ledger's cap without a guarantee."""
+    parser.add_argument(
+        "--experiment",
+        action="store_true",
+        help="you will not publish what has no guarantee, so a ledger's cap may let it run",
+    )
+
+
 def given_options(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """Returns those of the named options that have a value. The others are left to the defaults of the Python API."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

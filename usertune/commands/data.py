@@ -18,6 +18,9 @@ JOB_OPTIONS = [
     value("--validation-from", "DATE", "with --split-by date: the first day of validation"),
     value("--test-from", "DATE", "with --split-by date: the first day of test"),
     value("--exclude-users", "FILE", "leave out the users whose ids this file lists, one a line"),
+    value(
+        "--ledger", "PATH", "record what is spent on these people here, with their other datasets (default: DIR.ledger)"
+    ),
     value("--max-bad-share", "SHARE", "fail above this share of malformed records (default: 0.01)", float),
     value("--max-examples-per-user", "N", "keep at most this many of a user's examples (default: 1000000)", int),
     value("--max-bytes-per-user", "N", "keep at most this much of a user's text (default: 256 MiB)", int),
@@ -94,9 +97,22 @@ def show_dataset(result: Result) -> str:
     lines += [*_user_sizes(result), *_labels_and_roles(result), *_tool_use(result), *_malformed_rows(result)]
     lines += [f"not covered: {sentence}" for sentence in result["not_covered"]]
     lines.append(f"fingerprint: {result['fingerprint']}")
+    lines += _ledger_lines(result)
     for number, example in enumerate(result.get("shown", ()), 1):
         lines += ["", f"example {number}, from {example['split']}", *_example_lines(example)]
     return "\n".join(map(printable, lines))
+
+
+def _ledger_lines(result: Result) -> list[str]:
+    """Returns the ledger's place and, after an erasure, the releases that it does not reach."""
+    lines = [f"ledger: {result['ledger']}"] if result["ledger"] else []
+    releases = result.get("earlier_releases")
+    if releases:
+        lines += ["", "Leaving users out changes no earlier model. These were trained on earlier versions of the data:"]
+        lines += [f"  {release['date']}  {release['release']}" for release in releases]
+    elif releases is not None:
+        lines += ["", "Leaving users out changes no earlier model. This ledger lists none, but another ledger may."]
+    return lines
 
 
 def _record_counts(result: Result) -> list[str]:

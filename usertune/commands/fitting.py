@@ -5,13 +5,13 @@ import os
 import re
 
 from usertune import api
-from usertune.commands import AddCommand, Result, given_options
+from usertune.commands import AddCommand, Result, add_experiment_flag, given_options
 from usertune.commands.data import JOB_OPTIONS
-from usertune.commands.phrases import describe_guarantee
+from usertune.commands.phrases import describe_guarantee, describe_ledger
 from usertune.commands.scoring import show_evaluation
 from usertune.commands.source_options import SOURCE_OPTIONS
 
-_OWN_OPTIONS = ("epsilon", "delta", "minutes", "gradients", "model", "labels", "dry_run", "out")
+_OWN_OPTIONS = ("epsilon", "delta", "minutes", "gradients", "model", "labels", "dry_run", "experiment", "out")
 _OVERRIDE = re.compile(r"[a-z_.0-9]+=")
 
 
@@ -28,6 +28,7 @@ def register(add_command: AddCommand) -> None:
     parser.add_argument("--model", metavar="NAME", help="a hub name or a folder; default by task and device")
     parser.add_argument("--delta", type=float, metavar="D", help="default 1e-6")
     parser.add_argument("--dry-run", action="store_true", help="prepare, estimate the time and warn, but spend nothing")
+    add_experiment_flag(parser)
 
     table = parser.add_argument_group("for tables, as in `prepare table`")
     source_options = [option for sources, options in SOURCE_OPTIONS.items() if "table" in sources for option in options]
@@ -48,7 +49,7 @@ def _fit(args: argparse.Namespace) -> Result:
 def _show(result: Result) -> str:
     if result.get("dry_run"):
         return f"The run would take about {result['estimated_minutes']:.1f} minutes. Nothing was spent."
-    lines = [show_evaluation(result["scores"]), "", describe_guarantee(result)]
+    lines = [show_evaluation(result["scores"]), "", describe_guarantee(result), *describe_ledger(result)]
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     publishing = " Only that folder is safe to publish." if result["guarantee"] else ""
     return "\n".join([*lines, f"The model is in {result['release']}.{publishing}", f"The report is {result['report']}"])

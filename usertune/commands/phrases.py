@@ -23,3 +23,10 @@ def describe_guarantee(cost: Result) -> str:
     if cost["level"] == "example":
         return f"{bound} for each single example. That is not a guarantee for users."
     return f"{bound} for each user ({escape_control_characters(cost['unit'])})."
+
+
+def describe_ledger(result: Result) -> list[str]:
+    """Returns a line with the total of the ledger that a job was recorded in, if it has one."""
+    from trainer.ledger.summary import describe_summary
+
+    return [escape_control_characters(describe_summary(result["ledger"]))] if result["ledger"] else []

@@ -4,12 +4,12 @@ import argparse
 import re
 
 from usertune import api
-from usertune.commands import AddCommand, Result
+from usertune.commands import AddCommand, Result, add_experiment_flag
 
 # The flags that `api.plan` takes as keywords.
 _OPTIONS = (
     "epsilon delta steps budget config out overwrite method share sample_users again uncharged proxy users examples "
-    "median_examples minutes gradients"
+    "median_examples minutes gradients experiment"
 )
 _PHRASE_BY_READING = {
     "private": "a private survey",
@@ -32,6 +32,7 @@ def register(add_command: AddCommand) -> None:
     parser.add_argument("--out", default="plan.yaml", metavar="FILE", help="default plan.yaml")
     parser.add_argument("--overwrite", action="store_true", help="replace a config that was edited")
     parser.add_argument("--method", choices=("els", "uls"), help="write this one, whichever is recommended")
+    add_experiment_flag(parser)
 
     survey = parser.add_argument_group("with --steps and --budget: the survey, which is private by default")
     survey.add_argument("--share", type=float, default=0.1, metavar="S", help="of ε that it costs; default 0.1")

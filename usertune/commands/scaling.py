@@ -3,7 +3,7 @@
 import argparse
 
 from usertune import api
-from usertune.commands import AddCommand, Result, given_options
+from usertune.commands import AddCommand, Result, add_experiment_flag, given_options
 
 _REQUIRED_BY_QUERY = ("compute", "epsilon", "users")
 _LEFT_OUT_PARTS = {
@@ -26,6 +26,7 @@ def register(add_command: AddCommand) -> None:
     parser.add_argument("--users", type=int, metavar="N", help="query: the training users")
     parser.add_argument("--delta", type=float, metavar="D", help="query: default users^-1.1")
     parser.add_argument("--extrapolate", action="store_true", help="query: up to ten times past the grid's steps")
+    add_experiment_flag(parser)
 
 
 def _scaling(args: argparse.Namespace) -> Result:
@@ -36,7 +37,7 @@ def _scaling(args: argparse.Namespace) -> Result:
         if getattr(args, name) is None:
             raise TrainingError(f"`usertune scaling {args.action}` needs --{name}.")
     if args.action == "run":
-        return api.scaling_grid(args.path, *args.overrides, *args.passthrough, out=args.out)
+        return api.scaling_grid(args.path, *args.overrides, *args.passthrough, out=args.out, experiment=args.experiment)
     if args.overrides:
         raise TrainingError(f"`usertune scaling query` takes no {args.overrides[0]}. Use its options.")
     options = given_options(args, [*_REQUIRED_BY_QUERY, "delta", "extrapolate"])

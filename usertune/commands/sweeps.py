@@ -3,8 +3,8 @@
 import argparse
 
 from usertune import api
-from usertune.commands import AddCommand, Result
-from usertune.commands.phrases import describe_guarantee, escape_control_characters
+from usertune.commands import AddCommand, Result, add_experiment_flag
+from usertune.commands.phrases import describe_guarantee, describe_ledger, escape_control_characters
 
 
 def register(add_command: AddCommand) -> None:
@@ -14,7 +14,8 @@ def register(add_command: AddCommand) -> None:
     sweep.add_argument("config", help="a YAML file, such as configs/sweep.yaml")
     sweep.add_argument("overrides", nargs="*", metavar="key=value", help="such as 'sweep.epsilons=[1, 4]'")
     sweep.add_argument("--out", required=True, metavar="SWEEP", help="the sweep's folder")
-    sweep.add_argument("--dry-run", action="store_true", help="count the runs, and read no data")
+    sweep.add_argument("--dry-run", action="store_true", help="count the runs and state their cost, but spend nothing")
+    add_experiment_flag(sweep)
 
     report = add_command("report", "write one HTML page about some runs or a sweep", _report, _show_report)
     report.add_argument("paths", nargs="+", metavar="RUN|SWEEP")
@@ -23,7 +24,8 @@ def register(add_command: AddCommand) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> Result:
-    return api.sweep(args.config, *args.overrides, *args.passthrough, out=args.out, dry_run=args.dry_run)
+    overrides = [*args.overrides, *args.passthrough]
+    return api.sweep(args.config, *overrides, out=args.out, dry_run=args.dry_run, experiment=args.experiment)
 
 
 def _report(args: argparse.Namespace) -> Result:
@@ -33,12 +35,10 @@ def _report(args: argparse.Namespace) -> Result:
 def _show_sweep(result: Result) -> str:
     is_dry_run = "chosen" not in result
     if is_dry_run:
-        return (
-            f"{result['runs']:,} runs of {len(result['settings']):,} settings, with at most "
-            f"{result['most_tokens']:.2g} tokens in all. Nothing was read or trained."
-        )
+        return _show_dry_run(result)
+    criterion = "by private scores" if result["choice"] == "private" else "on the validation split"
     lines = [
-        "The best setting on the validation split, and its loss on the test split:",
+        f"The best setting {criterion}, and its loss on the test split:",
         _table_row(["method", "ε", "budget", "G", "rate", "clip"], "loss"),
         _table_row(["starting model".ljust(54)], f"{result['base_loss']['test']:.4f}"),
     ]
@@ -48,8 +48,21 @@ def _show_sweep(result: Result) -> str:
     if result["spent_by_private_runs"]["guarantee"] and not result["spent"]["guarantee"]:
         lines.append(f"The private runs together: {describe_guarantee(result['spent_by_private_runs'])}")
     lines += [f"AN AUDIT REFUTES the guarantee of {name}." for name in result["refuted"]]
-    lines.append(result["not_covered"])
+    lines += [result["not_covered"], *describe_ledger(result)]
+    if result["choice"] == "private":
+        lines += [f"The chosen model is in {point['release']}." for point in result["chosen"]]
     lines.append(f"The table is {result['table']}. For charts: usertune report {result['sweep']}")
+    return "\n".join(lines)
+
+
+def _show_dry_run(result: Result) -> str:
+    lines = [
+        f"{result['runs']:,} runs of {len(result['settings']):,} settings, with at most "
+        f"{result['most_tokens']:.2g} tokens in all. Nothing was trained or spent."
+    ]
+    if result["cost"]:
+        lines.append(f"The private runs together, up to the choice among them: {describe_guarantee(result['cost'])}")
+        lines.append("The cost of a private starting model adds to that.")
     return "\n".join(lines)
 
 

@@ -3,8 +3,8 @@
 import argparse
 
 from usertune import api
-from usertune.commands import AddCommand, Result
-from usertune.commands.phrases import describe_guarantee
+from usertune.commands import AddCommand, Result, add_experiment_flag
+from usertune.commands.phrases import describe_guarantee, describe_ledger
 
 
 def register(add_command: AddCommand) -> None:
@@ -17,6 +17,7 @@ def register(add_command: AddCommand) -> None:
         action="store_true",
         help="resume a copied run: you vouch that no other copy will finish",
     )
+    add_experiment_flag(train)
 
     spent = add_command("spent", "show the ε that a run has spent so far", _spent, _show_spending)
     spent.add_argument("path", metavar="RUN")
@@ -33,7 +34,8 @@ def register(add_command: AddCommand) -> None:
 
 
 def _train(args: argparse.Namespace) -> Result:
-    return api.train(args.config, *args.overrides, *args.passthrough, out=args.out, only_copy=args.only_copy)
+    overrides = [*args.overrides, *args.passthrough]
+    return api.train(args.config, *overrides, out=args.out, only_copy=args.only_copy, experiment=args.experiment)
 
 
 def _spent(args: argparse.Namespace) -> Result:
@@ -54,7 +56,8 @@ def _verify(args: argparse.Namespace) -> Result:
 
 
 def _show_training(result: Result) -> str:
-    return f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}\nThe model is in {result['release']}."
+    lines = [f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}", *describe_ledger(result)]
+    return "\n".join([*lines, f"The model is in {result['release']}."])
 
 
 def _show_spending(result: Result) -> str:

@@ -34,7 +34,7 @@ class PlanFile:
 
         Without `overwrite`, it refuses an existing config that has been edited, or that the planner did not write.
         """
-        history = self._read_history_file()
+        history = self.read_history_file()
         if not self.path.exists():
             return history
         if not overwrite and _sha256(self.path.read_bytes()) not in (history.written, history.replaced):
@@ -47,7 +47,7 @@ class PlanFile:
 
     def save_history(self, history: SurveyHistory) -> SurveyHistory:
         """Stores the history and returns it, after adding what another `plan` on this file has spent meanwhile."""
-        history = history.with_charges(self._read_history_file().spent)
+        history = history.with_charges(self.read_history_file().spent)
         make_folder(self.path.parent)
         write_json(self._history_path, history.model_dump(mode="json"), mode=0o600)
         return history
@@ -62,7 +62,8 @@ class PlanFile:
         self.save_history(history.model_copy(update={"written": _sha256(content), "replaced": replaced}))
         write_atomically(self.path, content)
 
-    def _read_history_file(self) -> SurveyHistory:
+    def read_history_file(self) -> SurveyHistory:
+        """Returns the history as it is stored, or an empty one."""
         if not self._history_path.exists():
             return SurveyHistory()
         return read_versioned(self._history_path, SurveyHistory, FORMAT_VERSION)

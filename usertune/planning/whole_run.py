@@ -14,16 +14,19 @@ import numpy as np
 from trainer.config import Config, PlanningConfig
 from trainer.config_file import ConfigSource, check_settings, planning_in, read_settings
 from trainer.data.usability import evenly_spaced
+from trainer.ledger.balance import Amount
 from trainer.privacy.secret import Secret
 from trainer.runs.mistakes import data_warnings, delta_warnings
 from trainer.survey.census import ensure_census, row_lengths
 from trainer.survey.history import Census
+from trainer.survey.reserving import PlanOwner
 from usertune.planning import duration
 from usertune.planning.advice import INHERITED_COST_WARNING, few_users_warnings
 from usertune.planning.choices import choose_sizes, complete_settings
 from usertune.planning.draft import Draft, make_draft, with_balanced_scales
 from usertune.planning.options import RunBudget
 from usertune.planning.plan_file import PlanFile
+from usertune.planning.room import check_room, room_warnings
 
 log = logging.getLogger("usertune")
 
@@ -40,15 +43,25 @@ def plan_whole_run(
     overwrite: bool = False,
     again: bool = False,
     dry_run: bool = False,
+    experiment: bool = False,
+    trains_next: bool = False,
 ) -> dict[str, Any]:
     """Writes a config to `out` in which a recipe fills in all that `source` and `overrides` leave open.
 
     It first says how long the run will take, and warns of what may spoil it. A `dry_run` ends there, at no cost.
+    If the caller `trains_next`, a run that would pass its ledger's cap is refused here, and otherwise gets a warning.
     """
     plan_file, given = PlanFile(out), read_settings(source, overrides)
     history = plan_file.load_history(overwrite).with_charges(planning_in(source)).with_charges(planning_in(given))
     draft = make_draft(budget, given)
-    result = {"epsilon": draft.epsilon, "delta": draft.delta, "level": draft.config.privacy.level} | _outlook(draft)
+    result: dict[str, Any] = {"epsilon": draft.epsilon, "delta": draft.delta, "level": draft.config.privacy.level}
+    result |= _outlook(draft)
+    if draft.is_private and draft.config.privacy.seed is None:
+        request = draft.dataset, Amount(draft.epsilon, draft.delta), history.spent, draft.start.charges
+        if trains_next:
+            check_room(*request, experiment)
+        else:
+            result["warnings"] += room_warnings(*request)
     if dry_run:
         return result
 
@@ -59,7 +72,8 @@ def plan_whole_run(
     if draft.is_private:
         padding = draft.speed.padded if budget.minutes else None
         seed = draft.config.privacy.seed
-        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.epsilon, seed, again)
+        owner = PlanOwner(str(plan_file.path), experiment)
+        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.epsilon, seed, again, owner)
         # The charge is stored before anything that depends on the answers is written or shown, even in an error.
         history = plan_file.save_history(history)
         assert history.census

@@ -14,9 +14,11 @@ from pipelines.dataset.paths import locate
 from trainer.config import PlanningConfig, SurveyConfig
 from trainer.config_file import ConfigSource, check_settings, read_settings, set_value
 from trainer.errors import TrainingError
+from trainer.ledger.balance import Amount
 from trainer.models.locate import local_folder
 from trainer.runs.mistakes import data_warnings
 from trainer.survey.history import SurveyHistory
+from trainer.survey.reserving import PlanOwner
 from trainer.survey.workflow import SurveyRequest, ensure_survey
 from usertune.planning.advice import few_users_warnings, plan_warnings
 from usertune.planning.comparison import compare_methods
@@ -27,6 +29,7 @@ from usertune.planning.options import (
     PlanOptions,
 )
 from usertune.planning.plan_file import PlanFile
+from usertune.planning.room import room_warnings
 
 log = logging.getLogger("usertune")
 
@@ -44,7 +47,12 @@ _IGNORED_PRIVACY_KEYS = ("selection", "clipping", "noise_schedule")
 
 
 def make_plan(
-    options: PlanOptions, source: ConfigSource | None, overrides: Sequence[str], out: str, overwrite: bool
+    options: PlanOptions,
+    source: ConfigSource | None,
+    overrides: Sequence[str],
+    out: str,
+    overwrite: bool,
+    experiment: bool = False,
 ) -> dict[str, Any]:
     """Writes a config to `out` with the better sampling method and its sizes, and returns the comparison behind it.
 
@@ -56,8 +64,8 @@ def make_plan(
 
     plan_file = PlanFile(out)
     history = plan_file.load_history(overwrite).with_charges(config.privacy.planning)
-    mistakes = _warn_of_mistakes(options, config)
-    history, facts = _gather_facts(history, options, config)
+    mistakes = _warn_of_mistakes(options, config, history.spent)
+    history, facts = _gather_facts(history, options, config, PlanOwner(str(plan_file.path), experiment))
     # The survey's charge is stored before anything that depends on its answers is written or shown, even in an error.
     history = plan_file.save_history(history)
 
@@ -135,7 +143,7 @@ def _check_accountable(options: PlanOptions) -> None:
     accounting.epsilon(method=SamplingMethod.ULS, rate=1, steps=options.steps, noise_multiplier=1e3, delta=delta)
 
 
-def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig) -> list[str]:
+def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig, spent: PlanningConfig) -> list[str]:
     """Logs and returns the warnings about the private dataset, if it exists, before a survey spends anything."""
     if not (locate(config.data) / MANIFEST_FILE).is_file():
         return []
@@ -143,15 +151,17 @@ def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig) -> list[str]:
     proxies = [options.proxy] if options.proxy else []
     dataset = open_dataset(config.data)
     warnings = data_warnings(dataset, str(base_folder) if base_folder else None, proxies)
+    delta = options.delta or DEFAULT_DELTA_OF_PRIVATE_PLAN
     if users := dataset.split("train").users:
-        delta = options.delta or DEFAULT_DELTA_OF_PRIVATE_PLAN
         warnings += few_users_warnings(users, options.epsilon, delta, config.privacy.level)
     for warning in warnings:
         log.warning("Warning: %s", warning)
-    return warnings
+    return warnings + room_warnings(dataset, Amount(options.epsilon, delta), spent, inherited=())
 
 
-def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyConfig) -> tuple[SurveyHistory, Facts]:
+def _gather_facts(
+    history: SurveyHistory, options: PlanOptions, config: SurveyConfig, owner: PlanOwner
+) -> tuple[SurveyHistory, Facts]:
     """Returns the history with the cost of the facts added, and the facts. The caller must store that history."""
     if options.users:
         history = history.with_charges(PlanningConfig(uncharged=("counts",)))
@@ -168,6 +178,7 @@ def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyCo
         total_epsilon=options.epsilon,
         share=options.share,
         again=options.again,
+        owner=owner,
     )
     history = ensure_survey(history, request, config)
     assert history.survey

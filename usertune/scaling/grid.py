@@ -41,7 +41,7 @@ class ScalingConfig(Section):
     clip_norm: Positive = 1.0
 
 
-def run_grid(source: ConfigSource, overrides: Sequence[str], out: str) -> dict[str, Any]:
+def run_grid(source: ConfigSource, overrides: Sequence[str], out: str, experiment: bool = False) -> dict[str, Any]:
     """Trains the grid into `out`, and returns its axes and the error of a fit to it. The same call resumes.
 
     Every run has the same fixed seed, so that all see the same batches. None of them has a privacy guarantee.
@@ -66,7 +66,7 @@ def run_grid(source: ConfigSource, overrides: Sequence[str], out: str) -> dict[s
         config = _config_for(settings, scaling, model_by_size[size], ratio)
         training = config.training.model_copy(update={"learning_rate": learning_rate})
         try:
-            train(config.model_copy(update={"training": training}), run.root)
+            train(config.model_copy(update={"training": training}), run.root, experiment=experiment)
         except Diverged:  # A grid of learning rates is meant to include some that are too high.
             log.warning("Warning: %s diverged. From there on, it counts with its highest loss.", run.root.name)
         return _read_loss_curve(run, training.steps)

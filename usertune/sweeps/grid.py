@@ -1,5 +1,6 @@
 """Reads the `sweep` section of a config, and turns it into grid points and a config for each run."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
@@ -26,6 +27,9 @@ _PRIVACY_KEYS_SET_BY_THE_GRID = (
     "group_size",
     "clip_norm",
 )
+# Unless the config sets it, a private score gets this share of a run's ε, up to this much.
+_SCORE_SHARE = 1 / 8
+_MAX_SCORE_EPSILON = 2.0
 
 
 class SweepConfig(Section):
@@ -33,6 +37,10 @@ class SweepConfig(Section):
 
     methods: Axis[PrivacyMethod] = ["els", "uls"]  # noqa: RUF012
     epsilons: Axis[Positive] | None = None
+    # In place of `epsilons`, the ε of the whole sweep.
+    total_epsilon: Positive | None = None
+    # Whether the best point is chosen by exact validation losses, or by private scores, which are charged.
+    choose: Literal["exact", "private"] = "exact"
     # Compute budgets: how many examples' gradients one step may take.
     budgets: Axis[Count]
     # Each of these is one list for all the methods, or a list for each.
@@ -46,6 +54,11 @@ class SweepConfig(Section):
     max_examples: Annotated[int, Field(ge=0)] = 2000
     # What else to do with the first run of each chosen point.
     then: tuple[Literal["audit", "personalize"], ...] = ()
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the sweep's whole cost is fixed when it begins, so that no run may be added later."""
+        return self.total_epsilon is not None or self.choose == "private"
 
 
 class SweepGrid:
@@ -61,13 +74,12 @@ class SweepGrid:
             if not isinstance(self._settings.setdefault(section, {}), dict):
                 raise TrainingError("`privacy` and `training` each map keys to settings.")
         # `source` is read again without the overrides, so that none of them can remove what a plan has cost.
-        planning = planning_in(source).merged_with(planning_in(self._settings))
-        self._privacy = self._settings["privacy"] | {"planning": planning.model_dump()}
+        self.planning = planning_in(source).merged_with(planning_in(self._settings))
+        self._privacy = self._settings["privacy"] | {"planning": self.planning.model_dump()}
 
         without_privacy = {key: value for key, value in self._settings.items() if key != "privacy"}
         self.core_config = check_settings(without_privacy, CoreConfig)
-        if self._privacy.get("score"):
-            raise TrainingError("A sweep does not take private scores. Remove `privacy.score`.")
+        self._check_choice_and_total()
         if self.core_config.execution.hosts:
             raise TrainingError("A sweep runs on one host, with all of its devices. Remove `execution.hosts`.")
 
@@ -77,6 +89,12 @@ class SweepGrid:
             raise TrainingError(f"A sweep takes at most {MAX_JOINT_RUNS:,} runs. Shorten the lists under `sweep`.")
         for point in self.points:
             self.config_for(point, repeat=1)
+
+    def with_run_epsilon(self, epsilon: float) -> "SweepGrid":
+        """Returns the grid with this ε for each private run. Until then, those of a sweep with a total have it all."""
+        grid = copy.copy(self)
+        grid.points = [point._replace(epsilon=epsilon) if point.sampling else point for point in self.points]
+        return grid
 
     @property
     def repeats_before_choice(self) -> int:
@@ -111,7 +129,8 @@ class SweepGrid:
             "privacy": self._privacy_outside_the_grid(),
             "training": config.training.model_dump(exclude={"learning_rate"}),
             "release": config.release.model_dump(),
-            "sweep": self.sweep_config.model_dump(include={"max_examples", "repeat"}),
+            "sweep": self.sweep_config.model_dump(include={"max_examples", "repeat"})
+            | self._settings_of_a_closed_sweep(),
         }
 
     def config_for(self, point: GridPoint, repeat: int) -> Config:
@@ -121,6 +140,31 @@ class SweepGrid:
             "init_seed": self.core_config.training.init_seed + repeat - 1,
         }
         return load_config(self._settings | {"privacy": self._privacy_for(point, repeat), "training": training})
+
+    def _check_choice_and_total(self) -> None:
+        sweep, score = self.sweep_config, self._privacy.get("score") or {}
+        if sweep.total_epsilon and sweep.epsilons:
+            raise TrainingError("`sweep.total_epsilon` sets the ε of each run, so set `sweep.epsilons=null`.")
+        if sweep.is_closed and self.repeats_before_choice < sweep.repeats:
+            raise TrainingError(
+                "With `sweep.total_epsilon` or `sweep.choose: private`, all runs are fixed before the first begins. "
+                "Set `sweep.repeat=all`."
+            )
+        if sweep.choose == "exact" and score:
+            raise TrainingError(
+                "A sweep takes private scores only with `sweep.choose: private`. Set that, or remove `privacy.score`."
+            )
+        if sweep.choose == "private" and "none" in sweep.methods:
+            raise TrainingError("A run without privacy has no private score. Take `none` out of `sweep.methods`.")
+        if not isinstance(score, dict) or score.get("split", "validation") != "validation":
+            raise TrainingError("A sweep chooses on the validation split. Set `privacy.score.split=validation`.")
+
+    def _settings_of_a_closed_sweep(self) -> dict[str, Any]:
+        sweep = self.sweep_config
+        if not sweep.is_closed:
+            return {}
+        points = [point._replace(epsilon=None) if sweep.total_epsilon else point for point in self.points]
+        return sweep.model_dump(include={"total_epsilon", "choose", "repeats"}) | {"grid": points}
 
     def _budget_of_each_run(self) -> list[int]:
         """Returns a compute budget for every run. Whichever point of a category is chosen, its budget is the same."""
@@ -145,6 +189,9 @@ class SweepGrid:
             "clip_norm": point.clip_norm,
             "method": point.method,
         }
+        if self.sweep_config.choose == "private" and point.epsilon:
+            default_epsilon = min(_MAX_SCORE_EPSILON, _SCORE_SHARE * self.planning.epsilon_left(point.epsilon))
+            privacy["score"] = {"epsilon": default_epsilon, "split": "validation"} | (privacy.get("score") or {})
         if not self._stated_population_applies(point.sampling, point.group_size):
             privacy.pop("population", None)
         if isinstance(privacy.get("seed"), int):
@@ -176,10 +223,11 @@ class SweepGrid:
         self, method: PrivacyMethod, sampling: SamplingMethod, learning_rates: Sequence[float]
     ) -> Iterator[GridPoint]:
         sweep = self.sweep_config
-        if not (sweep.epsilons or self._privacy.get("epsilon")):
-            raise TrainingError("Give `sweep.epsilons`, such as [1, 4, 16].")
+        default_epsilon = sweep.total_epsilon or self._privacy.get("epsilon")
+        if not (sweep.epsilons or default_epsilon):
+            raise TrainingError("Give `sweep.epsilons`, such as [1, 4, 16], or `sweep.total_epsilon`.")
         for epsilon, budget, group_size, learning_rate, clip_norm in itertools.product(
-            _values_to_try(sweep.epsilons, method, self._privacy.get("epsilon")),
+            _values_to_try(sweep.epsilons, method, default_epsilon),
             sweep.budgets,
             _values_to_try(sweep.group_sizes, method, self._default_group_size(sampling)),
             learning_rates,

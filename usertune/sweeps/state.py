@@ -1,6 +1,6 @@
 """A sweep's folder and its stored state: every run that it has booked, how each went, and what they cost together.
 
-The state is in private/sweep.json, which is the only record of what the sweep has spent.
+The state is in private/sweep.json, and the dataset's ledger has an entry for each of its stages.
 """
 
 import collections
@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from accounting import AccountingError, joint_epsilon
-from pipelines.dataset.file_operations import is_file
+from pipelines.dataset.file_operations import is_file, remove_file
 from trainer.errors import TrainingError
 from trainer.files import PathLike, as_path, read_versioned, write_json
 from trainer.privacy.charges import Charge, Cost, total_cost
+from trainer.runs.booking import Booking
 from trainer.runs.run_folder import RunFolder, names_in
 from usertune.sweeps.grid_point import GridPoint, ResultCategory
+from usertune.sweeps.stages import charges_of_stage, joint_charges
 
-FORMAT_VERSION = 1
+# Only a closed sweep has version 2, since a reader of version 1 would add runs to it, or choose by exact scores.
+FORMAT_VERSION = 2
 
 
 class RunEntry(BaseModel):
@@ -29,6 +31,8 @@ class RunEntry(BaseModel):
     charge: Charge | None = None
     # The id of the run that was then made in its folder.
     run_id: str | None = None
+    # Whether that id is stored before the run draws any noise, so that a run without one has spent nothing.
+    notes_id_first: bool = False
     # Where the current attempt began, and with which `execution`. It is stored before training and cleared after it,
     # so finding it set means that the process was killed, as for lack of memory.
     attempt: str | None = None
@@ -37,6 +41,8 @@ class RunEntry(BaseModel):
     error: str | None = None
     tokens: int | None = None
     seconds: float | None = None
+    # If the sweep chooses by private scores: the release's noised gain in loss, or its accuracy. Higher is better.
+    private_score: float | None = None
     validation_loss: float | None = None
     test_loss: float | None = None
 
@@ -47,16 +53,16 @@ class RunEntry(BaseModel):
 
 
 class _PointRank(NamedTuple):
-    """Orders the grid points of a category: by fewest failed runs, and then by lowest loss."""
+    """Orders the grid points of a category: by fewest failed runs, and then by lowest loss or highest score."""
 
     failed_runs: int
-    mean_validation_loss: float
+    mean_loss: float
 
 
 class SweepState(BaseModel):
     """The content of sweep.json."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     # The settings, and the hashes of the data and the model, that may not change when the sweep is resumed.
     constants: dict[str, Any]
     # The charges of the starting model and of planning. All the runs share them, so they count once.
@@ -68,6 +74,25 @@ class SweepState(BaseModel):
     entries: dict[str, RunEntry] = {}
     # The starting model's loss on each held-out split.
     base_losses: dict[str, float] = {}
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the sweep's whole cost was fixed when it began."""
+        return "grid" in self.constants["sweep"]
+
+    @property
+    def chooses_privately(self) -> bool:
+        """Whether the sweep chooses by private scores, and each of its releases states its whole cost."""
+        return self.constants["sweep"].get("choose") == "private"
+
+    def booking_of(self, stage: list[Charge]) -> Booking | None:
+        """Returns what a stage pays for its private runs together, or None if each pays for itself."""
+        # Such a stage was added after the fact, for a run that was not the one booked.
+        is_the_run_itself = any(entry.run_id == stage[0].id for entry in self.entries.values())
+        charges = [] if is_the_run_itself else joint_charges(stage)
+        if not charges:
+            return None
+        return Booking(tuple(charges), self.is_closed, self.chooses_privately, tuple(self.not_covered))
 
     def is_in_grid(self, entry: RunEntry) -> bool:
         """Returns whether a run would have been made whatever the scores, unlike a repeat of a chosen point."""
@@ -91,7 +116,8 @@ class SweepState(BaseModel):
 
         chosen = {}
         for point in best_points.values():
-            chosen[point] = [entry for entry in entries_by_point[point] if entry.validation_loss is not None]
+            if scored := [entry for entry in entries_by_point[point] if entry.validation_loss is not None]:
+                chosen[point] = scored
         return chosen
 
     def _rank(self, entries: list[RunEntry]) -> _PointRank | None:
@@ -100,6 +126,9 @@ class SweepState(BaseModel):
         Repeats that were made because the point was chosen do not count, so that they cannot change the choice.
         """
         counted = [entry for entry in entries if self.is_in_grid(entry)]
+        if self.chooses_privately:  # Nothing else that was measured on the data may count, not even a failure.
+            scores = [entry.private_score for entry in counted if entry.private_score is not None]
+            return _PointRank(len(counted) - len(scores), -statistics.fmean(scores)) if scores else None
         losses = [entry.validation_loss for entry in counted if entry.validation_loss is not None]
         if not losses:
             return None
@@ -111,26 +140,12 @@ class SweepState(BaseModel):
         A run counts from when it is booked, even if it never ends, since the decision to stop may depend on a result.
         With `private_runs_only`, the sweep's runs without privacy are left out.
         """
-        charges = list(self.inherited)
-        for stage in self.stages:
-            charges += _compose([charge for charge in stage if charge.mechanism])
-            if not private_runs_only:
-                charges += [charge for charge in stage if not charge.mechanism]
-        return total_cost(charges)
+        return total_cost(self.charges(private_runs_only))
 
-
-def _compose(charges: list[Charge]) -> list[Charge]:
-    """Returns one charge that covers all the private runs of a stage, or their own charges if they do not compose."""
-    if not charges:
-        return []
-    delta = max(0.0 if charge.delta is None else charge.delta for charge in charges)
-    try:
-        epsilon = joint_epsilon([charge.mechanism for charge in charges if charge.mechanism], delta)
-    except AccountingError:  # There are too many steps to compose at this δ. The sum of the charges is a bound too.
-        return charges
-    # If any run has no guarantee, as with a fixed seed, the joint charge is a copy of that run's and has none either.
-    weakest = min(charges, key=lambda charge: total_cost([charge]).guarantee)
-    return [weakest.model_copy(update={"epsilon": epsilon, "delta": delta})]
+    def charges(self, private_runs_only: bool = False) -> list[Charge]:
+        """Returns the charges behind that cost."""
+        own = [charge for stage in self.stages for charge in charges_of_stage(stage)]
+        return [*self.inherited, *(charge for charge in own if charge.all_mechanisms or not private_runs_only)]
 
 
 class SweepFolder:
@@ -164,3 +179,8 @@ class SweepFolder:
     def write(self, state: SweepState) -> None:
         """Replaces the stored state. The caller must hold the claim on the folder."""
         write_json(self._state_file, state.model_dump(mode="json"))
+
+    def clear(self) -> None:
+        """Removes the state of a sweep that has trained nothing, so that the folder can take another."""
+        remove_file(self.table_file)
+        remove_file(self._state_file)

@@ -1,0 +1,1 @@
+"""`usertune ledger`: shows a population's ledger, changes its cap, and imports earlier work into it."""
