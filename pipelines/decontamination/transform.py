@@ -13,7 +13,7 @@ Documents are spread over partitions by id, and keys by value. A worker holds on
 memory, and streams the rest past them. The number of partitions never changes the result.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -25,7 +25,8 @@ from pipelines.decontamination.matching import BAND_BYTES
 from pipelines.partitioning.partition import tag_tally
 from pipelines.partitioning.tally import Tally, add_tallies
 from pipelines.records.settings import Settings
-from pipelines.runners.staging import GroupAndApply, stash_blocks
+from pipelines.runners.progress import StepCounter, doing_piece
+from pipelines.runners.staging import GroupAndApply, stash_blocks, step_counter
 
 # Partitions are small while there are few, so that every core has work. Once there are many they grow, up to a limit.
 SMALL_PARTITION_BYTES = 8 << 20
@@ -62,8 +63,9 @@ class Decontaminate(beam.PTransform):
             steps.hash_documents, bool(examples.example_count), partition_count, extra_outputs=["keys"]
         )
         shards = elements.pipeline | "List examples" >> beam.Create(range(examples.shard_count)) | beam.Reshuffle()
+        hashing = step_counter("Hashing the examples of --against", examples.shard_count)
         example_keys = shards | "Hash examples" >> _flat_map(
-            steps.hash_examples, examples, partition_count, extra_outputs=["tally"]
+            _hash_examples, hashing, examples, partition_count, extra_outputs=["tally"]
         )
         example_pairs = (hashed.keys, example_keys.main) | "Pair with examples" >> _join(
             steps.pair_with_examples, examples
@@ -103,6 +105,14 @@ def _join(function: Callable[..., Iterable[Any]], *arguments: Any, extra_outputs
     return GroupAndApply(
         function, *arguments, title="Filtering", pair_type=tuple[int, tuple[int, bytes]], extra_outputs=extra_outputs
     )
+
+
+def _hash_examples(
+    shard_number: int, step: StepCounter | None, examples: FineTuningExamples, partition_count: int
+) -> Iterator[Any]:
+    """Yields the output of `steps.hash_examples`, and counts the shard in the job's progress."""
+    with doing_piece(step):
+        yield from steps.hash_examples(shard_number, examples, partition_count)
 
 
 def _count_partitions(reading_tally: Tally, examples: FineTuningExamples, settings: Settings) -> int:

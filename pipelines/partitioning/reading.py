@@ -14,7 +14,7 @@ from pipelines.partitioning.packing import pack_records
 from pipelines.partitioning.tally import Tally
 from pipelines.records.record import Dropped, JoinedSource, Record, Source
 from pipelines.records.settings import Settings
-from pipelines.runners.progress import StepCounter
+from pipelines.runners.progress import StepCounter, doing_piece
 from pipelines.runners.staging import stash_blocks, step_counter
 
 _SCRATCH_FOLDER = "scratch"
@@ -34,11 +34,14 @@ class ReadSource(beam.PTransform):
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         """Unpacks the parts and reads them. If the source yields fragments, it also joins them into records."""
-        source, step = self._source, step_counter("Reading the input")
+        source = self._source
+        numbered_parts = list(enumerate(source.parts()))
+        unpacking = step_counter("Unpacking and scanning the input", len(numbered_parts))
+        reading = step_counter("Reading the input")
         parts = (
             pipeline
-            | "List parts" >> beam.Create(list(enumerate(source.parts()))).with_output_types(tuple[int, Any])
-            | "Unpack" >> beam.FlatMap(_unpack_part, source, self._scratch, step)
+            | "List parts" >> beam.Create(numbered_parts).with_output_types(tuple[int, Any])
+            | "Unpack" >> beam.FlatMap(_unpack_part, source, self._scratch, unpacking, reading)
             # Grouping spreads the parts over the workers, and makes every read wait until all parts are unpacked.
             | "Spread" >> beam.GroupByKey()
             | "Take parts" >> beam.FlatMapTuple(lambda _, parts: parts).with_output_types(Any)
@@ -46,24 +49,29 @@ class ReadSource(beam.PTransform):
         if isinstance(source, JoinedSource):
             bucket_count = count_buckets(estimate_unpacked_size(list_inputs(source.files)))
             pack_by_bucket = functools.partial(pack_fragments, bucket_count=bucket_count)
-            fragments = parts | "Read" >> beam.FlatMap(_read_part, source, pack_by_bucket, step)
+            fragments = parts | "Read" >> beam.FlatMap(_read_part, source, pack_by_bucket, reading)
             return fragments | "Join" >> JoinFragments(source, self._settings, self._excluded_users)
         pack = functools.partial(pack_records, settings=self._settings, excluded_users=self._excluded_users)
-        return stash_blocks(parts | "Read" >> beam.FlatMap(_read_part, source, pack, step))
+        return stash_blocks(parts | "Read" >> beam.FlatMap(_read_part, source, pack, reading))
 
 
 def _unpack_part(
-    numbered_part: tuple[int, Any], source: Source, scratch: UPath, step: StepCounter | None
+    numbered_part: tuple[int, Any],
+    source: Source,
+    scratch: UPath,
+    unpacking: StepCounter | None,
+    reading: StepCounter | None,
 ) -> Iterator[tuple[PartKey, Any]]:
     """Yields the parts to read in place of this one, each under its own key. On bad input it yields an error tally."""
     part_number, part = numbered_part
-    try:
-        subparts = list(source.unpack(part, scratch))
-    except DataError as error:
-        subparts = [Tally(error=str(error))]
+    with doing_piece(unpacking):
+        try:
+            subparts = list(source.unpack(part, scratch))
+        except DataError as error:
+            subparts = [Tally(error=str(error))]
+    if reading:
+        reading.add_waiting(len(subparts))
     for subpart_number, subpart in enumerate(subparts):
-        if step:
-            step.add_waiting()
         yield (part_number, subpart_number), subpart
 
 
@@ -76,10 +84,8 @@ def _read_part(
     def read_lazily() -> Iterator[Record | Dropped]:
         yield from source.read(part)
 
-    if isinstance(part, Tally):  # unpacking failed
-        yield part
-        return
-    file = getattr(part, "file", part)
-    yield from pack(read_lazily(), file=str(file))
-    if step:
-        step.add_done()
+    with doing_piece(step):
+        if isinstance(part, Tally):  # unpacking failed
+            yield part
+        else:
+            yield from pack(read_lazily(), file=str(getattr(part, "file", part)))

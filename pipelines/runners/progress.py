@@ -1,6 +1,7 @@
 """Tells how far a local job has got. Its workers count in files, since they share nothing else with the launcher."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _SECONDS_BETWEEN_REPORTS = 30.0
+_CHECKS_PER_REPORT = 30  # how often the launcher looks for steps that have begun
 _log = logging.getLogger("usertune.prepare")
 
 
@@ -19,22 +21,32 @@ class StepCounter(NamedTuple):
     # What the step does, for the user, as in "Reading the input".
     title: str
 
-    def add_waiting(self) -> None:
-        """Counts a piece that is to be done."""
-        self._add("waiting")
+    def add_waiting(self, pieces: int = 1) -> None:
+        """Counts pieces that are to be done. All of them must be counted before the first is begun."""
+        self._add("waiting", pieces)
 
-    def add_done(self) -> None:
-        """Counts a piece that has been done."""
-        self._add("done")
+    def add_done(self, pieces: int = 1) -> None:
+        """Counts pieces that have been done. Even with none, it marks the step as begun."""
+        self._add("done", pieces)
 
     def counts(self) -> tuple[int, int]:
-        """Returns the pieces that are done, and all those that have been counted."""
+        """Returns the pieces that are done and all the pieces, or (0, 0) if the step has not begun."""
         done, waiting = (self.folder / name for name in ("done", "waiting"))
         return (done.stat().st_size, waiting.stat().st_size) if done.exists() else (0, 0)
 
-    def _add(self, name: str) -> None:
+    def _add(self, name: str, pieces: int) -> None:
         with open(self.folder / name, "ab") as file:
-            file.write(b".")
+            file.write(b"." * pieces)
+
+
+@contextlib.contextmanager
+def doing_piece(step: StepCounter | None) -> Iterator[None]:
+    """Marks the step as begun, and counts one piece as done when the block ends. With None, it does nothing."""
+    if step:
+        step.add_done(0)
+    yield
+    if step:
+        step.add_done()
 
 
 class Reporter:
@@ -44,11 +56,18 @@ class Reporter:
         self._steps = steps
         self._first_seen: dict[StepCounter, tuple[float, int]] = {}
 
+    def note_beginnings(self, now: float) -> None:
+        """Starts timing the steps that have begun, so that even their first report can give the time left."""
+        for step in self._steps:
+            done, total = step.counts()
+            if total:
+                self._first_seen.setdefault(step, (now, done))
+
     def report(self, now: float) -> None:
-        """Logs a line for each such step. `now` is in seconds."""
+        """Logs a line for each step that is under way. `now` is in seconds."""
         for number, step in enumerate(self._steps, 1):
             done, total = step.counts()
-            if not 0 < done < total:
+            if done >= total:
                 continue
             since, done_before = self._first_seen.setdefault(step, (now, done))
             time_left = ""
@@ -67,8 +86,12 @@ def reporting(steps: list[StepCounter]) -> Iterator[None]:
 
     def report_until_ended() -> None:
         with contextlib.suppress(OSError):  # The job itself reports a folder that has gone.
-            while not has_ended.wait(_SECONDS_BETWEEN_REPORTS):
-                reporter.report(time.monotonic())
+            for check in itertools.count(1):
+                if has_ended.wait(_SECONDS_BETWEEN_REPORTS / _CHECKS_PER_REPORT):
+                    return
+                reporter.note_beginnings(time.monotonic())
+                if check % _CHECKS_PER_REPORT == 0:
+                    reporter.report(time.monotonic())
 
     thread = threading.Thread(target=report_until_ended, daemon=True)
     thread.start()

@@ -25,7 +25,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.storage import is_local
-from pipelines.runners.progress import StepCounter, reporting
+from pipelines.runners.progress import StepCounter, doing_piece, reporting
 
 # The shuffles of a smaller job fit in any machine's memory.
 MIN_STAGED_BYTES = 64 << 20
@@ -88,13 +88,17 @@ def _check_disk(work: UPath, input_bytes: int) -> None:
     _log.warning("Warning: %s It fits only if much of the input is not kept.", problem)
 
 
-def step_counter(title: str) -> StepCounter | None:
-    """Returns the counter for a new step of the job that is being built, or None if the job is not staged."""
+def step_counter(title: str, pieces: int = 0) -> StepCounter | None:
+    """Returns the counter for a new step of the job that is being built, or None if the job is not staged.
+
+    `pieces` is how many pieces of work the step is known to have before the job runs.
+    """
     stage = _current_stage.get()
     if stage is None:
         return None
     step = StepCounter(stage.folder / str(len(stage.steps)), title)
     step.folder.mkdir()
+    step.add_waiting(pieces)
     stage.steps.append(step)
     return step
 
@@ -104,28 +108,34 @@ class _BlockInFile:
     """Stands for a block while that waits on the disk."""
 
     path: Path
+    step: StepCounter  # the step that takes it
 
 
 def stash_blocks(elements: beam.PCollection) -> beam.PCollection:
-    """Returns the elements with a stand-in for each block of bytes, which `take_block` turns back, once."""
-    stage = _current_stage.get()
-    return elements if stage is None else elements | "Stash blocks" >> beam.Map(_stash, stage.folder)
+    """Returns the elements with a stand-in for each block of bytes, which `take_block` turns back, once.
+
+    In reports of progress, taking the blocks is a step of its own.
+    """
+    step = step_counter("Distributing the records")
+    return elements if step is None else elements | "Stash blocks" >> beam.Map(_stash, step)
 
 
-def _stash(element: Any, folder: Path) -> Any:
+def _stash(element: Any, step: StepCounter) -> Any:
     if not isinstance(element, bytes):
         return element
-    path = folder / f"{uuid.uuid4().hex}.block"
+    path = step.folder / f"{uuid.uuid4().hex}.block"
     path.write_bytes(element)
-    return _BlockInFile(path)
+    step.add_waiting()
+    return _BlockInFile(path, step)
 
 
 def take_block(block: Any) -> bytes:
     """Returns the bytes of an element of `stash_blocks`, and frees their room on the disk."""
     if not isinstance(block, _BlockInFile):
         return block
-    content = block.path.read_bytes()
-    block.path.unlink()
+    with doing_piece(block.step):
+        content = block.path.read_bytes()
+        block.path.unlink()
     return content
 
 
@@ -181,9 +191,9 @@ def _apply_to_files(
     group: tuple[str, Iterable[Any]], step: StepCounter, function: Callable[..., Iterable[Any]], *arguments: Any
 ) -> Iterator[Any]:
     name, (key,) = group
-    yield from function((key, _ValuesInFiles(step.folder / name)), *arguments)
-    shutil.rmtree(step.folder / name)
-    step.add_done()
+    with doing_piece(step):
+        yield from function((key, _ValuesInFiles(step.folder / name)), *arguments)
+        shutil.rmtree(step.folder / name)
 
 
 @dataclass(frozen=True)

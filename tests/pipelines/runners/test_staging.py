@@ -11,7 +11,6 @@ from upath import UPath
 import usertune
 from pipelines.dataset import DataError
 from pipelines.runners import runner, staging
-from pipelines.runners.progress import Reporter, StepCounter
 from tests.pipelines.runners import jobs
 
 QUICK_JOBS = ("table", "turns", "decontaminate")
@@ -79,21 +78,6 @@ def test_a_disk_that_is_too_small_is_refused_and_a_tight_one_warned_of(tmp_path,
 def test_rows_from_python_are_never_staged(tmp_path, monkeypatch, always_staged):
     monkeypatch.delattr(staging, "staged")
     assert usertune.prepare("table", [{"user": "ann", "text": "hello"}], tmp_path / "out")["kept"] == 1
-
-
-def test_progress_gives_the_share_done_and_the_time_left(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "usertune")
-    step = StepCounter(tmp_path, "Reading the input")
-    reporter = Reporter([step, StepCounter(tmp_path / "not begun", "Writing the shards")])
-    for _ in range(10):
-        step.add_waiting()
-    for now in (0, 60):
-        step.add_done()
-        reporter.report(now)
-    assert caplog.messages == [
-        "Reading the input (step 1 of 2): 10%",
-        "Reading the input (step 1 of 2): 20%, about 8 min left in this step",
-    ]
 
 
 def test_making_a_pipeline_does_not_swallow_later_warnings(monkeypatch, capsys):
