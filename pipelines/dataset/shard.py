@@ -60,6 +60,11 @@ def store_file(path: UPath, chunks: Iterable[bytes]) -> StoredFile:
     return StoredFile(name=path.name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 
+def shard_suffix(shard_number: int, shard_count: int) -> str:
+    """Returns how the names of a shard's files end, as in `00002-of-00010`."""
+    return f"{shard_number:05d}-of-{shard_count:05d}"
+
+
 def write_shard(
     folder: UPath, split: str, shard_number: int, shard_count: int, users: Iterable[UserExamples], *, public: bool
 ) -> Shard:
@@ -90,7 +95,7 @@ def write_shard(
                 offset += len(framed)
                 yield framed
 
-    suffix = f"{shard_number:05d}-of-{shard_count:05d}"
+    suffix = shard_suffix(shard_number, shard_count)
     tfrecord_file = store_file(folder / f"{split}.tfrecord-{suffix}", encode_and_index())
     index_file = store_file(folder / f"{split}.index-{suffix}", [bytes(user_table), bytes(example_table)])
     return Shard(

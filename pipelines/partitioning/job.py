@@ -12,7 +12,7 @@ from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.bucket import describe_storage_failure
 from pipelines.dataset.example import FEATURES_FILE, encode_schema
 from pipelines.dataset.manifest import READERS_VERSION, SPLITS, InputFile, JobSpec, Manifest, Shard
-from pipelines.dataset.shard import store_file
+from pipelines.dataset.shard import shard_suffix, store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.partitioning.inspection import describe_dataset
 from pipelines.partitioning.output import check_output, claim_output, publish, work_folder
@@ -145,7 +145,18 @@ def _sort_shards(shards: list[Shard]) -> tuple[Shard, ...]:
     if not any(shard.examples for shard in shards):
         return ()
     # By length first, since a shard's number may outgrow its five digits.
-    return tuple(sorted(shards, key=lambda shard: (len(shard.index.name), shard.index.name)))
+    in_order = tuple(sorted(shards, key=lambda shard: (len(shard.index.name), shard.index.name)))
+    _check_numbering(in_order)
+    return in_order
+
+
+def _check_numbering(shards: Sequence[Shard]) -> None:
+    """Raises unless a split of N shards has each of the N once. Otherwise one user could be in two of them."""
+    for number, shard in enumerate(shards):
+        if not shard.index.name.endswith(f"-{shard_suffix(number, len(shards))}"):
+            raise RuntimeError(
+                f"The runner lost or repeated shards: a split has {len(shards)}, and one of them is {shard.index.name}"
+            )
 
 
 def _nothing_kept_error(job: JobSpec, dropped: dict[str, int], privacy_unit: str | None) -> DataError:

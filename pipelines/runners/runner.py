@@ -54,6 +54,7 @@ def make_pipeline(
         with contextlib.redirect_stderr(beam_stderr), _silence_beam():
             options = PipelineOptions(list(beam_options))
             runner_name = options.view_as(StandardOptions).runner or "DirectRunner"
+            _refuse_dask(runner_name)
             # The local runner is made here, since DirectRunner would first try Prism, which downloads a binary.
             if runner_name.lower().removesuffix("runner") in _LOCAL_RUNNER_NAMES:
                 unknown_options = _find_unknown_options(options)
@@ -81,6 +82,15 @@ def make_pipeline(
             flag = flag.replace("_", "-")
         raise DataError(f"Beam has no option --{flag}. Options of usertune go before the `--`.")
     return pipeline
+
+
+def _refuse_dask(runner_name: str) -> None:
+    """Raises DataError for Beam's Dask runner, in any spelling. docs/dataflow.md shows what it gets wrong."""
+    if runner_name.rpartition(".")[2].lower().removesuffix("runner") == "dask":
+        raise DataError(
+            "Beam's Dask runner mixes up the outputs of a step and repeats some of them, so the dataset could be "
+            "wrong. Leave out --runner and the --dask options to run on this machine, or use --runner=DataflowRunner."
+        )
 
 
 def _find_unknown_options(options: PipelineOptions) -> list[str]:
