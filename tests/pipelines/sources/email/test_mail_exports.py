@@ -1,5 +1,8 @@
 """Whole messages as mail programs export them: their markers, their flags and their character sets."""
 
+import gzip
+import lzma
+
 import pytest
 
 HEADERS = "From: ann@example.com\nSubject: {subject}\nContent-Type: text/plain; charset=utf-8\n\n"
@@ -68,6 +71,19 @@ def test_mail_that_is_marked_deleted_or_spam_is_counted_and_left_out(read, save)
 )
 def test_thunderbirds_trash_and_junk_folders_are_left_out(read, save, name, outcome):
     file = save(name, mbox("X-Mozilla-Status: 0001", "Subject: not from Thunderbird"))
+    assert outcomes(read("email", file)) == [outcome, "Hi"]
+
+
+@pytest.mark.parametrize(
+    ("name", "compress", "outcome"),
+    [
+        ("Trash.gz", gzip.compress, "deleted"),
+        ("Junk.xz", lzma.compress, "spam"),
+        ("Trash.old.gz", gzip.compress, "Hi"),
+    ],
+)
+def test_a_compressed_thunderbird_folder_is_known_by_its_name(read, save, name, compress, outcome):
+    file = save(name, compress(mbox("X-Mozilla-Status: 0001", "Subject: not from Thunderbird").encode()))
     assert outcomes(read("email", file)) == [outcome, "Hi"]
 
 
