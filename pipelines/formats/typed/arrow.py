@@ -20,11 +20,11 @@ def read_arrow(file: UPath, fields: Sequence[Field], encoding: str) -> Iterator[
     with open_bytes(file, lambda: row_number) as stream:
         try:
             reader = pa.ipc.open_stream(stream)
-            column_names = set(columns_to_read(file, reader.schema, fields))
+            columns_to_read(file, reader.schema, fields)  # refuses a file that lacks one
             for batch in _checked_batches(reader, stream):
-                table = _plain_columns(flatten_structs(pa.Table.from_batches([batch])), column_names)
+                table = flatten_structs(pa.Table.from_batches([batch]))
                 for start in range(0, table.num_rows, BATCH_ROWS):
-                    for values in values_of_rows(table.slice(start, BATCH_ROWS), fields, encoding):
+                    for values in values_of_rows(file, table.slice(start, BATCH_ROWS), fields, encoding):
                         yield Row(row_number, values)
                         row_number += 1
         except (pa.ArrowException, OSError, UnicodeError, MemoryError, OverflowError) as error:
@@ -48,16 +48,3 @@ def _checked_batches(reader: pa.RecordBatchReader, stream: IO[bytes]) -> Iterato
         raise pa.ArrowInvalid("the mark of its end is missing")
     if stream.read(1):
         raise pa.ArrowInvalid("data follows the mark of its end")
-
-
-def _plain_columns(table: pa.Table, names: set[str]) -> pa.Table:
-    """Returns the named columns, with categories and views turned into the types that Parquet would give them."""
-    table = table.select([index for index, name in enumerate(table.column_names) if name in names])
-    for index, name in enumerate(table.column_names):
-        column = table.column(index)
-        if pa.types.is_dictionary(column.type) and not pa.types.is_string_view(column.type.value_type):
-            column = column.cast(column.type.value_type)
-        if pa.types.is_binary_view(column.type):
-            column = column.cast(pa.large_binary())
-        table = table.set_column(index, name, column)
-    return table

@@ -27,7 +27,7 @@ from pipelines.dataset import DataError
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.file_operations import remove_file
 from pipelines.dataset.paths import PathLike
-from pipelines.formats.parquet import BATCH_ROWS, spell_float32
+from pipelines.formats.parquet import BATCH_ROWS, RoundedFloat, mark_if_rounded, python_values
 
 # The manifest stores the path, and a repeated call must give the same one.
 _FOLDER = "memory://given-in-python"
@@ -155,10 +155,12 @@ class _JsonLinesWriter:
             return _to_json(value)
         if _is_missing(value):
             return "null"
+        if isinstance(value, RoundedFloat):
+            return str(value)
         if isinstance(value, _SPELLED_AS_TEXT):
             return _to_json(str(value))
-        if isinstance(value, np.float32):
-            return _to_json(spell_float32(value.item()))
+        if isinstance(value, np.float16 | np.float32):
+            return self._spell(mark_if_rounded(value.item(), 8 * value.itemsize), key)
         if isinstance(value, np.generic | np.ndarray) and not isinstance(value, np.longdouble | np.clongdouble):
             return self._spell(value.tolist(), key)
         if isinstance(value, enum.Enum):
@@ -213,8 +215,12 @@ def _rows_of_frame(frame: Any) -> Iterator[Iterable[tuple[object, object]]]:
 
 
 def _values_of_column(column: Any) -> Iterable[object]:
-    """Returns the values. Those of a float32 column keep that type, which shows that a long id has lost digits."""
+    """Returns the values. Those of a narrow float keep that type, which shows that a long id has lost digits."""
     dtype = column.dtype.categories.dtype if column.dtype.name == "category" else column.dtype
-    if dtype.kind == "f" and getattr(dtype, "itemsize", None) == np.float32().itemsize:
-        return column.astype("float32").to_numpy()
+    arrow_type = getattr(dtype, "pyarrow_dtype", None)
+    if arrow_type is not None and not pa.types.is_temporal(arrow_type) and not isinstance(arrow_type, pa.JsonType):
+        return python_values(pa.array(column.astype(dtype).array), "utf-8")
+    number_type = getattr(dtype, "subtype", dtype)  # of a sparse column
+    if dtype.kind == "f" and number_type.itemsize < np.float64().itemsize:
+        return column.astype(f"float{8 * number_type.itemsize}").to_numpy()
     return column

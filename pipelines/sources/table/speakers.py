@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from pipelines.dataset import DataError
-from pipelines.formats.cells import BadRow
+from pipelines.formats.cells import BadFile, BadRow
 from pipelines.formats.fields import name_key
+from pipelines.formats.json_values import JsonNumber
 from pipelines.formats.nested import object_fields
 from pipelines.records.identity import AmbiguousId, normalise_id
 from pipelines.sources.table.tool_use import TOOL, Fields
@@ -163,8 +164,10 @@ def _are_ids_of_one_kind(first: str, second: str) -> bool:
 
 
 def _speaker_id(value: object) -> str | None:
-    """Returns the normalised id, or None if the value names nobody. An ambiguous id stays as it is written."""
+    """Returns the normalised id, or None if the value names nobody. Ambiguous text stays as it is written."""
     try:
         return normalise_id(str(value))
-    except AmbiguousId:
+    except AmbiguousId as error:
+        if isinstance(value, float | JsonNumber):  # two speakers may have been rounded to one
+            raise BadFile(f"{error}. Export the ids as text.") from None
         return str(value)
