@@ -79,6 +79,21 @@ def missing_field_error(file: UPath, field: Field, found: Iterable[str]) -> Data
     return error
 
 
+def is_record_and_no_title(is_filled: Sequence[bool], fields: Sequence[Field], names: Sequence[str]) -> bool:
+    """Returns whether a row above a header with these `names` fills several cells, all required fields among them."""
+    columns = [column for field in fields if not field.optional for column in matching_indices(field, names)]
+    fills_columns = all(column < len(is_filled) and is_filled[column] for column in columns)
+    return bool(columns) and fills_columns and sum(is_filled) > 1
+
+
+def row_above_header_error(file: UPath, line: int) -> DataError:
+    """Returns the error for a row that would be lost if it were taken for a title."""
+    return DataError(
+        f"{file}, line {line}: a row lies above the header. Move the header to the first row, "
+        "or remove this row if it is a title."
+    )
+
+
 def is_unicode(text: str) -> bool:
     """Returns whether the text is free of lone surrogates, which is what the readers turn undecodable bytes into."""
     try:

@@ -10,7 +10,13 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, QUOTES_ARE_TEXT, TSV_QUOTES_REMEDY
-from pipelines.formats.fields import Field, matching_indices, missing_field_error
+from pipelines.formats.fields import (
+    Field,
+    is_record_and_no_title,
+    matching_indices,
+    missing_field_error,
+    row_above_header_error,
+)
 from pipelines.formats.inputs import plain_name, read_lines
 from pipelines.records.record import MAX_RECORD_SIZE
 
@@ -55,6 +61,8 @@ def find_header(
     A header with one name shows no delimiter. That is then a tab if the file `is_tsv`, by default as its name says.
     """
     header, candidates = _search(file, [fields], encoding, tsv_quotes, is_tsv)
+    if header:
+        _refuse_records_above(file, header, candidates, fields)
     if header or not candidates:
         return header
     required_fields = [field for field in fields if not field.optional]
@@ -169,6 +177,18 @@ def _check_header_starts_a_row(file: UPath, header: HeaderRow, candidates: Seque
         raise DataError(
             f"{file}, line {header.first_line}: a quote here may close a title or open the header. Remove the title."
         )
+
+
+def _refuse_records_above(
+    file: UPath, header: HeaderRow, candidates: Sequence[HeaderRow], fields: Sequence[Field]
+) -> None:
+    """Refuses a row above the header that has the header's width, and would be a record if it stood below."""
+    for row in candidates:
+        is_filled = [bool(cell.strip()) for cell in row.names]
+        is_above = row.delimiter == header.delimiter and row.last_line < header.first_line
+        has_width = len(is_filled) >= header.width and not any(is_filled[len(header.names) :])
+        if is_above and has_width and is_record_and_no_title(is_filled, fields, header.names):
+            raise row_above_header_error(file, row.first_line)
 
 
 def _likeliest_header(candidates: list[HeaderRow], fields: Sequence[Field]) -> HeaderRow:

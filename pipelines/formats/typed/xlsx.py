@@ -15,7 +15,15 @@ from pipelines.dataset import DataError
 from pipelines.dataset.errors import printable, quoted
 from pipelines.formats.containers.sheets import SheetPath, sheet_path
 from pipelines.formats.containers.zip_files import raise_if_storage_failed
-from pipelines.formats.fields import Field, Row, matching_indices, missing_field_error, name_key
+from pipelines.formats.fields import (
+    Field,
+    Row,
+    is_record_and_no_title,
+    matching_indices,
+    missing_field_error,
+    name_key,
+    row_above_header_error,
+)
 from pipelines.formats.inputs import is_workbook, open_bytes
 from pipelines.records.record import Dropped, malformed
 
@@ -157,18 +165,10 @@ def _find_header(
                 remedy = field.remedy or f"Name one with {field.option}."
                 field = field._replace(remedy=f"{remedy} To read only some sheets, give each as {file.parent}/SHEET.")
             raise missing_field_error(file, field, _filled(likeliest))
-    _refuse_records_above(file, rows_above, likeliest, fields)
-    return likeliest
-
-
-def _refuse_records_above(
-    file: UPath, rows_above: Sequence[_NumberedCells], names: Sequence[str], fields: Sequence[Field]
-) -> None:
-    """Raises if a row above the header is no title, but fills the columns of all the required fields."""
-    columns = {column for field in fields if not field.optional for column in matching_indices(field, names)}
     for line, cells in rows_above:
-        if len(columns) > 1 and all(column < len(cells) and _is_filled(cells[column]) for column in columns):
-            raise DataError(f"{file}, line {line}: a row lies above the header. Move the header to the first row.")
+        if is_record_and_no_title(list(map(_is_filled, cells)), fields, likeliest):
+            raise row_above_header_error(file, line)
+    return likeliest
 
 
 def _refuse_second_header(file: UPath, line: int, cells: Sequence[object], fields: Sequence[Field]) -> None:

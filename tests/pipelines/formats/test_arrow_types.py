@@ -98,9 +98,9 @@ def test_a_large_float32_in_a_tool_call_stays_a_number(read, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", pd.SparseDtype("float32")])
 def test_a_dataframes_rounded_ids_stop_the_job(read, dtype):
     ids = pd.Series([2049.0 if dtype == "float16" else 2**24 + 1.0]).astype(dtype)
-    with PythonRows(pd.DataFrame({"user": ids, "text": "hi"})).as_file() as file:
-        with pytest.raises(DataError, match="lost digits"):
-            read("table", file)
+    rows = PythonRows(pd.DataFrame({"user": ids, "text": "hi"}))
+    with rows.as_file() as file, pytest.raises(DataError, match="lost digits"):
+        read("table", file)
 
 
 @pytest.mark.parametrize("days", [pa.array([0, 10**7], pa.date32()), pa.array([0, 10**15], pa.timestamp("ms"))])

@@ -275,3 +275,22 @@ def test_a_quoted_header_or_the_option_lets_a_field_hold_what_looks_like_a_row(r
     row, expected = '1\t"a table:\nx\ty"\n', [Record("1", "a table:\nx\ty")]
     assert read("table", save("a.tsv", '"user"\t"text"\n' + row)) == expected
     assert read("table", save("b.tsv", "user\ttext\n" + row), tsv_quotes="syntax") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "Export\n17,lost\nuser,text\n5,kept\n", {}),
+        ("a.csv", '\n17;"two\nlines";\n\nuser;text;note\n5;kept;\n', {}),
+        ("a.tsv", 'Export\n17\t"open\nuser\ttext\n5\tkept\n', {"tsv_quotes": "text"}),
+        ("a.csv", "Export\n1,lost\nid,text\n2,kept\n", {"example_level": True}),
+    ],
+)
+def test_a_record_above_the_header_is_not_taken_for_a_title(read, save, name, content, options):
+    with pytest.raises(DataError, match=r"line 2: a row lies above the header. Move the header"):
+        read("table", save(name, content), **options)
+
+
+@pytest.mark.parametrize("title", ["Chats", "Chats,,", "Chats, March", "Exported,,today", "a,b,c,d", '"A, b",,'])
+def test_a_title_is_still_passed_over(read, save, title):
+    assert read("table", save("a.csv", f"{title}\nuser,text,note\n5,kept,\n")) == [Record("5", "kept")]
