@@ -33,6 +33,14 @@ _EARLIER_READERS_NOTE = (
     "An earlier version of usertune made this dataset, and may have guessed where this one asks. Give any such option "
     "to `prepare`, with the settings in the manifest, and compare the fingerprints."
 )
+# How the readers' messages put the questions that version 1 answered by a guess.
+_ABOUT_A_GUESS = re.compile(r"--tsv-quotes|--date-order|layout|--messages-field \S+ in place")
+_ABOUT_SPEAKERS = "several unknown speakers"
+_SPEAKERS_NOTE = (
+    "The reader has been corrected since this dataset was made: it took such turns for one user's, and none for the "
+    "assistant's. The dataset still opens and trains, but no option rebuilds it. Add those options to the `prepare` "
+    "command that made it, with another --out or with --overwrite. The new dataset has another fingerprint."
+)
 _UNKNOWN_CAUSE = "the counts agree, so an input was edited, or another version of usertune or a library read it"
 _ABOUT_TOOLS = re.compile(r"\btool(?: call| definition|'s)")  # as the readers' messages put it
 _TOOL_CALLS_NOTE = (
@@ -43,7 +51,7 @@ _TOOL_CALLS_NOTE = (
 _CORRECTIONS = {
     "email": "removes more quoted and forwarded text, leaves out deleted mail and spam, and knows more character sets",
     "stackexchange": "keeps posts that hold control characters, and reads exports with repeated columns",
-    "table": "reads more kinds of turns, roles and fields, and refuses chats that it took for one user's",
+    "table": "reads more kinds of turns, roles and fields, and refuses rows that it lost or gave to the wrong user",
 }
 
 _PathMove = tuple[str, str]  # an old path and the new one
@@ -179,7 +187,9 @@ def _explain_refusal(original: Manifest, inputs: Sequence[UPath], message: str) 
     """Returns why today's reader refuses the inputs that an earlier one took, or None if the reader is not why."""
     if may_lack_tool_calls(original) and _ABOUT_TOOLS.search(message):
         return _TOOL_CALLS_NOTE
-    if original.readers_version < READERS_KEEP_ROWS_APART and ", line " in message:
+    if original.readers_version < READERS_KNOW_MORE_EXPORTS and _ABOUT_SPEAKERS in message:
+        return _SPEAKERS_NOTE
+    if original.readers_version < READERS_KEEP_ROWS_APART and _ABOUT_A_GUESS.search(message):
         return _EARLIER_READERS_NOTE
     if any(str(file) in message for file in inputs):
         return _corrected_reader_note(original, list_inputs(inputs))

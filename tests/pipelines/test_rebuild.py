@@ -98,3 +98,33 @@ def test_a_corrected_reader_that_now_refuses_the_input_says_so(save, tmp_path):
     save("a.csv", "user,body\nann,hi\n")
     with pytest.raises(DataError, match=r"no field 'text'.*reader has been corrected"):
         rebuild(data)
+
+
+def as_by_the_first_readers(data, **settings):
+    manifest = read_manifest(data)
+    job = manifest.job.model_copy(update={"settings": manifest.job.settings | settings})
+    write_manifest(data, manifest.model_copy(update={"readers_version": 1, "job": job}))
+
+
+def test_chats_of_only_unknown_roles_get_the_cause_and_a_remedy_that_works(save, tmp_path):
+    turns = [{"role": "Patient", "content": "It hurts."}, {"role": "Doctor", "content": "Where?"}]
+    chats, data = save("a.jsonl", json.dumps({"user": 1, "messages": turns})), UPath(tmp_path / "data")
+    prepare("table", chats, data, customer_role="Patient")
+    as_by_the_first_readers(data, customer_role=[])
+    with pytest.raises(DataError, match=r"--customer-role and --agent-role.*been corrected.*--overwrite") as refusal:
+        rebuild(data)
+    assert "compare the fingerprints" not in str(refusal.value)
+    again = prepare("table", chats, data, customer_role="Patient", agent_role="Doctor", overwrite=True)
+    assert again["roles"] == {"user": 1, "assistant": 1}
+
+
+def test_only_a_refusal_that_an_option_settles_is_put_down_to_a_guess(save, tmp_path):
+    data = UPath(tmp_path / "data")
+    prepare("table", save("a.tsv", "user\ttext\n1\t_one_\n2\t_Hi_ I said\n"), data)
+    as_by_the_first_readers(data)
+    save("a.tsv", 'user\ttext\n1\t"one"\n2\t"Hi" I said\n')
+    with pytest.raises(DataError, match=r"--tsv-quotes.*may have guessed"):
+        rebuild(data)
+    save("a.tsv", "1\t_one_\nuser\ttext\n2\t_Hi_ I said\n")
+    with pytest.raises(DataError, match=r"above the header.*been corrected.*rows that it lost"):
+        rebuild(data)
