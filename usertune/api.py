@@ -36,11 +36,11 @@ def fit(
     budget = check_options(RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients)
     if isinstance(labels, str):
         labels = [label.strip() for label in labels.split(",")]
-    table_options = {name: value for name, value in table_options.items() if value is not None and value is not False}
+    from pipelines.sources import options_that_are_set
     from usertune import fitting
 
     model_name = str(model) if model else None
-    return fitting.fit(inputs, overrides, out, budget, model_name, labels, table_options, dry_run)
+    return fitting.fit(inputs, overrides, out, budget, model_name, labels, options_that_are_set(table_options), dry_run)
 
 
 def vocab(corpus: Path, out: Path, *, size: int = 32000) -> dict[str, Any]:

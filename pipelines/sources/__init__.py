@@ -9,7 +9,7 @@ To add a source, write a subclass of `records.record.Source` and a function `ope
 
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upath import UPath
@@ -29,17 +29,27 @@ SOURCES = {
     "grouper": "pipelines.sources.grouper",
     "task": "pipelines.sources.task.source",
 }
+_ROLE_OPTIONS = ("customer_role", "agent_role")
+
+
+def options_that_are_set(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that are neither None nor False, and any role that is False, as in a column of booleans."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and (value is not False or name in _ROLE_OPTIONS)
+    }
 
 
 def open_source(name: str, inputs: Sequence[PathLike], out: UPath, options: dict[str, Any]) -> Source:
     """Returns the source called `name`, opened on the input files or folders.
 
-    `options` holds the command-line flags as keywords. One that is None or False counts as not set.
+    `options` holds the command-line flags as keywords, of which only the `options_that_are_set` count.
     """
     if name not in SOURCES:
         raise DataError(f"There is no source {name!r}. Choose one of {', '.join(SOURCES)}.")
     opener = getattr(importlib.import_module(SOURCES[name]), f"open_{name}")
-    set_options = {key: value for key, value in options.items() if value is not None and value is not False}
+    set_options = options_that_are_set(options)
     unsupported = sorted(set_options.keys() - inspect.signature(opener).parameters.keys())
     if unsupported:
         raise DataError(f"--{unsupported[0].replace('_', '-')} does not apply to {name}. Leave it out.")

@@ -15,6 +15,8 @@ from trainer.runs import checkpoints
 from trainer.survey.balancing import balanced_scales
 from trainer.training.timing import Speed
 from usertune.cli import main
+from usertune.commands.data import JOB_OPTIONS
+from usertune.commands.source_options import SOURCE_OPTIONS
 from usertune.planning import draft, recipes
 
 SMALL = ("execution.mesh.data=1", "execution.buckets=1", "execution.microbatch_size=16", "model.sequence_length=16")
@@ -171,6 +173,41 @@ def test_a_bad_override_is_refused_before_the_census(tmp_path, plan, override):
     with pytest.raises(ValueError, match=override.partition(".")[2].partition("=")[0]):
         plan(override, gradients=64)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def options_for_prepare(monkeypatch):
+    """Stops `fit` where it would prepare the table, and holds the options that it passes."""
+    passed = {}
+
+    def note_and_stop(source, inputs, out, **options):
+        passed.update(options)
+        raise Crash
+
+    monkeypatch.setattr("usertune.fitting.prepare", note_and_stop)
+    return passed
+
+
+def test_every_flag_of_prepare_table_reaches_the_table(tmp_path, options_for_prepare):
+    flags = dict(JOB_OPTIONS)
+    for sources, options in SOURCE_OPTIONS.items():
+        flags |= options if "table" in sources else {}
+    del flags["--public"], flags["--overwrite"]  # its data is private, and a resumed run must find the same dataset
+    command = ["fit", "a.csv", "--epsilon", "8", "--gradients", "64", "--labels", "a,b", "--out", str(tmp_path)]
+    expected = {}
+    for number, (flag, details) in enumerate(flags.items()):
+        value = True if details["action"] == "store_true" else details.get("type", str)(number)
+        command += [flag] if value is True else [flag, str(value)]
+        expected[flag.removeprefix("--").replace("-", "_")] = [value] if details["action"] == "append" else value
+    with pytest.raises(Crash):
+        main(command)
+    assert options_for_prepare == expected
+
+
+def test_a_role_that_is_false_reaches_the_table(tmp_path, options_for_prepare):
+    with pytest.raises(Crash):
+        usertune.fit("a.csv", epsilon=8, gradients=64, out=tmp_path, agent_role=False, drop_shared=False)
+    assert options_for_prepare == {"agent_role": False}
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, dataset):
