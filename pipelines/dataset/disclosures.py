@@ -5,7 +5,7 @@ Each sentence follows from the dataset's settings alone. One that appeared only 
 
 from collections.abc import Iterable
 
-from pipelines.dataset.manifest import EXAMPLE_UNIT, READERS_KEEP_ROWS_APART, READERS_KEEP_TOOL_CALLS, Manifest
+from pipelines.dataset.manifest import READERS_KEEP_ROWS_APART, READERS_KEEP_TOOL_CALLS, Manifest
 
 EARLIER_READERS = (
     "The data was prepared by an earlier version of usertune. If it came from tables, one row may have changed how "
@@ -14,6 +14,16 @@ EARLIER_READERS = (
 _STACK_EXCHANGE_EDITS = (
     "Anyone can edit a Stack Exchange post. Its text counts as its owner's, so the people who edited it are not "
     "protected there."
+)
+_AGENTS_IN_A_CHAT = (
+    "A conversation belongs to its customer. The agents who answered in it are not protected, "
+    "since their turns are spread over many customers."
+)
+# The same for every layout, so that the same chats give a dataset with the same fingerprint in all of them.
+CHATS_NOT_COVERED = (
+    _AGENTS_IN_A_CHAT,
+    "If chats came as a row per turn, each conversation id is taken to be one customer's. Where it is not, an "
+    "agent's turn may be kept for the wrong customer, or be lost to one because of another's row.",
 )
 _OTHERS_IN_A_CHAT = (
     "Whatever anyone else wrote in a customer's conversation counts as that customer's. Its author is not protected "
@@ -31,9 +41,9 @@ _DATES_OPENING = "The order of day and month was taken from other rows of a file
 def disclosures_of(manifest: Manifest) -> list[str]:
     """Returns the sentences for the `not_covered` of a release that was trained on this dataset."""
     sentences = inheritable_disclosures(manifest)
-    if manifest.job.source in _STACK_EXCHANGE_SOURCES:
-        sentences.append(_STACK_EXCHANGE_EDITS)
-    if manifest.job.settings.keys() & _CHAT_SETTINGS and manifest.unit and manifest.unit != EXAMPLE_UNIT:
+    # The settings of any layout of chats store that sentence, and it passes to what is made from them. This one is not
+    # stored beside it, since that would change the fingerprints.
+    if _AGENTS_IN_A_CHAT in sentences:
         sentences.append(_OTHERS_IN_A_CHAT)
     return sentences
 
@@ -44,6 +54,8 @@ def inheritable_disclosures(manifest: Manifest) -> list[str]:
     is_by_earlier_readers = manifest.readers_version < READERS_KEEP_ROWS_APART
     if is_by_earlier_readers and manifest.job.source in _TABLE_SOURCES and not manifest.public:
         sentences.append(EARLIER_READERS)
+    if manifest.job.source in _STACK_EXCHANGE_SOURCES:
+        sentences.append(_STACK_EXCHANGE_EDITS)
     return sentences
 
 
@@ -64,10 +76,11 @@ def may_lack_tool_calls(manifest: Manifest) -> bool:
 
 
 def is_same_dataset(first: Manifest, second: Manifest) -> bool:
-    """Returns whether the two have one fingerprint, apart from what either says about earlier readers."""
+    """Returns whether the two have one fingerprint, apart from the sentences that only some versions store."""
 
     def fingerprint(manifest: Manifest) -> str:
-        sentences = [text for text in without_data_dependent(manifest.not_covered) if text != EARLIER_READERS]
+        stored = without_data_dependent(manifest.not_covered)
+        sentences = [text for text in stored if text not in (EARLIER_READERS, _STACK_EXCHANGE_EDITS)]
         return manifest.model_copy(update={"not_covered": sentences}).fingerprint
 
     return fingerprint(first) == fingerprint(second)

@@ -21,6 +21,7 @@ from pipelines.sources.table.speakers import (
     ROLE_KEYS,
     SYSTEM,
     Roles,
+    names_a_speaker,
     role_key,
     stored_roles,
 )
@@ -34,13 +35,6 @@ from pipelines.sources.table.tool_use import (
     tool_use_in_parts,
 )
 
-# The same for every layout, so that the same chats give a dataset with the same fingerprint in all of them.
-CHATS_NOT_COVERED = (
-    "A conversation belongs to its customer. The agents who answered in it are not protected, "
-    "since their turns are spread over many customers.",
-    "If chats came as a row per turn, each conversation id is taken to be one customer's. Where it is not, an "
-    "agent's turn may be kept for the wrong customer, or be lost to one because of another's row.",
-)
 # The keys under which a turn may hold its content, or a part of that its text. The first that has a value counts.
 _CONTENT_KEYS = ("content", "value", "text", "message", "parts", "body")
 _TEXT_TYPES = ("text", "inputtext", "outputtext")
@@ -152,7 +146,7 @@ def _messages_in(turn: Fields, role: str, follows_call: bool) -> list[Message]:
     if calls and role != AGENT:
         raise BadRow("a turn that is not the assistant's has a tool call")
     results = [part for part in parts if isinstance(part, Message)]
-    text = content_text(content or None)
+    text = content_text(None if content is False else content)
     return results if results and not text and not calls else [*results, Message(role, text, tool_calls=calls)]
 
 
@@ -160,14 +154,34 @@ def content_text(content: Any) -> str:
     """Returns the text of a turn's content. Of content in several parts, images and the like are left out."""
     parts = content if isinstance(content, list) else [content]
     texts = []
+    kinds = set()  # the types of the parts that have text
     for part in parts:
-        text = _text_of_part(object_fields(part, "a turn")) if isinstance(part, dict | tuple) else part
+        fields = object_fields(part, "a turn") if isinstance(part, dict | tuple) else None
+        text = part if fields is None else _text_of_part(fields)
         if text is None:
             continue
         if not isinstance(text, str | int | float):
             raise BadRow("a turn's content is not text")
         texts.append(str(text))
-    return "\n".join(texts)
+        if fields and isinstance(kind := fields.get("type"), str):
+            kinds.add(name_key(kind))
+    # Parts of the type `text` are blocks. Types such as `bold` and `link` mark stretches of one running text.
+    is_running_text = bool(kinds) and kinds.isdisjoint(_TEXT_TYPES)
+    return ("" if is_running_text else "\n").join(texts)
+
+
+def is_text_in_parts(value: object) -> bool:
+    """Returns whether a cell is one text as a list of parts: objects with a `type` and a `text`, and perhaps strings.
+
+    Strings alone do not show what should join them. Objects alone that name a speaker may be several people's messages.
+    """
+    if not isinstance(value, list) or not all(isinstance(part, str | dict | tuple) for part in value):
+        return False
+    objects = [object_fields(part, "a part of the text") for part in value if not isinstance(part, str)]
+    if not all(isinstance(part.get(key), str) for part in objects for key in ("type", "text")):
+        return False
+    has_strings = len(objects) < len(value)
+    return bool(objects) if has_strings else not any(map(names_a_speaker, objects))
 
 
 def _text_of_part(part: Fields) -> object:

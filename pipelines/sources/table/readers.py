@@ -30,6 +30,7 @@ from pipelines.sources.table.chats import (
     content_text,
     conversation_too_large,
     holds_turns,
+    is_text_in_parts,
     list_turns,
     read_turns,
 )
@@ -152,7 +153,7 @@ class TableSource(Source):
         url = self._read_url(cells, row["url"]) if row["url"] else None
         if "text" in row:
             cut = functools.partial(cut_into_pieces, max_chars=self.piece_chars) if self.piece_chars else None
-            return make_record(user, cells.text(fields["text"], row["text"]), date=date, url=url, cut=cut)
+            return make_record(user, self._read_text(cells, row), date=date, url=url, cut=cut)
         system = self._read_system(cells, row)
         if "messages" in row:
             # Several columns may have the field's name, and they must then agree.
@@ -167,6 +168,11 @@ class TableSource(Source):
                 # Beside plain texts, a field `tools` that no option names may be about anything.
                 return chat_record(user, messages, date, url, system)
         return self._with_tools_and_documents(chat_record(user, messages, date, url, system), row)
+
+    def _read_text(self, cells: CellReader, row: Mapping[str, CellValues]) -> str:
+        """Returns the text of --text-field, which may come in parts as a turn's content does."""
+        values = [content_text(value) if is_text_in_parts(value) else value for value in row["text"]]
+        return cells.text(self.fields["text"], values)
 
     @functools.cached_property
     def _prompt_and_response_purposes(self) -> list[str]:
@@ -271,7 +277,7 @@ class TurnTableSource(TableSource, JoinedSource):
             role = cells.text(fields["role"], [str(cell) if isinstance(cell, bool) else cell for cell in row["role"]])
             speaker = cells.id(fields["user"], row["user"]) if "user" in row else None
             position = self._read_position(cells, row["order"])
-            text = cells.text(fields["text"], row["text"]).rstrip("\0")
+            text = self._read_text(cells, row).rstrip("\0")
             date = cells.date(fields["date"], row["date"]) if "date" in row else None
             metadata = self._read_metadata(cells, row)
             if "system" in row:

@@ -6,6 +6,7 @@ part of the input, with the conversation of each row. The parts are then read by
 """
 
 import contextlib
+import hashlib
 import itertools
 import sqlite3
 import struct
@@ -18,7 +19,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.file_operations import make_folder
 from pipelines.formats.cells import BadRow, CellReader, CellValues
-from pipelines.records.record import Dropped, Fragment, malformed
+from pipelines.records.record import Dropped, Fragment, clean_text, malformed
 from pipelines.sources.table.conversations import Turn
 from pipelines.sources.table.readers import TablePart, TurnTableSource
 
@@ -30,6 +31,7 @@ _PLACE = struct.Struct("<qq")  # a row's conversation, and its depth: the number
 _NO_CONVERSATION = -1
 _PLACES_PER_READ = 1 << 14
 _CACHE_KIB = 16 << 10
+_DIGEST_BYTES = 8
 
 # A message starts a conversation if it replies to nothing, to itself, or to a message that is not in the input.
 _FOLLOW_REPLIES = """
@@ -42,14 +44,20 @@ _FOLLOW_REPLIES = """
     )
     SELECT * FROM reached ORDER BY id;
 """
+_FIRST_WITH_A_REUSED_ID = "SELECT min(number) FROM messages WHERE versions > 1"
+_OTHER_MESSAGE_WITH_THAT_ID = f"""
+    SELECT min(other.number) FROM rows AS first JOIN rows AS other ON other.id = first.id
+    WHERE first.number = ({_FIRST_WITH_A_REUSED_ID}) AND other.digest != first.digest
+"""
 
 
 class _Link(NamedTuple):
-    """A row's id, and that of the message which it replies to."""
+    """A row's id, and what it takes to link it to the message that it replies to."""
 
     line: int
     id: str
     parent: str | None
+    digest: bytes  # of its parent, author and text, which tell a copy of a message from another with the same id
 
 
 class _ThreadedPart(NamedTuple):
@@ -105,14 +113,24 @@ class ReplyTableSource(TurnTableSource):
 
     def _read_conversation(self, cells: CellReader, row: Mapping[str, CellValues]) -> str:
         """Returns the row's own id, which `read` replaces. A row that gave `unpack` no link is malformed here too."""
-        return self._read_link(cells, row, "", 0).id
+        return self._read_ids(cells, row)[0]
 
-    def _read_link(self, cells: CellReader, row: Mapping[str, CellValues], file: str, line: int) -> _Link:
+    def _read_ids(self, cells: CellReader, row: Mapping[str, CellValues]) -> tuple[str, str | None]:
+        """Returns the row's own id, and that of the message which it replies to, if any."""
         own_id = self._read_exact_id(cells, "id", row)
         if own_id is None:
             raise BadRow(f"{self.fields['id'].name!r} holds no id")
         parent = self._read_exact_id(cells, "reply", row)
-        return _Link(line, own_id, None if parent == own_id else parent)
+        return own_id, None if parent == own_id else parent
+
+    def _read_link(self, cells: CellReader, row: Mapping[str, CellValues], file: str, line: int) -> _Link:
+        own_id, parent = self._read_ids(cells, row)
+        author = text = None
+        with contextlib.suppress(BadRow):  # a malformed row still holds its chain together
+            author = cells.id(self.fields["user"], row["user"]) if "user" in row else None
+            text = clean_text(self._read_text(cells, row))
+        digest = hashlib.blake2b(repr((parent, author, text)).encode(), digest_size=_DIGEST_BYTES).digest()
+        return _Link(line, own_id, parent, digest)
 
 
 class _ReplyChains:
@@ -121,29 +139,31 @@ class _ReplyChains:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._files: list[UPath] = []
-        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, file, line, id TEXT, parent TEXT)")
+        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, file, line, id TEXT, parent TEXT, digest)")
 
     def add(self, file: UPath, links: Iterable[_Link | Dropped]) -> int:
         """Adds the rows of a part of the file, and returns how many they are. A dropped row has no id."""
         file_number = len(self._files)
         self._files.append(file)
-        rows = ((file_number, *(link if isinstance(link, _Link) else (link.line, None, None))) for link in links)
-        return self._database.executemany("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?)", rows).rowcount
+        rows = ((file_number, *(link if isinstance(link, _Link) else (link.line, None, None, None))) for link in links)
+        return self._database.executemany("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?)", rows).rowcount
 
     def follow_replies(self) -> None:
         """Finds the conversation of each message. Raises DataError if the ids do not make chains."""
-        # Rows with one id are one message, as where two exports overlap.
+        # Rows with one id must be copies of one message, as where two exports overlap.
         self._database.executescript("""
-            CREATE TABLE messages (id TEXT PRIMARY KEY, parent TEXT, number INTEGER, parents INTEGER) WITHOUT ROWID;
+            CREATE TABLE messages (id TEXT PRIMARY KEY, parent TEXT, number INTEGER, versions INTEGER) WITHOUT ROWID;
             INSERT INTO messages
-            SELECT id, max(parent), min(number), count(DISTINCT coalesce(parent, '')) FROM rows
+            SELECT id, max(parent), min(number), count(DISTINCT digest) FROM rows
             WHERE id IS NOT NULL GROUP BY id;
             CREATE INDEX replies ON messages (parent);
         """)
-        if place := self._first_row("SELECT min(number) FROM messages WHERE parents > 1"):
+        if place := self._first_row(_FIRST_WITH_A_REUSED_ID):
             raise DataError(
-                f"{place}: a later row has the same id, and replies to another message. "
-                "Name a field that differs for every message with --id-field."
+                f"{place} and {self._first_row(_OTHER_MESSAGE_WITH_THAT_ID)}: two different messages have the same id, "
+                "so a reply to it could join either. Name a field that differs for every message with --id-field. If "
+                "the ids start again in each file, put the file's name before them, in that field and in "
+                "--reply-field. If these are two versions of one message, remove one."
             )
         self._database.executescript(_FOLLOW_REPLIES)
         finds_a_reply = self._database.execute("SELECT 1 FROM places WHERE depth > 0 LIMIT 1").fetchone()

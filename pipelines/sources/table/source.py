@@ -10,6 +10,7 @@ from typing import Any
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
+from pipelines.dataset.disclosures import CHATS_NOT_COVERED
 from pipelines.dataset.paths import PathLike
 from pipelines.formats.cells import CellReader
 from pipelines.formats.containers.compression import COMPRESSED_FORMS
@@ -17,7 +18,6 @@ from pipelines.formats.delimited.tsv_quotes import LIKELIER_READING, quotes_opti
 from pipelines.formats.fields import Field
 from pipelines.formats.inputs import find_files
 from pipelines.formats.typed.xlsx import with_sheets_for_workbooks
-from pipelines.sources.table.chats import CHATS_NOT_COVERED
 from pipelines.sources.table.columns import has_row_per_turn, is_chat_layout, kept_fields, prompt_purposes, tool_fields
 from pipelines.sources.table.conversations import SHARED_NOT_COVERED
 from pipelines.sources.table.example_level import EXAMPLES_NOT_COVERED

@@ -87,7 +87,7 @@ def stored_roles(turns: Sequence[Fields], roles: Roles, user_key: str | None, us
     `user_key` is the key of the table's user field, and `user` is the row's id. Without users, both are None. With
     them, the conversation must be that user's alone: it raises GroupChat or BadRow if the turns show otherwise.
     """
-    spelled = [_spelled_role(turn) for turn in turns]
+    spelled = [_spelled_role(turn, roles) for turn in turns]
     if user_key and user:
         if _are_ids_of_a_dialogue(spelled, roles, user):
             return [CUSTOMER if _speaker_id(speaker) == user else AGENT for speaker in spelled]
@@ -100,14 +100,27 @@ def stored_roles(turns: Sequence[Fields], roles: Roles, user_key: str | None, us
         raise BadRow("no turn is by the row's user; if the turns are a group's, read them with --records-field")
     if user_key:
         customer_turns = [turn for turn, role in zip(turns, stored, strict=True) if role == CUSTOMER]
-        _check_one_customer(customer_turns, user_key, user)
+        _check_one_customer(customer_turns, roles, user_key, user)
     return stored
 
 
-def _spelled_role(turn: Fields) -> str:
-    """Returns the turn's role as the input spells it, or "" if it has none."""
-    role = next((turn[key] for key in ROLE_KEYS if turn.get(key)), None)
-    return role if isinstance(role, str) and role.strip() else ""
+def names_a_speaker(fields: Fields) -> bool:
+    """Returns whether an object has a role or an author, as a turn does."""
+    return any(fields.get(key) is not None for key in (*ROLE_KEYS, *_AUTHOR_KEYS))
+
+
+def _spelled_role(turn: Fields, roles: Roles) -> str:
+    """Returns the turn's role as the input spells it, or "" if it has none.
+
+    A boolean or a typed number is a role only if an option names it.
+    """
+    for key in ROLE_KEYS:
+        role = turn.get(key)
+        if isinstance(role, int) and roles.is_known(str(role)):
+            return str(role)
+        if role:
+            return role if isinstance(role, str) and role.strip() else ""
+    return ""
 
 
 def _are_ids_of_a_dialogue(spelled: Sequence[str], roles: Roles, user: str) -> bool:
@@ -143,12 +156,12 @@ def _author_id(turn: Fields, keys: Sequence[str]) -> str | None:
     return None
 
 
-def _check_one_customer(turns: Sequence[Fields], user_key: str, user: str | None) -> None:
+def _check_one_customer(turns: Sequence[Fields], roles: Roles, user_key: str, user: str | None) -> None:
     """Raises BadRow if the customer's turns differ in their `name` or their author, or hold an id not the row's."""
     for turn in turns:
         customer = _author_id(turn, [user_key])
         # One key, such as `sender`, may hold the id in the row and the role in a turn. A role is not an id.
-        if user and customer and customer != user and turn[user_key] != _spelled_role(turn):
+        if user and customer and customer != user and str(turn[user_key]) != _spelled_role(turn, roles):
             raise BadRow("the conversation has two customers: a turn's id is not its row's")
         author = _author_id(turn, _AUTHOR_KEYS)
         if user and author and author != user and _are_ids_of_one_kind(author, user):

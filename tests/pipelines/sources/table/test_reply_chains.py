@@ -64,7 +64,7 @@ def test_every_row_is_counted_once_and_a_malformed_one_does_not_break_its_chain(
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("1,,1,user,ann,a\n2,1,2,agent,x,b\n2,,1,user,bob,c\n", r"a.csv, line 3: .*same id.*--id-field"),
+        ("1,,1,user,ann,a\n2,1,2,agent,x,b\n2,,1,user,bob,c\n", r"a.csv, line 3 and .*line 4: .*same id.*--id-field"),
         ("a,,1,user,ann,a\nb,t1_a,2,agent,x,b\n", r"a.csv, line 3: neither this row nor any other"),
         ("1,,1,user,ann,a\n2,1,2,agent,x,b\n3,2,3,user,bob,c\n", r"line 4: .*second customer.*--drop-shared"),
         ("1,,1,user,ann,a\n2,1.2345e+17,2,agent,x,b\n", r"line 3: .*lost digits"),
@@ -75,10 +75,32 @@ def test_ids_that_make_no_conversations_of_one_customer_stop_the_job(threads, ro
         threads(rows)
 
 
+@pytest.mark.parametrize("drop_shared", [False, True])
+@pytest.mark.parametrize(
+    ("second_file", "line"),
+    [
+        ("1,,1,agent,x,Bob: your test is positive\n", 2),  # would have become a turn of Ann's chat
+        ("1,,1,user,bob,a\n2,1,2,agent,x,b\n", 2),
+        ("1,,1,user,ann,a\n2,1,2,agent,x,another answer\n", 3),
+    ],
+)
+def test_ids_that_start_again_in_each_file_join_no_threads(joined, save, second_file, line, drop_shared):
+    files = save("a.csv", HEADER + "1,,1,user,ann,a\n2,1,2,agent,x,b\n"), save("b.csv", HEADER + second_file)
+    with pytest.raises(DataError, match=rf"a.csv, line {line} and .*b.csv, line {line}: .*start again in each file"):
+        joined(*files, reply_field="to", drop_shared=drop_shared)
+
+
+def test_exports_that_overlap_may_spell_a_message_in_two_ways(joined, save):
+    first = save("a.csv", HEADER + "1,,1,user,17,a\n")
+    copy = '{"id": 1.0, "to": null, "order": 1, "role": "user", "user": "017", "text": "a "}\n'
+    second = save("b.jsonl", copy + '{"id": 2, "to": 1, "order": 2, "role": "agent", "text": "c"}\n')
+    assert texts(joined(first, second, reply_field="to")) == [["a", "c"]]
+
+
 def test_a_json_file_in_which_nothing_is_a_reply_may_lack_the_field(joined, save):
     first = save("a.jsonl", '{"id": 1, "order": 1, "inbound": true, "user": "ann", "text": "a"}\n')
     second = save("b.jsonl", '{"id": 2, "to": 1, "order": 2, "inbound": false, "text": "b"}\n')
-    roles = {"role_field": "inbound", "customer_role": True, "agent_role": "False"}
+    roles = {"role_field": "inbound", "customer_role": True, "agent_role": False}
     (chat,) = joined(first, second, reply_field="to", **roles)
     assert (chat.user, chat.messages) == ("ann", (("user", "a"), ("assistant", "b")))
 

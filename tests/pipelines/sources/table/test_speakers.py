@@ -5,7 +5,7 @@ import json
 import pytest
 from upath import UPath
 
-from pipelines.dataset.disclosures import disclosures_of
+from pipelines.dataset.disclosures import disclosures_of, is_same_dataset
 from pipelines.dataset.manifest import read_manifest
 from pipelines.formats.cells import BadRow
 from pipelines.prepare import prepare
@@ -27,9 +27,32 @@ def test_naming_the_customers_role_lets_no_group_without_one_through():
         stored_roles([{"from": "Bob"}, {"from": "Dee"}], Roles(["Ann"]), "id", "2")
 
 
-@pytest.mark.parametrize("content", [{"messages": [{"role": "user", "content": "a"}]}, {"text": "a"}])
+TURNS = [{"role": "user", "content": "a"}]
+
+
+def release_sentences(folder):
+    return " ".join(disclosures_of(read_manifest(UPath(folder))))
+
+
+@pytest.mark.parametrize("content", [{"messages": TURNS}, {"prompt": TURNS, "response": "b"}, {"text": "a"}])
 def test_a_release_of_chats_says_that_others_in_them_are_not_protected(tmp_path, content):
     (tmp_path / "a.jsonl").write_text(json.dumps({"user": 1, **content}))
     prepare("table", tmp_path / "a.jsonl", tmp_path / "out")
-    sentences = " ".join(disclosures_of(read_manifest(UPath(tmp_path / "out"))))
-    assert ("even if they are a user too" in sentences) == ("messages" in content)
+    assert ("even if they are a user too" in release_sentences(tmp_path / "out")) == ("text" not in content)
+
+
+@pytest.mark.parametrize(
+    ("source", "content", "sentence"),
+    [
+        ("table", "user,prompt,response\n1,a,b\n", "even if they are a user too"),
+        ("stackexchange", "OwnerUserId,Body\n1,a\n", "Anyone can edit"),
+    ],
+)
+def test_a_dataset_made_from_anothers_shards_discloses_all_that_it_does(save, tmp_path, source, content, sentence):
+    prepare(source, save("a.csv", content), tmp_path / "first")
+    prepare("grouper", tmp_path / "first", tmp_path / "second", keep_splits=True)
+    assert release_sentences(tmp_path / "second").count(sentence) == 1
+    # An earlier version stored no sentence on edits, and its datasets must still rebuild.
+    second = read_manifest(UPath(tmp_path / "second"))
+    earlier = second.model_copy(update={"not_covered": [text for text in second.not_covered if sentence not in text]})
+    assert is_same_dataset(earlier, second)
