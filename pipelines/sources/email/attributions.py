@@ -27,7 +27,7 @@ _ENOUGH_ALONE = re.compile(
     re.IGNORECASE,
 )
 # Where an attribution may end although the line goes on, since phones run the quotation on in the same line.
-_END_WITHIN_LINE = re.compile(rf"(?:{_VERB}\s?|[\w>]>[^:<>]{{0,30}}(?<!\d))[:：](?=\s*\S)", re.IGNORECASE)
+_END_WITHIN_LINE = re.compile(rf"(?:{_VERB}\s?|[\w>]>[^:<>]{{0,30}}(?<!\d))[:：]", re.IGNORECASE)
 _USUAL_OPENING = re.compile(r"(?:On|At|In a message|Am|Le|El|Il|Em|Op|Den) .*\d")
 _STARTS_MIDWAY = re.compile(rf"[<\[(>:]|[^\s@]{{1,80}}@|{_VERB}", re.IGNORECASE)
 # A shorter word before a full stop may be an abbreviation.
@@ -51,17 +51,22 @@ def count_attribution_lines(paragraph: Sequence[str], next_line: str, before_mar
 
 
 def count_run_on_lines(paragraph: Sequence[str]) -> int:
-    """Returns the same for an attribution that ends inside the last line, where the quotation then starts."""
-    start_of_line = paragraph[-1][:_MAX_LENGTH]
-    if ":" not in start_of_line and "：" not in start_of_line:
+    """Returns the same for an attribution anywhere in the last line, however long. The quotation starts right after."""
+    line = paragraph[-1]
+    if (":" not in line and "：" not in line) or not _has_two_signs(" ".join(paragraph[-MAX_LINES:])):
         return 0
-    for end in _END_WITHIN_LINE.finditer(start_of_line):
-        unwrapped = _unwrap([*paragraph[:-1], start_of_line[: end.end()]])
+    for end in _END_WITHIN_LINE.finditer(line):
+        start = max(end.end() - _MAX_LENGTH, 0)
+        unwrapped = _unwrap([*paragraph[:-1], line[start : end.end()]])
         for count, text in enumerate(unwrapped, 1):
-            signs = [_HAS_VERB.search(text), BRACKETED_ADDRESS.search(text), has_date_and_time(text)]
-            if sum(map(bool, signs)) >= 2:
+            if _has_two_signs(text):
                 return _count_whole(unwrapped, count)
     return 0
+
+
+def _has_two_signs(text: str) -> bool:
+    """Returns whether the text holds two of these: a verb such as "wrote", an address in brackets, and a dated time."""
+    return sum(map(bool, [_HAS_VERB.search(text), BRACKETED_ADDRESS.search(text), has_date_and_time(text)])) >= 2
 
 
 def ends_in_verb(text: str) -> bool:

@@ -21,6 +21,7 @@ _RUN_ON_HEADERS = re.compile(
 _BANNER = re.compile(r"\s*[-_=*]{3,} ?\w.{0,80}[^-_=*][-_=*]{3,}\s*")  # words between two rules
 _RULE = re.compile(r"\s*[-_=]{8,}\s*")
 _CONTACT_NAME = re.compile(r"mail|courriel|correo|e-?post|почта|邮箱|メール|^e$", re.IGNORECASE)
+_NAME_BEFORE_ADDRESS = re.compile(r"[^@<\[]+[<\[]")
 _PHONE_OR_SITE = re.compile(r"\+?(?:[ ()./-]{0,2}\d){7,}|https?://\S+|www\.\S+")
 _SUBJECT_PREFIXES = re.compile(r"(?:\s*(?:\[[^\]]{0,40}\]|[^\s:：]{1,12} ?[:：]))*\s*")  # as in "Re: [list] Fwd: "
 
@@ -144,4 +145,7 @@ def _is_contact_details(headers: Sequence[_Header], with_address: Sequence[_Head
     """Returns whether the block says how to reach someone, as a signature does."""
     if all(_CONTACT_NAME.search(header.name) for header in with_address):
         return True
+    # A sender and a recipient outweigh a number, which may be the subject, or end a signature right above the headers.
+    if len(with_address) > 1 and any(_NAME_BEFORE_ADDRESS.match(header.value) for header in with_address):
+        return False
     return any(_PHONE_OR_SITE.fullmatch(header.value) and not DATE.fullmatch(header.value) for header in headers)

@@ -5,19 +5,21 @@ the sender's leaves them outside their author's privacy guarantee.
 """
 
 import re
+import unicodedata
 
 from pipelines.sources.email.attributions import MAX_LINES, count_attribution_lines, count_run_on_lines
 from pipelines.sources.email.copies import QUOTED_LINE, find_copied_message
 
 SEPARATOR_CHARACTERS = " \t\xa0-_=*"  # a line of only these is blank, or a horizontal rule
 # Programs put these marks of direction and width around names and dates, and they would hide a marker.
-_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
+_INVISIBLE = re.compile("[\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
+_UNUSUAL_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f\u3000]")  # as French puts before a colon
 
 
 def remove_quotations(text: str, subject: str = "") -> str:
     """Returns the lines above any copied message, without quoted lines and the attributions that introduce them."""
     written = text.split("\n")
-    lines = _INVISIBLE.sub("", text).split("\n")
+    lines = _plain_spelling(text).split("\n")
     kept: list[str] = []
     paragraph: list[str] = []  # the last of the lines that were kept since a blank or a quoted one
     in_quote = False
@@ -48,6 +50,11 @@ def remove_quotations(text: str, subject: str = "") -> str:
     while kept and not kept[-1].strip(SEPARATOR_CHARACTERS):
         kept.pop()
     return "\n".join(kept).strip()
+
+
+def _plain_spelling(text: str) -> str:
+    """Returns the text as markers are sought in it: with one kind of space, one form of each letter, and no marks."""
+    return unicodedata.normalize("NFC", _UNUSUAL_SPACE.sub(" ", _INVISIBLE.sub("", text)))
 
 
 def _next_nonblank_line(lines: list[str], index: int) -> str:

@@ -74,6 +74,14 @@ COPIES = {
     "a sender under a banner": "----- Pesan Asli -----\nDari: bob@example.org",
     "headers on one line": "----- Mesaj redirecționat ----- De la: Bob <bob@example.org>Către: Ann",
     "zoho on one line": f"{ATTRIBUTIONS['zoho']} SECRET",
+    "a number for a subject": "Feladó: Bob <bob@example.org>\nCímzett: ann@example.com\nTárgy: 20240304123",
+    "under a signature": "Tel: +44 20 7946 0958\nFeladó: Bob <bob@example.org>\nCímzett: ann@example.com",
+    "arabic letter marks": "\u061cمن: Bob <bob@example.org>\n\u061cالموضوع: SECRET",
+    "unbreakable spaces in headers": "De\xa0: Bob\nÀ\xa0: Ann",
+    "unbreakable spaces in a verb": "Le 4 mars, Bob a\xa0écrit\u202f:",
+    "a separate accent": "Le 4 mars, Bob a e\u0301crit :",
+    "after a long line": "Yes. " * 100 + f"{ATTRIBUTIONS['dutch']} SECRET",
+    "ending a long line": "Yes. " * 100 + ATTRIBUTIONS["dutch"],
     "android": "---- Bob van der Veld wrote ----",
     "phone": f"{ATTRIBUTIONS['indonesian']} SECRET",
     "wrapped phone": f"{wrapped(ATTRIBUTIONS['dutch'], 50)} SECRET",
@@ -83,6 +91,10 @@ COPIES = {
 @pytest.mark.parametrize("style", COPIES)
 def test_a_copied_message_goes_in_any_language(style):
     assert remove_quotations(f"FYI: see below\n\n{COPIES[style]}\n\nSECRET") == "FYI: see below"
+
+
+def test_the_senders_words_keep_their_spelling():
+    assert remove_quotations("Pay\xa0it, Rene\u0301.\n> SECRET") == "Pay\xa0it, Rene\u0301."
 
 
 def test_headers_without_an_address_or_a_rule_are_known_by_the_mails_own_subject():
