@@ -3,6 +3,7 @@
 They are streamed from the archive. No name inside an archive is ever used to write a file.
 """
 
+import contextlib
 import errno
 import functools
 import os
@@ -23,6 +24,7 @@ from pipelines.dataset.file_operations import is_file
 
 _END_OF_ZIP_NAME = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 _ENCRYPTED_FLAG = 0x1
+_UTF8_NAME_FLAG = 0x800
 _UNPACK_REMEDY = "Unpack it yourself and give the result."
 
 
@@ -112,7 +114,7 @@ class _ZipArchive:
 
     def _add(self, member: zipfile.ZipInfo) -> None:
         # Some Windows programs divide folders with backslashes. Without `..`, every path stays under the archive's.
-        parts = [printable(part) for part in re.split(r"[/\\]", member.filename) if part not in ("", ".", "..")]
+        parts = [printable(part) for part in re.split(r"[/\\]", _name_of(member)) if part not in ("", ".", "..")]
         if self.members.setdefault("/".join(parts), member) is not member:
             raise self._repeated_name_error()
         for depth, part in enumerate(parts):
@@ -138,6 +140,17 @@ class _ZipArchive:
             raise DataError(f"{self._file} is packed in a way that is not read ({error}). {_UNPACK_REMEDY}") from None
         except (zipfile.BadZipFile, UnicodeError) as error:
             raise _damaged_error(self._file, error) from None
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Returns a file's name in the archive. Some programs write it in UTF-8 without the flag that says so.
+
+    A name can be data, as that of a mailbox's trash folder is.
+    """
+    if not member.flag_bits & _UTF8_NAME_FLAG:
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 @functools.lru_cache(maxsize=4)

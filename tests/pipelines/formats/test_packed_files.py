@@ -232,3 +232,11 @@ def test_an_archive_gives_the_folders_dataset_and_is_rebuilt_after_a_move(save, 
     with pytest.raises(DataError, match="is not there"):
         rebuild(tmp_path / "out")
     assert rebuild(tmp_path / "out", moved=f"{archive}={moved}")["identical"]
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("Корзина", "utf-8"), ("Çöp kutusu", "utf-8"), ("Çöp kutusu", "cp437")])
+def test_a_zipped_trash_folder_is_known_though_no_flag_gives_its_names_encoding(read, save, name, encoding):
+    stand_in = "x" * len(name.encode(encoding))
+    content = zipped({stand_in: "From: ann@example.com\nX-Mozilla-Status: 0001\n\nDeleted."})
+    (mail,) = read("email", save("a.zip", content.replace(stand_in.encode(), name.encode(encoding))))
+    assert mail.reason == "deleted"
