@@ -24,7 +24,7 @@ from pipelines.formats.delimited.tsv_quotes import QUOTES_ARE_TEXT
 from pipelines.formats.inputs import resolve_input
 from pipelines.formats.typed.python_rows import was_given_in_python
 from pipelines.partitioning.job import list_inputs
-from pipelines.partitioning.output import work_folder
+from pipelines.partitioning.output import OVERWRITE_REMEDY, work_folder
 from pipelines.prepare import prepare
 from pipelines.sources import SOURCES
 
@@ -84,6 +84,8 @@ def rebuild(
         try:
             description = _run_job_again(_job_to_repeat(original), inputs, moves, rebuilt_folder, beam_options)
         except DataError as error:
+            if OVERWRITE_REMEDY in str(error):  # `rebuild` has no such flag
+                raise DataError(str(error).replace(OVERWRITE_REMEDY, "Choose another --out.")) from None
             if note := _explain_refusal(original, inputs, str(error)):
                 raise DataError(f"{error} {note}") from None
             raise

@@ -79,6 +79,7 @@ def read_numbered_objects(file: UPath, encoding: str, record_range: RecordRange 
         yield from read_objects(file, encoding)
         return
     first_line = record_range.line if record_range else 1
+    opens_with_other_text = False
     for line_number, line in enumerate(read_lines(file, encoding, record_range), first_line):
         if line.isspace() or not line:
             continue
@@ -89,8 +90,12 @@ def read_numbered_objects(file: UPath, encoding: str, record_range: RecordRange 
         except json.JSONDecodeError as error:
             if line_number == 1 and "\0" in line[:8]:  # as when UTF-16 is read as UTF-8
                 raise DataError(f"{file}, line 1: not readable text; {ENCODING_REMEDY}.") from None
+            is_other_text = not line.lstrip().startswith("{")
             if not line.endswith("\n"):
+                if opens_with_other_text and is_other_text:  # it hid the start of an array, or of an indented object
+                    raise DataError(f"{file}, line 1: not JSON. Remove any comment or fence around the JSON.") from None
                 raise truncated_error(file, line_number, "its last line is not whole JSON") from None
+            opens_with_other_text |= line_number == 1 and is_other_text
             yield malformed(line_number, f"not valid JSON at column {error.pos + 1}")
             continue
         if isinstance(value, tuple):

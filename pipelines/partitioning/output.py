@@ -20,6 +20,7 @@ from pipelines.dataset.file_operations import make_folder, move_file, remove_tre
 from pipelines.dataset.manifest import MANIFEST_FILE, JobSpec, Manifest, read_manifest, write_manifest
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
+OVERWRITE_REMEDY = "Choose another --out, or pass --overwrite to replace it."
 _WORK_PREFIX = ".unfinished-"
 _CLAIM_NAME = f"{_WORK_PREFIX}claim"
 _DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
@@ -45,10 +46,7 @@ def _foreign_names(names: list[str]) -> list[str]:
 
 
 def _other_dataset_error(out: UPath) -> DataError:
-    return DataError(
-        f"{out} already holds a dataset made from other inputs or settings. "
-        "Choose another --out, or pass --overwrite to replace it."
-    )
+    return DataError(f"{out} already holds a dataset made from other inputs or settings. {OVERWRITE_REMEDY}")
 
 
 def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
@@ -67,10 +65,7 @@ def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
     try:
         earlier = read_manifest(out)
     except DataError:
-        raise DataError(
-            f"{out} holds a dataset whose manifest cannot be read. "
-            "Choose another --out, or pass --overwrite to replace it."
-        ) from None
+        raise DataError(f"{out} holds a dataset whose manifest cannot be read. {OVERWRITE_REMEDY}") from None
     if earlier.job != job:
         raise _other_dataset_error(out)
     return earlier
@@ -134,12 +129,12 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
             if may_lack_tool_calls(earlier) and manifest.format_version > earlier.format_version:
                 raise DataError(
                     f"{out} holds this data as an earlier version of usertune read it, without its tool calls and "
-                    "definitions. Choose another --out, or pass --overwrite to replace it."
+                    f"definitions. {OVERWRITE_REMEDY}"
                 )
             if earlier.readers_version < manifest.readers_version:
                 raise DataError(
                     f"{out} holds these files as an earlier version of usertune read them. Unless one was edited, a "
-                    "corrected reader is why they differ now. Choose another --out, or pass --overwrite to replace it."
+                    f"corrected reader is why they differ now. {OVERWRITE_REMEDY}"
                 )
             raise _other_dataset_error(out)
         # It keeps its fingerprint, so that the runs that were trained on it still recognise it.

@@ -69,6 +69,12 @@ def test_a_public_corpus_in_pieces_rebuilds(save, tmp_path):
         rebuild(tmp_path / "data", moved="elsewhere")
 
 
+def test_an_out_that_is_taken_gets_a_remedy_that_rebuild_has(made, tmp_path):
+    write_corpus(tmp_path / "other", {"train": ["hi"]})
+    with pytest.raises(DataError, match=r"other already holds a dataset.*Choose another --out\.$"):
+        rebuild(tmp_path / "data", tmp_path / "other")
+
+
 def test_a_dataset_that_no_job_made_is_refused(tmp_path):
     write_corpus(tmp_path / "data", {"train": ["hi"]})
     with pytest.raises(DataError, match="no job to run"):

@@ -161,6 +161,7 @@ REFUSED = {
     "cut-in-quote.csv": ('user,text\n1,a\n2,"b\nc', "line 3: the file is truncated"),
     "cut-in-row.csv": ("user,text,day\n1,a,mon\n2,b", "line 3: the file is truncated"),
     "cut.jsonl": ('{"user": 1, "text": "a"}\n{"user": 2, "te', "line 2: the file is truncated"),
+    "commented.json": ('// exported today\n[\n{"user": 1, "text": "a"}\n]', "line 1: not JSON. Remove any comment"),
     "cut.csv.gz": (gzip.compress(MANY.encode())[:-2000], r"line \d{4}: the file is truncated"),
     "cut.parquet": (parquet({"user": [1], "text": ["x"]})[:-20], "truncated"),
     "plain.csv.gz": (CLEAN, "not valid gzip"),
