@@ -21,6 +21,7 @@ from pipelines.dataset.manifest import MANIFEST_FILE, WORK_PREFIX, JobSpec, Mani
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
 _CLAIM_NAME = f"{WORK_PREFIX}claim"
+OVERWRITE_REMEDY = "Choose another --out, or pass --overwrite to replace it."
 _DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
 _IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # file browsers leave these behind
 
@@ -44,10 +45,7 @@ def _foreign_names(names: list[str]) -> list[str]:
 
 
 def _other_dataset_error(out: UPath) -> DataError:
-    return DataError(
-        f"{out} already holds a dataset made from other inputs or settings. "
-        "Choose another --out, or pass --overwrite to replace it."
-    )
+    return DataError(f"{out} already holds a dataset made from other inputs or settings. {OVERWRITE_REMEDY}")
 
 
 def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
@@ -66,10 +64,7 @@ def check_output(out: UPath, job: JobSpec, overwrite: bool) -> Manifest | None:
     try:
         earlier = read_manifest(out)
     except DataError:
-        raise DataError(
-            f"{out} holds a dataset whose manifest cannot be read. "
-            "Choose another --out, or pass --overwrite to replace it."
-        ) from None
+        raise DataError(f"{out} holds a dataset whose manifest cannot be read. {OVERWRITE_REMEDY}") from None
     if earlier.job != job:
         raise _other_dataset_error(out)
     return earlier
@@ -133,12 +128,12 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
             if may_lack_tool_calls(earlier) and manifest.has_tool_use and not earlier.has_tool_use:
                 raise DataError(
                     f"{out} holds this data as an earlier version of usertune read it, without its tool calls and "
-                    "definitions. Choose another --out, or pass --overwrite to replace it."
+                    f"definitions. {OVERWRITE_REMEDY}"
                 )
             if earlier.readers_version < manifest.readers_version:
                 raise DataError(
                     f"{out} holds these files as an earlier version of usertune read them. Unless one was edited, a "
-                    "corrected reader is why they differ now. Choose another --out, or pass --overwrite to replace it."
+                    f"corrected reader is why they differ now. {OVERWRITE_REMEDY}"
                 )
             raise _other_dataset_error(out)
         # It keeps its fingerprint, so that the runs that were trained on it still recognise it.
