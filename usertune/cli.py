@@ -26,6 +26,7 @@ from usertune.commands import (
     sweeps,
     training,
 )
+from usertune.commands.phrases import escape_control_characters
 from usertune.commands.source_options import StoreOnce
 
 # The exit codes other than 0.
@@ -129,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = _message_for(error)
         if message is None:
             raise
-        print(f"usertune: {message}", file=sys.stderr)
+        print(f"usertune: {escape_control_characters(message)}", file=sys.stderr)
         return BAD_INPUT
     finally:
         log.removeHandler(handler)

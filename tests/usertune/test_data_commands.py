@@ -121,3 +121,8 @@ def test_an_install_without_the_gcp_extra_prepares_without_a_warning():
     command = [sys.executable, "-c", program, "prepare", "table", "a.csv", *FIELDS, "--out", "data"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "WARNING" not in done.stderr
+
+
+def test_a_file_name_in_an_error_cannot_steer_the_terminal(tmp_path, capsys):
+    assert main(["inspect", str(tmp_path / "data\x1b[2J")]) == 2
+    assert "data\\x1b[2J" in capsys.readouterr().err

@@ -23,6 +23,10 @@ _RULE = re.compile(r"\s*[-_=]{8,}\s*")
 _CONTACT_NAME = re.compile(r"mail|courriel|correo|e-?post|почта|邮箱|メール|^e$", re.IGNORECASE)
 _NAME_BEFORE_ADDRESS = re.compile(r"[^@<\[]+[<\[]")
 _PHONE_OR_SITE = re.compile(r"\+?(?:[ ()./-]{0,2}\d){7,}|https?://\S+|www\.\S+")
+# Lotus Notes lays its headers out as a table, whose names come with no colon, each at the end of a line.
+_BARE_NAME = re.compile(r"(?:^\s*|\s{3})(To|cc|Subject)\s*$")
+_LINES_IN_A_TABLE = 30
+_LINES_ABOVE_A_TABLE = 6  # the sender and the time, with any "Sent by" and "Please respond to"
 _SUBJECT_PREFIXES = re.compile(r"(?:\s*(?:\[[^\]]{0,40}\]|[^\s:：]{1,12} ?[:：]))*\s*")  # as in "Re: [list] Fwd: "
 
 
@@ -38,7 +42,7 @@ def find_header_block(lines: Sequence[str], subject: str) -> int:
     `subject` is that of the message which holds the lines.
     """
     run_on = (index for index, line in enumerate(lines) if "@" in line and _RUN_ON_HEADERS.match(line[:_MAX_LENGTH]))
-    end = next(run_on, len(lines))
+    end = min(next(run_on, len(lines)), _find_table_of_headers(lines))
     for block, is_spaced in _list_blocks(lines[:end]):
         if _opens_a_message(block, is_spaced, _line_above(lines, block[0].line), subject):
             return _first_header(block, is_spaced).line
@@ -51,6 +55,19 @@ def include_banner(lines: Sequence[str], start: int) -> int:
         if lines[index].strip():
             return index if _BANNER.fullmatch(lines[index][:_MAX_LENGTH]) else start
     return start
+
+
+def _find_table_of_headers(lines: Sequence[str]) -> int:
+    """Returns the index at which the first table of headers starts, as Lotus Notes writes one, or `len(lines)`."""
+    names = [match[1] if (match := _BARE_NAME.search(line[:_MAX_LENGTH])) else None for line in lines]
+    for index, name in enumerate(names):
+        if name == "To" and {"cc", "Subject"} <= set(names[index : index + _LINES_IN_A_TABLE]):
+            above = [line for line in range(max(0, index - _LINES_ABOVE_A_TABLE), index) if lines[line].strip()]
+            if lines[index].strip() != name:  # The table is drawn in columns, and the sender's comes first.
+                return above[-1] if above and above[-1] == index - 1 else index
+            times = [place for place, line in enumerate(above) if has_date_and_time(lines[line][:_MAX_LENGTH])]
+            return above[max(0, times[-1] - 1)] if times else index
+    return len(lines)
 
 
 def _first_header(block: Sequence[_Header], is_spaced: bool) -> _Header:

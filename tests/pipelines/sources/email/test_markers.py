@@ -132,3 +132,20 @@ def test_a_long_run_of_near_markers_takes_little_time(piece):
     start = time.process_time()
     remove_quotations(piece * 10_000, "Re: " * 400)
     assert time.process_time() - start < 2
+
+
+LOTUS_TABLES = {
+    "a cell to a line": f"{BOB}\n03/04/2024 08:15 AM\n\nTo\nAnn <ann@example.org>\ncc\n\nSubject\nSECRET",
+    "in columns": f"{'Bob/Sales/Acme':>30}\n{'03/04/2024 08:15 AM':>30}{'To':>40}\n{'Ann':>45}\n{'cc':>70}\n\n"
+    f"{'Subject':>70}\n{'SECRET':>45}",
+}
+
+
+@pytest.mark.parametrize("layout", LOTUS_TABLES)
+def test_headers_in_a_table_with_no_colons_open_a_copied_message(layout):
+    assert remove_quotations(f"{MINE}\n\n\n{LOTUS_TABLES[layout]}\n\n\nSECRET") == MINE
+
+
+def test_a_senders_own_line_that_says_to_stays():
+    text = "To\nThe Manager\nAcme\n\nSubject\nMy leave\n\nI will be away on Monday."
+    assert remove_quotations(text) == text
