@@ -43,6 +43,7 @@ setup(
         "rensa==0.5.0",  # its MinHash signatures decide which documents `decontaminate` removes
         "ruamel.yaml>=0.18",
         "safetensors>=0.5",
+        "scikit-learn>=1.5",
         "scipy>=1.13",
         "selectolax==1.0.2",  # its HTML parser decides the text of posts and mail
         "sentencex==1.0.32",  # its rules decide where sentences end
@@ -65,7 +66,6 @@ setup(
             "gin-config",
             "rouge-score>=0.1.2",
             "sacrebleu>=2",  # earlier ones need the same number of references for every prompt
-            "scikit-learn",
         ],
     },
 )

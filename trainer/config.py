@@ -83,9 +83,16 @@ class TaskConfig(Section):
 
     kind: TaskKind = "text"
     labels: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    # Whether the texts of `kind: text` are whole conversations, with every speaker's turns in the loss.
+    conversations: bool = Field(default=False, exclude_if=lambda conversations: not conversations)
     template: str | None = None
     # The day that a chat template is told it is. A new run fixes it, so that a resume reads the same tokens.
     date: datetime.date | None = Field(default=None, exclude_if=lambda date: date is None)
+
+    @property
+    def learns_whole_texts(self) -> bool:
+        """Whether each text is learnt from its start, as it must be under a label, or as a conversation."""
+        return self.kind == "text" and (bool(self.labels) or self.conversations)
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -97,8 +104,16 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_keys_fit_the_kind(self) -> Self:
-        if (self.kind == "classification") != bool(self.labels):
+        if self.kind == "classification" and not self.labels:
             raise ValueError("`kind: classification` and `labels` go together, since labels never come from the data")
+        if self.labels and self.kind == "chat":
+            raise ValueError("`labels` needs `kind: classification` to learn them, or `kind: text` to write to them")
+        if self.labels and "kind" not in self.model_fields_set:
+            raise ValueError(
+                "`kind: classification` and `labels` go together. To write texts to a label instead, set `kind: text`"
+            )
+        if self.conversations and self.kind != "text":
+            raise ValueError("`conversations` needs `kind: text`")
         if self.labels and len({label.casefold() for label in self.labels}) < len(self.labels):
             raise ValueError("`labels` names one twice")
         for key in ("template", "date"):
@@ -377,7 +392,12 @@ class Config(CoreConfig):
     @classmethod
     def _check_selection_suits_the_task(cls, privacy: PrivacyConfig, info: ValidationInfo) -> PrivacyConfig:
         # `task` is absent when it has a mistake of its own, which is then the one to report.
-        kind = info.data["task"].kind if "task" in info.data else "text"
+        task = info.data.get("task", TaskConfig())
+        kind = task.kind
+        if privacy.selection == "random_chunk" and task.learns_whole_texts:
+            raise ValueError(
+                "`selection: random_chunk` cuts across records, which labels and conversations must keep whole"
+            )
         if privacy.selection == "random_chunk" and kind != "text":
             raise ValueError(
                 f"`selection: random_chunk` cuts across records, which `task.kind: {kind}` must keep whole"

@@ -47,7 +47,7 @@ class Target:
 
     def example_with(self, text: str) -> Example:
         """Returns an example from which any task learns the text: as a document, a response, or under a label."""
-        label = self.task.labels[0] if self.task.kind == "classification" else None
+        label = self.task.labels[0] if self.task.kind != "chat" and self.task.labels else None
         return Example(text, messages=(Message(USER, "Hello"), Message(ASSISTANT, text)), label=label)
 
     def encode(self, texts: Sequence[str]) -> list[EncodedExample]:

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from pipelines.dataset import Example
 from trainer.data import long_records
@@ -51,7 +51,7 @@ class BaseTask(ABC):
     """What all tasks share. `length` is the most inputs that one example may have in training."""
 
     # What an example must have for the task to use it, in words for a message.
-    NEEDS: ClassVar[str]
+    NEEDS: str
 
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer = tokenizer

@@ -10,6 +10,7 @@ from trainer.data.base_task import Pick, pick_first
 from trainer.data.chat_task import ChatTask
 from trainer.data.classification_task import ClassificationTask, with_label
 from trainer.data.text_task import TextTask
+from trainer.data.whole_text_task import WholeTextTask
 from trainer.models.tokenizer import Tokenizer
 
 __all__ = ["ChatTask", "ClassificationTask", "Pick", "Task", "TextTask", "pick_first", "task_for", "with_label"]
@@ -21,6 +22,8 @@ def task_for(config: CoreConfig, tokenizer: Tokenizer) -> Task:
     """Returns the task that a config asks for."""
     settings, length = config.task, config.model.sequence_length
     match settings.kind:
+        case "text" if settings.learns_whole_texts:
+            return WholeTextTask(tokenizer, length, settings.labels, settings.conversations)
         case "text":
             return TextTask(tokenizer, length)
         case "chat":

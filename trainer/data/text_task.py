@@ -14,8 +14,11 @@ class TextTask(BaseTask):
 
     kind: Literal["text"] = "text"
     NEEDS = "text"
+    # Only a `WholeTextTask` has these.
+    labels: tuple[str, ...] = ()
+    conversations = False
 
-    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+    def encode(self, examples: Sequence[Example]) -> Sequence[EncodedExample | None]:
         texts = [example.text for example in examples]
         return [EncodedExample.all_in_loss(tokens) for tokens in self.tokenizer.encode(texts)]
 

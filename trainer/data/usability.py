@@ -25,8 +25,11 @@ def check_usable(task: Task, split: Split, name: str) -> None:
         log.warning(
             "Warning: %d of %d sampled examples lack %s, and count for nothing.", unusable, len(sample), task.NEEDS
         )
-    if task.kind == "text" and split.read_flat(sample[:1])[0].messages:
-        log.info("These are conversations. Set task.kind=chat to learn only the responses, in the model's template.")
+    if task.kind == "text" and not task.conversations and split.read_flat(sample[:1])[0].messages:
+        log.info(
+            "These are conversations. Set task.kind=chat to learn only the responses, in the model's template, or "
+            "task.conversations=true to learn to write whole ones."
+        )
 
 
 def evenly_spaced(total: int, max_count: int) -> list[int]:

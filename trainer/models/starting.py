@@ -24,7 +24,8 @@ def load_base_model(
         # This refuses an unsuitable model before its weights are downloaded.
         _check_pretrained(config, _locate_pretrained(config.model, CONFIG_FILES, revision, revision_under_adapter))
         location = _locate_pretrained(config.model, MODEL_FILES, revision, revision_under_adapter)
-        return read_model(location, config.task.labels, seed), location
+        labels = config.task.labels if config.task.kind == "classification" else None
+        return read_model(location, labels, seed), location
     location = locate(str(config.model.tokenizer), TOKENIZER_FILES, revision)
     tokenizer = Tokenizer(location.folder)
     architecture = _new_architecture(config, tokenizer.size)

@@ -13,7 +13,7 @@ A privacy review can read the modules in this order:
 2. One run: `calibration` fixes the mechanism, `charges` adds up the cost, `risk` puts that in plain rates, and
    `disclosures` says what is left out.
 3. Beside training, in `queries`: `private_score` scores held-out users for the model card, and for planning,
-   `survey` measures the data privately, with the queries in `noisy_statistics`.
+   `survey` measures the data privately, with the queries in `noisy_statistics`. `votes` are for synthetic data.
 
 It relies on three things outside this folder:
 

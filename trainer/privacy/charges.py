@@ -31,6 +31,7 @@ _draws_needed = functools.lru_cache(maxsize=4096)(noise_draws_needed)
 _FIELDS_OF_KIND = {
     "training": {"unit", "mechanism", "epsilon", "delta"},
     "score": {"unit", "mechanism", "epsilon", "delta"},
+    "votes": {"unit", "mechanism", "epsilon", "delta"},
     "planning": {"unit", "queries", "epsilon", "delta"},
     "sweep": {"unit", "mechanisms", "epsilon", "delta"},
     "non_private": {"unit"},
@@ -41,13 +42,14 @@ _FIELDS_OF_KIND = {
 class Charge(BaseModel):
     """One use of data. Training on `public` data costs nothing, and `non_private` training voids the guarantee.
 
-    A `sweep` pays at once for several runs, or for their scores, which were all fixed before any of them began.
+    A `sweep` pays at once for several runs, or for their scores, which were all fixed before any of them began. The
+    `votes` are the users' noisy histograms, by which synthetic texts are chosen.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     id: str
-    kind: Literal["training", "score", "planning", "sweep", "non_private", "public"]
+    kind: Literal["training", "score", "votes", "planning", "sweep", "non_private", "public"]
     # The privacy unit, which is what one user is: "customer account", for example.
     unit: str | None = None
     mechanism: Mechanism | None = None

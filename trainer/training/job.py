@@ -46,7 +46,7 @@ class Job(Setup):
     def batches(self, secret: Secret, progress: Progress) -> Iterator[Batch]:
         """Returns this host's batches for the steps after `progress`."""
         config, split = self.config, self._training_split(steps_left=self.config.training.steps - progress.step)
-        if not (self.dataset.public and self.task.kind == "text"):
+        if not (self.dataset.public and self.task.kind == "text") or config.task.learns_whole_texts:
             return sampled_batches(self, config, self.spec.charge.mechanism, split, secret, progress.step)
         # Public text has no users to keep apart, so its documents are packed into full rows.
         cursors = np.array(progress.cursors or [(0, 0)] * config.privacy.expected_units, np.int32)

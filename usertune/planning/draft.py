@@ -87,8 +87,11 @@ def make_draft(budget: RunBudget, given: Settings) -> Draft:
             raise TrainingError(f"`{section}` maps keys to settings.")
     dataset = open_dataset(str(given["data"]))
     kind = _task_kind(given.get("task", {}), dataset)
-    recipe = recipes.RECIPES[kind]
-    settings = merged({"task": {"kind": kind}} | _model_settings(recipe, given, budget), given)
+    task: Settings = {"kind": kind}
+    if given.get("task", {}).get("conversations", kind == "text" and _has_conversations(dataset)):
+        task["conversations"] = True
+    recipe = recipes.CONVERSATIONS_RECIPE if task.get("conversations") else recipes.RECIPES[kind]
+    settings = merged({"task": task} | _model_settings(recipe, given, budget), given)
     config = _check_before_spending(settings, budget)
     if dataset.unit is None or dataset.split("train").users < 2:
         raise TrainingError(f"{config.data} has no training users to plan for. Prepare it with --user-field.")
@@ -129,8 +132,11 @@ def _task_kind(given_task: Settings, dataset: Dataset) -> TaskKind:
             return kind
     if given_task.get("labels"):
         return "classification"
-    features = feature_names_in_schema((locate(dataset.path) / FEATURES_FILE).read_bytes())
-    return "chat" if "messages" in features else "text"
+    return "chat" if _has_conversations(dataset) and not given_task.get("conversations") else "text"
+
+
+def _has_conversations(dataset: Dataset) -> bool:
+    return "messages" in feature_names_in_schema((locate(dataset.path) / FEATURES_FILE).read_bytes())
 
 
 def _model_settings(recipe: Recipe, given: Settings, budget: RunBudget) -> Settings:

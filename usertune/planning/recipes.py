@@ -60,6 +60,9 @@ _TEXT_RECIPE = Recipe(
     clip_norm=0.01,
 )
 
+# Whole conversations, for `task.kind: text`. They are longer than most texts.
+CONVERSATIONS_RECIPE = replace(_TEXT_RECIPE, sequence_lengths=(256, 1024))
+
 RECIPES: dict[TaskKind, Recipe] = {
     "text": _TEXT_RECIPE,
     "chat": replace(

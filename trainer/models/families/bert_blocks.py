@@ -104,6 +104,11 @@ class BertEncoder(Classifier):
         self.embeddings = BertEmbeddings(architecture)
         self.encoder = nnx.Dict(layer=nnx.List(blocks))
 
+    def token_outputs(
+        self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking
+    ) -> jax.Array:
+        """Returns the last block's output at each token."""
+        return run_blocks(list(self.encoder["layer"]), self.embeddings(tokens_S, positions_S), attend, stacking)
+
     def pooled(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
-        x_SxD = run_blocks(list(self.encoder["layer"]), self.embeddings(tokens_S, positions_S), attend, stacking)
-        return at_first_tokens(x_SxD, positions_S)
+        return at_first_tokens(self.token_outputs(tokens_S, positions_S, attend, stacking), positions_S)

@@ -42,7 +42,12 @@ def noised_total(split: Split, measure: MeasureUser, size: int, mechanism: Mecha
         norm = float(np.linalg.norm(vector))
         if math.isfinite(norm):
             total += vector / max(norm, 1.0)
-    # Its own key keeps this noise apart from that of training. It is added in float64, so no large sum absorbs it.
-    zeros = {"score": jnp.zeros(size, jnp.float32)}
-    noise = add_noise(zeros, mechanism.sum_noise(0), Secret(secret.subkey("score")), 0, mechanism.noise_draws)
+    # Its own key keeps this noise apart from that of training.
+    return with_noise(total, mechanism, Secret(secret.subkey("score")))
+
+
+def with_noise(total: np.ndarray, mechanism: Mechanism, secret: Secret) -> np.ndarray:
+    """Returns a sum with the mechanism's noise on each entry. It is added in float64, so no large sum absorbs it."""
+    zeros = {"score": jnp.zeros(len(total), jnp.float32)}
+    noise = add_noise(zeros, mechanism.sum_noise(0), secret, 0, mechanism.noise_draws)
     return total + np.asarray(noise["score"], np.float64)
