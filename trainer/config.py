@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from accounting import MAX_BANDS, Query, SamplingMethod, epsilon_of_queries
+from trainer.description import Description
 from trainer.errors import TrainingError
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -346,6 +347,7 @@ class CoreConfig(Section):
     tuning: TuningConfig = TuningConfig()
     training: TrainingConfig
     release: ReleaseConfig = ReleaseConfig()
+    description: Description = Field(default=Description(), exclude_if=lambda description: not description.by_title)
     execution: ExecutionConfig = ExecutionConfig()
 
     @field_validator("release")

@@ -20,8 +20,11 @@ from trainer.files import as_path
 from trainer.limits import check_limits
 
 MAX_CONFIG_BYTES = 64 * 1024
-# The values of these keys are not parsed as YAML, since a folder may be called 2024, or hold a colon or a #.
-_VERBATIM_KEYS = ("data", "model.name", "model.base", "model.tokenizer")
+# The values of these keys are not parsed as YAML, since a folder may be called 2024, and text may hold a colon or a #.
+_VERBATIM_KEYS = (
+    *("data", "model.name", "model.base", "model.tokenizer"),
+    *("description.data", "description.purpose", "description.licence", "description.contact"),
+)
 # The sections that describe many runs, and the command that takes each.
 _GRID_COMMANDS = {"sweep": "sweep", "scaling": "scaling run"}
 

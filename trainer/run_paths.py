@@ -9,6 +9,9 @@ from trainer.files import PathLike, as_path
 
 # In a release, the file that states its guarantee. It is written last, and so also marks the release as complete.
 STATEMENT_FILE = "privacy.json"
+# In a release, its model card, and the file that holds its owner's own words.
+CARD_FILE = "README.md"
+DESCRIPTION_FILE = "description.txt"
 # In a release with LoRA merged in, the folder that holds the adapter alone.
 ADAPTER_FOLDER = "adapter"
 

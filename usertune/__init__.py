@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pipelines.seqio_bridge.registry import seqio_task, seqio_vocabulary
     from usertune.api import (
         audit,
+        describe,
         evaluate,
         fit,
         generate,
@@ -40,6 +41,7 @@ _MODULE_OF_EXPORT = {
     "calibrate": "accounting",
     "decontaminate": "pipelines.decontamination",
     "delta": "accounting",
+    "describe": "usertune.api",
     "epsilon": "accounting",
     "evaluate": "usertune.api",
     "fetch": "pipelines.fetching",
@@ -71,6 +73,7 @@ __all__ = [
     "calibrate",
     "decontaminate",
     "delta",
+    "describe",
     "epsilon",
     "evaluate",
     "fetch",

@@ -258,3 +258,17 @@ def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool =
     from usertune.reports import page
 
     return page.write_report([path, *more_runs], out, public)
+
+
+def describe(
+    run: Path,
+    *,
+    data: str | None = None,
+    purpose: str | None = None,
+    licence: str | None = None,
+    contact: str | None = None,
+) -> dict[str, Any]:
+    """Sets the owner's own words in a release and its card. A part that is not given is kept, and "" removes one."""
+    from usertune.reports import describing
+
+    return describing.describe(run, {"data": data, "purpose": purpose, "licence": licence, "contact": contact})

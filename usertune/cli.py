@@ -20,6 +20,7 @@ from usertune.commands import (
     fetch,
     fitting,
     planning,
+    reports,
     scaling,
     scoring,
     sweeps,
@@ -33,7 +34,10 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 # In the order in which --help lists their commands.
-_COMMAND_MODULES = (fitting, data, corpus, fetch, accounting, planning, training, scoring, audit, sweeps, scaling, demo)
+_COMMAND_MODULES = (
+    *(fitting, data, corpus, fetch, accounting, planning, training, scoring),
+    *(audit, sweeps, reports, scaling, demo),
+)
 
 
 class _Parser(argparse.ArgumentParser):

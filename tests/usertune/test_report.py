@@ -78,7 +78,8 @@ def test_the_public_page_follows_from_the_release_alone(tmp_path, run):
     usertune.report(elsewhere, out=tmp_path / "alone.html", public=True)
     result = usertune.report(run, public=True)
     assert (run / "report.html").read_bytes() == (tmp_path / "alone.html").read_bytes()
-    assert charts(page_of(result)) == "ε against the step" and "Public." in words(page_of(result))
+    assert charts(page_of(result)) == "Detections against false accusations | ε against the step"
+    assert "Public." in words(page_of(result))
     assert usertune.verify(run)["guarantee"]
 
 
@@ -105,7 +106,7 @@ def test_a_sweeps_page_has_its_cost_its_charts_and_every_run(tmp_path, swept):
     assert f"11 runs together spent ε = {round_up(result['spent']['epsilon']):g}" in words(page)
     for chart in ("Test loss against ε", "against the gradients in a step", "each group size and cohort size"):
         assert chart in charts(page)
-    assert len(page.css("details tbody tr")) == 11 and "of which 2 failed" in words(page)
+    assert len(page.css("table.runs tbody tr")) == 11 and "of which 2 failed" in words(page)
     public = page_of(usertune.report(folder, out=tmp_path / "public.html", public=True))
     assert "Publishing all 6 private models" in words(public)
     assert not any(word in words(public).lower() for word in ("test loss", "validation", "chosen", "failed"))

@@ -31,6 +31,9 @@ _NEVER_COVERED = (
 OTHER_RELEASES = (
     "This ε and δ are for this release alone. Those of other releases that were trained on the same people add to them."
 )
+# Stored releases hold these words, by which `reveals_a_count` knows them.
+_REVEALS_IT = "which reveals it."
+_MEDIAN_GROUP_SIZE = "The group size is the median number of examples per user."
 _UNCHARGED_PLANNING = {
     "data": "The method, its sizes and the clip norm were chosen from an uncharged read of the data.",
     "counts": "The method and its sizes were chosen from counts of the data that were taken to be public.",
@@ -58,6 +61,11 @@ def up_to_date(sentences: Sequence[str]) -> list[str]:
     return [*current, EARLIER_READERS, OTHER_RELEASES] if is_from_earlier_version else current
 
 
+def reveals_a_count(sentences: Sequence[str]) -> bool:
+    """Returns whether a release's sentences say that one of its settings is an exact count of the data."""
+    return any(sentence.endswith(_REVEALS_IT) or sentence == _MEDIAN_GROUP_SIZE for sentence in sentences)
+
+
 def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[str]:
     """Returns a sentence for each count that `calibration` uses without paying for it."""
     protected = f"training {privacy.level}s"
@@ -71,13 +79,13 @@ def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[st
     is_paid_for = any(privacy.population in charge.populations for charge in privacy.planning.charges)
     sentences = []
     if privacy.population is None:
-        sentences.append(f"The number of {population} set the sampling rate, which reveals it.")
+        sentences.append(f"The number of {population} set the sampling rate, {_REVEALS_IT}")
     elif not is_paid_for:
         sentences.append(f"A stated number of {population} set the sampling rate, and is taken to be public.")
     if privacy.delta is None:
-        sentences.append(f"The number of {protected} set δ, which reveals it.")
+        sentences.append(f"The number of {protected} set δ, {_REVEALS_IT}")
     if stated_group_size(method, privacy) is None:
-        sentences.append("The group size is the median number of examples per user.")
+        sentences.append(_MEDIAN_GROUP_SIZE)
     return sentences
 
 

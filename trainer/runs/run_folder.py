@@ -7,12 +7,13 @@ from upath import UPath
 
 from pipelines.dataset.file_operations import is_file, make_folder
 from trainer.errors import TrainingError
-from trainer.files import PathLike, is_local, read_json, read_versioned, sha256_of, write_atomically, write_json
+from trainer.files import PathLike, is_local, read_json, read_versioned, write_atomically, write_json
 from trainer.privacy.key_file import KeyFile
 from trainer.privacy.secret import Secret
 from trainer.run_paths import HeldOutResult, RunPaths
 from trainer.runs.spec import FORMAT_VERSION, RunSpec
 from trainer.runs.statement import read_statement
+from trainer.runs.verification import hash_as_released
 
 # What a job can leave in private/ if it is killed before the spec is written.
 _LEFT_BEFORE_THE_SPEC = {"claim", "home", "key", "key.partial", "run.json.partial"}
@@ -39,7 +40,7 @@ class RunFolder(RunPaths):
             raise TrainingError(f"{self.release} belongs to another run than {self.private}. Train into a new --out.")
         for name, expected_hash in statement.files.items():
             file = self.release / name
-            if not is_file(file) or sha256_of(file) != expected_hash:
+            if not is_file(file) or hash_as_released(self.release, statement, name) != expected_hash:
                 raise TrainingError(
                     f"The run is finished, but {file} is missing or has changed. Restore it, or delete "
                     f"{self.release} and repeat this command, which writes it again from the last checkpoint."

@@ -76,6 +76,8 @@ class RunSpec(BaseModel):
     not_covered: list[str]
     # Whether `config.task.date` is the day on which the run began, because the user gave none.
     chose_date: bool = False
+    # The day on which the run began. An older spec lacks it.
+    began: datetime.date | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -167,7 +169,7 @@ def check_same_settings(spec: RunSpec, config: Config, fingerprint: str) -> None
     remedy = "A resume may change only `execution`: undo that, or train into a new --out."
     if fingerprint != spec.fingerprint:
         raise TrainingError(f"{config.data} is not the dataset that this run began with. {remedy}")
-    may_change: Any = {"data": True, "execution": True, "model": MODEL_PATH_KEYS}
+    may_change: Any = {"data": True, "execution": True, "description": True, "model": MODEL_PATH_KEYS}
     before, now = spec.config.model_dump(exclude=may_change), config.model_dump(exclude=may_change)
     for section, settings in before.items():
         for key in settings | now[section]:  # Some keys are left out while they are unset.

@@ -1,5 +1,6 @@
 """A release's privacy.json: what it cost, as a list of charges that a stranger can account again."""
 
+import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,10 +11,11 @@ from trainer.models.locate import ADAPTER_WEIGHTS, WEIGHTS
 from trainer.privacy.charges import Charge, Cost
 from trainer.run_paths import STATEMENT_FILE
 
-# Version 2 added fields, all with defaults that mean what version 1 did.
-FORMAT_VERSION = 2
-# The statement of an adapter's folder. A reader of version 2 would not tell two releases of one run apart by it.
-ADAPTER_FORMAT_VERSION = 3
+# The version of every new statement. Each version only added fields, whose defaults mean what the one before did.
+# Version 3 was an adapter's. In version 4 the card has a part that its owner may change, and a charge may be a sweep's.
+FORMAT_VERSION = 4
+SCORE_FORMAT_VERSION = 2
+_FIRST_VERSION_WITH_OWNERS_PART = 4
 
 
 class PrivateScore(BaseModel):
@@ -21,7 +23,7 @@ class PrivateScore(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = SCORE_FORMAT_VERSION
     split: str
     # The noised number of users who were scored.
     users: int | None = None
@@ -41,16 +43,25 @@ class Statement(Cost):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format_version: int = FORMAT_VERSION
+    # The day on which the run began. The day on which it ended would show its run time, which depends on the data.
+    date: datetime.date | None = None
+    # The version of usertune that wrote the release.
+    usertune_version: str | None = None
     adjacency: str
     # Those of the runs that it started from and of its planning and its score, and last that of its training.
     charges: list[Charge]
     not_covered: list[str]
     score: PrivateScore | None = None
     settings: dict[str, Any]
-    # The SHA-256 of each other file in the release, by name.
+    # The SHA-256 of each other file in the release, by name. It leaves out the owner's description.
     files: dict[str, str]
     # In the adapter/ of a release, the SHA-256 of that release's merged weights. The two are one release.
     merged_weights: str | None = Field(default=None, exclude_if=lambda weights: weights is None)
+
+    @property
+    def has_owners_part(self) -> bool:
+        """Whether the release has a place for its owner's description: a file, and a part of its card."""
+        return self.format_version >= _FIRST_VERSION_WITH_OWNERS_PART
 
     @property
     def lineage(self) -> list[Charge]:
@@ -62,4 +73,4 @@ class Statement(Cost):
 
 def read_statement(release: UPath) -> Statement:
     """Returns a release's statement as it stands. `verification` checks it."""
-    return read_versioned(release / STATEMENT_FILE, Statement, ADAPTER_FORMAT_VERSION)
+    return read_versioned(release / STATEMENT_FILE, Statement, FORMAT_VERSION)

@@ -1,6 +1,8 @@
 """Checks a release's arithmetic and its files' hashes. No check can show that its training was honest."""
 
+import hashlib
 import math
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +12,8 @@ from pipelines.dataset.file_operations import is_file
 from trainer.errors import TrainingError
 from trainer.files import PathLike, as_path, files_under, sha256_of
 from trainer.privacy.charges import Charge, total_cost
-from trainer.run_paths import STATEMENT_FILE, RunPaths
+from trainer.run_paths import ADAPTER_FOLDER, CARD_FILE, DESCRIPTION_FILE, STATEMENT_FILE, RunPaths
+from trainer.runs.card_layout import as_released, owners_part_is_text
 from trainer.runs.statement import Statement, read_statement
 
 WHAT_IS_CHECKED = "The arithmetic and the files' hashes check out. That does not show that the training was honest."
@@ -19,6 +22,9 @@ WHAT_IS_CHECKED = "The arithmetic and the files' hashes check out. That does not
 # a later accountant may be a little tighter.
 _MAX_UNDERSTATEMENT = 1e-4
 _MAX_OVERSTATEMENT = 1e-2
+# The files in which a release's owner has a say.
+_CARD_FILES = (CARD_FILE, f"{ADAPTER_FOLDER}/{CARD_FILE}")
+DESCRIPTION_FILES = (DESCRIPTION_FILE, f"{ADAPTER_FOLDER}/{DESCRIPTION_FILE}")
 
 
 def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
@@ -72,17 +78,30 @@ def release_folder(run: PathLike) -> UPath:
     )
 
 
+def hash_as_released(release: UPath, statement: Statement, name: str) -> str:
+    """Returns the hash that a statement lists for a file, which for a card leaves out its owner's part."""
+    if statement.has_owners_part and name in _CARD_FILES:
+        return hashlib.sha256(as_released((release / name).read_bytes())).hexdigest()
+    return sha256_of(release / name)
+
+
 def _check_files(release: UPath, statement: Statement, complete: bool) -> None:
-    found = {name: file for name, file in files_under(release).items() if name != STATEMENT_FILE}
+    unlisted = (STATEMENT_FILE, *(DESCRIPTION_FILES if statement.has_owners_part else ()))
+    found = files_under(release)
     missing = sorted(set(statement.files) - set(found))
     if complete and missing:
         raise TrainingError(f"{release / missing[0]} is missing. Restore the release from a good copy.")
     for name, file in found.items():
         is_hidden = any(part.startswith(".") for part in name.split("/"))
-        if name not in statement.files and not is_hidden:
+        if name not in statement.files and name not in unlisted and not is_hidden:
             raise TrainingError(f"{file} is not part of the release. Move it out.")
-        if name in statement.files and sha256_of(file) != statement.files[name]:
+        if name in statement.files and hash_as_released(release, statement, name) != statement.files[name]:
             raise TrainingError(f"{file} has changed since its release. Restore it from a good copy.")
+        if name in _CARD_FILES and not owners_part_is_text(file.read_bytes()):
+            raise TrainingError(
+                f"The owner's part of {file} is not indented plain text, so it could pass for part of the guarantee. "
+                f"`usertune describe {shlex.quote(str(release))}` writes it again from {DESCRIPTION_FILE}."
+            )
 
 
 def _check_charge(path: UPath, charge: Charge) -> Charge:

@@ -77,7 +77,8 @@ def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True, toda
     """Returns a job that resumes the run with this `spec` or, without one, begins a new run `today`."""
     devices.make_mesh(config.execution.mesh)  # Refuses a mesh that does not fit, before any model is downloaded.
     dataset = open_dataset(config.data)
-    given_date, config = config.task.date, with_date(config, spec, today or datetime.date.today())
+    today = today or datetime.date.today()
+    given_date, config = config.task.date, with_date(config, spec, today)
     if spec:
         check_same_settings(spec, config, dataset.fingerprint)
         spec = with_current_disclosures(spec, dataset)
@@ -86,6 +87,7 @@ def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True, toda
         start = open_starting_point(config)
         setup = set_up(config, start.model)
         spec = make_spec(config, dataset, start, chose_date=config.task.date != given_date)
+        spec = spec.model_copy(update={"began": today})
         check_usable(setup.task, dataset.split("train"), config.data)
     step = setup.make_step(averaging_for(config.privacy, spec.charge.mechanism), fit_memory)
     return Job(config, setup.base, setup.network, setup.task, spec, dataset, step)

@@ -1,15 +1,13 @@
-"""Writes release/: the last step's weights, public settings and the guarantee, and nothing else."""
+"""Writes release/: the last step's weights, public settings, the guarantee and the owner's words, and nothing else."""
 
-import importlib.resources
+import importlib.metadata
 import os
 from typing import Any
 
 import jax.numpy as jnp
-import jinja2
 import numpy as np
 from upath import UPath
 
-from accounting import round_up
 from pipelines.dataset.file_operations import make_folder, remove_tree
 from trainer.files import files_under, is_local, sha256_of, write_json
 from trainer.models.chat_template import NO_DATE
@@ -19,13 +17,15 @@ from trainer.models.storage.adapting import adapter_for
 from trainer.models.storage.peft_adapter import write_adapter
 from trainer.models.storage.writing import write_generation_config, write_tokenizer
 from trainer.models.tuning.lora import LoraTuning
-from trainer.run_paths import ADAPTER_FOLDER, STATEMENT_FILE
+from trainer.run_paths import ADAPTER_FOLDER, CARD_FILE, STATEMENT_FILE
+from trainer.runs.description_file import write_description
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import FilesReference, RunSpec
 from trainer.runs.starting_point import LINEAGE_MARK
-from trainer.runs.statement import ADAPTER_FORMAT_VERSION, FORMAT_VERSION, PrivateScore, Statement
+from trainer.runs.statement import PrivateScore, Statement
+from trainer.runs.verification import DESCRIPTION_FILES, hash_as_released
 from trainer.training.job import Job
-from trainer.training.scoring import MAX_LOSS_GAIN
+from trainer.training.model_card import model_card
 
 # A key in the release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
 TASK_MARK = "usertune_task"
@@ -65,8 +65,7 @@ def _write_merged_folder(
         adapter_score = score if model.dtype == "float32" else None
         make_folder(folder / ADAPTER_FOLDER)
         _write_adapter_folder(folder / ADAPTER_FOLDER, job, model, trained, adapter_score, hashes[WEIGHTS])
-    _write_model_card(folder, job, model, score, is_adapter=False)
-    _write_statement(folder, job, hashes, score=score, format_version=FORMAT_VERSION)
+    _write_card_and_statement(folder, job, model, _statement(job, score=score, files=hashes), is_adapter=False)
 
 
 def _write_adapter_folder(
@@ -87,8 +86,8 @@ def _write_adapter_folder(
     write_generation_config(folder, model, _stops(job))
     # The tokenizer is marked too, since a model that PEFT merges takes its config from the base.
     write_tokenizer(folder, model, {key: value for key, value in _marks(job).items() if key == LINEAGE_MARK})
-    _write_model_card(folder, job, model, score, is_adapter=True)
-    _write_statement(folder, job, {}, score=score, format_version=ADAPTER_FORMAT_VERSION, merged_weights=merged_hash)
+    statement = _statement(job, score=score, files={}, merged_weights=merged_hash)
+    _write_card_and_statement(folder, job, model, statement, is_adapter=True)
 
 
 def _marks(job: Job) -> dict[str, Any]:
@@ -125,7 +124,7 @@ def _public_settings(job: Job) -> dict[str, Any]:
     if spec.base.under_adapter:
         model["base"], model["base_revision"] = _public_name_and_revision(spec, spec.base.under_adapter)
     templates = job.task.tokenizer.chat_template, job.task.tokenizer.tool_template
-    # When a run began is nobody's business, unless the model has read that date.
+    # A date that usertune chose for the template is a setting of the task only if the model has read it.
     reads_date = any("strftime_now" in template for template in templates if template)
     hides_date = spec.chose_date and (not reads_date or config.task.date == NO_DATE)
     return {
@@ -138,41 +137,43 @@ def _public_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _write_statement(folder: UPath, job: Job, known_hashes: dict[str, str], **fields: Any) -> None:
-    """Writes privacy.json, which lists the files that are in the folder by now."""
+def _statement(job: Job, **fields: Any) -> Statement:
+    """Returns the job's statement. Its `files` are only the hashes that are known already."""
     spec = job.spec
-    statement = Statement(
+    return Statement(
         **spec.cost.model_dump(),
+        date=spec.began,
+        usertune_version=_installed_version(),
         adjacency=spec.cost.neighbours,
         charges=spec.charges,
         not_covered=spec.not_covered,
         settings=_public_settings(job),
-        files={name: known_hashes.get(name) or sha256_of(file) for name, file in files_under(folder).items()},
         **fields,
     )
-    write_json(folder / STATEMENT_FILE, statement.model_dump(mode="json"))
 
 
-def _write_model_card(folder: UPath, job: Job, model: Model, score: PrivateScore | None, is_adapter: bool) -> None:
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters["up"] = lambda value: f"{round_up(value):g}"
-    template = importlib.resources.files("trainer.training").joinpath("model_card.md.jinja").read_text("utf-8")
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("usertune")
+    except importlib.metadata.PackageNotFoundError:  # It runs from a checkout that was never installed.
+        return None
+
+
+def _write_card_and_statement(folder: UPath, job: Job, model: Model, statement: Statement, is_adapter: bool) -> None:
+    """Writes the card and the owner's description, and last privacy.json, which lists the folder's other files."""
     spec = job.spec
     base_name, base_revision = _public_name_and_revision(spec, _adapter_base(spec) if is_adapter else spec.base)
-    card = environment.from_string(template).render(
-        cost=spec.cost,
-        charges=spec.charges,
-        not_covered=spec.not_covered,
-        score=score,
-        settings=_public_settings(job),
+    card = model_card(
+        statement,
         architecture=model.architecture,
         dtype=model.dtype,
         is_adapter=is_adapter,
         base_name=base_name,
         base_revision=base_revision,
-        max_loss_gain=MAX_LOSS_GAIN,
-        sequence_length=spec.config.model.sequence_length,
     )
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    (folder / CARD_FILE).write_bytes(card.encode())
+    if job.config.description.by_title:
+        write_description(folder, statement, job.config.description)
+    names = [name for name in files_under(folder) if name not in DESCRIPTION_FILES]
+    files = {name: statement.files.get(name) or hash_as_released(folder, statement, name) for name in names}
+    write_json(folder / STATEMENT_FILE, statement.model_copy(update={"files": files}).model_dump(mode="json"))

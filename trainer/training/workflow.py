@@ -24,8 +24,7 @@ from trainer.runs.checkpoints import Progress
 from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.mistakes import run_warnings
 from trainer.runs.run_folder import RunFolder
-from trainer.runs.statement import FORMAT_VERSION as STATEMENT_VERSION
-from trainer.runs.statement import PrivateScore
+from trainer.runs.statement import SCORE_FORMAT_VERSION, PrivateScore
 from trainer.training.checkpointing import run_steps
 from trainer.training.divergence import diverged_error, is_ruined
 from trainer.training.job import Job, open_job
@@ -53,6 +52,8 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
                 run.check_own_release(job.spec)
         if is_finished:
             log.info("%s is already finished.", run.root)
+            if config.description != job.spec.config.description:
+                log.warning("Warning: its description is left as it is. `usertune describe` changes it.")
         else:
             _train_and_release(job, run, confirm_claim, only_copy)
     mechanism = job.spec.charge.mechanism
@@ -186,4 +187,4 @@ def _private_score(job: Job, run: RunFolder, model: Model, only_copy: bool) -> P
         log.info("Scoring held-out users, with noise, for the model card.")
         score = private_score(job, model, mechanism, run.secret(job.spec))
         write_json(run.private_score_file, score.model_dump())
-    return read_versioned(run.private_score_file, PrivateScore, STATEMENT_VERSION)
+    return read_versioned(run.private_score_file, PrivateScore, SCORE_FORMAT_VERSION)

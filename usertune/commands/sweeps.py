@@ -1,4 +1,4 @@
-"""`usertune sweep` and `report`: training a grid of runs, and the page that describes runs or a sweep."""
+"""`usertune sweep`: training a grid of runs."""
 
 import argparse
 
@@ -16,18 +16,9 @@ def register(add_command: AddCommand) -> None:
     sweep.add_argument("--out", required=True, metavar="SWEEP", help="the sweep's folder")
     sweep.add_argument("--dry-run", action="store_true", help="count the runs, and read no data")
 
-    report = add_command("report", "write one HTML page about some runs or a sweep", _report, _show_report)
-    report.add_argument("paths", nargs="+", metavar="RUN|SWEEP")
-    report.add_argument("--out", metavar="FILE", help="default private/report.html, or report.html with --public")
-    report.add_argument("--public", action="store_true", help="use nothing but release/")
-
 
 def _sweep(args: argparse.Namespace) -> Result:
     return api.sweep(args.config, *args.overrides, *args.passthrough, out=args.out, dry_run=args.dry_run)
-
-
-def _report(args: argparse.Namespace) -> Result:
-    return api.report(*args.paths, *args.passthrough, out=args.out, public=args.public)
 
 
 def _show_sweep(result: Result) -> str:
@@ -65,8 +56,3 @@ def _show_chosen_point(point: Result) -> str:
 
 def _table_row(cells: list[str], loss: str) -> str:
     return "".join(f"{cell:<9}" for cell in cells) + loss
-
-
-def _show_report(result: Result) -> str:
-    status = "It holds only what release/ does." if result["public"] else "It is as sensitive as the data."
-    return f"Wrote {result['report']}. {status}"

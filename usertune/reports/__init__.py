@@ -1,1 +1,1 @@
-"""`usertune report`: one self-contained HTML page for a privacy review."""
+"""`usertune report`: one self-contained HTML page for a privacy review. Also `describe`."""

@@ -1,7 +1,7 @@
 """What a report shows. The public facts come from `release/` alone, and nothing private is opened for them."""
 
-import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +9,26 @@ from typing import Any
 import numpy as np
 
 from accounting import Mechanism, round_up
+from accounting.risk import PrivacyCurve
 from pipelines.dataset import DataError, open_dataset
 from trainer.audit.results import read_audit_results
+from trainer.description import Description
 from trainer.errors import TrainingError
 from trainer.files import PathLike
+from trainer.models.locate import ADAPTER_WEIGHTS, WEIGHTS
 from trainer.privacy.charges import cost_after
+from trainer.privacy.risk import privacy_curve
 from trainer.run_paths import HeldOutResult
+from trainer.runs.description_file import read_description
 from trainer.runs.metrics import StepMetrics, read_metrics
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release, release_folder
+from trainer.runs.wording.opening import provenance_of
+from trainer.runs.wording.technical import DataUse, is_prepaid, uses_of
+from usertune.reports.names import names_of
 
 _POINTS_ON_A_CURVE = 25
-# The false positive rate at which a report explains the guarantee in plain words.
-FALSE_POSITIVE_RATE = 0.01
-# e^ε overflows a float not far above this.
-_MAX_EXPONENT = 700
 
 
 @dataclasses.dataclass
@@ -33,6 +37,7 @@ class ReportedModel:
 
     label: str
     statement: Statement
+    description: Description
     # The other fields are private, and stay empty in a public report.
     folder: str | None = None
     metrics: list[StepMetrics] = dataclasses.field(default_factory=list)
@@ -50,17 +55,30 @@ class ReportedModel:
         """The mechanism of the run's own training, or None if that was not private."""
         return self.statement.charges[-1].mechanism
 
-    @property
-    def max_true_positive_rate(self) -> float:
-        """How often, at most, any test finds a user who was trained on, if its false positives are as rare as stated.
+    @functools.cached_property
+    def curve(self) -> PrivacyCurve | None:
+        """What an attacker can detect, or None if there is no guarantee."""
+        return privacy_curve(self.statement.charges) if self.statement.guarantee else None
 
-        (ε, δ)-privacy bounds it twice: through the chance of a yes, and through the chance of a no.
-        """
-        odds = math.exp(min(self.statement.epsilon or 0.0, _MAX_EXPONENT))
-        delta = self.statement.delta or 0.0
-        bound_on_yes = odds * FALSE_POSITIVE_RATE + delta
-        bound_on_no = 1 - (1 - delta - FALSE_POSITIVE_RATE) / odds
-        return min(1.0, bound_on_yes, bound_on_no)
+    @property
+    def uses(self) -> list[DataUse]:
+        """Its charges, in words."""
+        return uses_of(self.statement.charges)
+
+    @property
+    def is_prepaid(self) -> bool:
+        """Whether a sweep paid for its training beforehand."""
+        return is_prepaid(self.statement.charges)
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """Its date and usertune's version, by title."""
+        return provenance_of(self.statement)
+
+    @property
+    def weights_hash(self) -> str | None:
+        """The SHA-256 of the released weights, or of the adapter if that is all."""
+        return self.statement.files.get(WEIGHTS) or self.statement.files.get(ADAPTER_WEIGHTS)
 
     def epsilon_by_step(self) -> dict[int, float]:
         """Returns the ε spent after some of the steps. At step 0 it is what planning and the starting model cost."""
@@ -71,23 +89,25 @@ class ReportedModel:
         return {step: cost_after(self.statement.charges, step).epsilon or 0.0 for step in steps}
 
 
-def read_public_facts(paths: Sequence[PathLike]) -> list[ReportedModel]:
-    """Returns a model for each run or release, after checking it as `verify` does. Equal labels are numbered."""
-    statements = [check_release(release_folder(path))[0] for path in paths]
-    labels = [_label_of(statement) for statement in statements]
-    seen = collections.Counter[str]()
-    models = []
-    for label, statement in zip(labels, statements, strict=True):
-        seen[label] += 1
-        unique_label = f"{label} ({seen[label]})" if labels.count(label) > 1 else label
-        models.append(ReportedModel(unique_label, statement))
-    return models
+def read_public_facts(paths: Sequence[PathLike], public: bool = True) -> list[ReportedModel]:
+    """Returns a model for each run or release, after checking it as `verify` does.
+
+    Each is labelled with its folder's name, except a single one on a `public` page, which needs none.
+    """
+    releases = [release_folder(path) for path in paths]
+    statements = [check_release(release)[0] for release in releases]
+    is_unnamed = public and len(paths) == 1
+    labels = ["This model"] if is_unnamed else names_of(paths, [_summary_of(one) for one in statements], public)
+    return [
+        ReportedModel(label, statement, read_description(release, statement))
+        for label, statement, release in zip(labels, statements, releases, strict=True)
+    ]
 
 
-def _label_of(statement: Statement) -> str:
+def _summary_of(statement: Statement) -> str:
     if statement.charges[-1].mechanism is None:
         saw_only_public_text = all(charge.kind == "public" for charge in statement.charges)
-        return "Pretrained on public text" if saw_only_public_text else "Without privacy"
+        return "pretrained on public text" if saw_only_public_text else "without privacy"
     method = statement.settings["privacy"]["method"].upper()
     if not statement.guarantee or statement.epsilon is None:
         return f"{method}, no guarantee"

@@ -14,11 +14,14 @@ from pipelines.dataset.file_operations import make_folder
 from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
 from trainer.files import PathLike, as_path, is_local, write_atomically
+from trainer.privacy.risk import privacy_curve
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
+from trainer.runs.wording import opening
+from trainer.runs.wording.technical import GLOSSARY
 from usertune.reports import facts, run_charts, sweep_charts
-from usertune.reports.drawing import NAMES, STYLE, as_data_url
+from usertune.reports.drawing import NAMES, STYLE, as_chart
 from usertune.sweeps import table
 from usertune.sweeps.state import SweepFolder, SweepState
 
@@ -33,7 +36,7 @@ _UNRELEASED_RUNS_NOT_COVERED = (
     "though a gap in the grid can show that there was one."
 )
 
-# The variables of the page's templates. Under "charts" are the figures by name, or None where there is nothing to draw.
+# The variables of the page's templates. Under "charts" are the panels by name, or None where there is nothing to draw.
 PageContent = dict[str, Any]
 
 
@@ -52,10 +55,13 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
             content["not_covered"] = [_UNRELEASED_RUNS_NOT_COVERED]
         else:
             content = _content_of_sweep(SweepFolder(paths[0]), sweep_state)
+        content["groups"] = _groups_of(content["models"])
     _check_target(target, public)
     make_folder(target.parent)
     write_atomically(target, _render(content, public).encode(), mode=0o666 if public else 0o600)
-    return {"report": str(target), "public": public, "models": len(content["models"])}
+    models = content["models"]
+    names = [model.label for model in models] if len(models) > 1 else []
+    return {"report": str(target), "public": public, "models": len(models), "names": names}
 
 
 def _check_target(target: UPath, public: bool) -> None:
@@ -82,17 +88,40 @@ def _publishable_runs(folder: SweepFolder, state: SweepState) -> list[UPath]:
 
 
 def _content_of_runs(paths: Sequence[PathLike], public: bool) -> PageContent:
-    models = facts.read_public_facts(paths)
+    models = facts.read_public_facts(paths, public)
     content: PageContent = {"models": models, "charts": {"epsilon": run_charts.epsilon_over_steps(models)}}
     guaranteed = [path for path, model in zip(paths, models, strict=True) if model.statement.guarantee]
     if len(guaranteed) > 1:
         try:
-            content["together"] = verify(guaranteed)
+            content["together"] = verify(guaranteed) | _joint_risk(models)
         except TrainingError:  # Its message may hold a path, so it stays off the page.
             content["together"] = {"guarantee": False, "runs": len(guaranteed)}
     if not public:
         _add_private_content(content, paths, models_by_panel={"": models})
     return content
+
+
+def _joint_risk(models: Sequence[facts.ReportedModel]) -> dict[str, Any]:
+    """Returns what an attacker can detect who has all the models that have a guarantee. A shared charge counts once."""
+    charges = {charge.id: charge for model in models if model.curve for charge in model.statement.charges}
+    curve = privacy_curve(list(charges.values()))
+    assert curve
+    detection = curve.detection(opening.HEADLINE_RATE)
+    return {"detection": detection, "is_weak": detection > opening.WEAK_DETECTION}
+
+
+def _groups_of(models: Sequence[facts.ReportedModel]) -> list[dict[str, Any]]:
+    """Returns the models in groups that protect the same unit, each with its opening. Bad news comes first."""
+    models_by_unit = collections.defaultdict(list)
+    for model in models:
+        models_by_unit[model.statement.unit if model.statement.guarantee else None].append(model)
+    groups = []
+    for members in models_by_unit.values():
+        statements, curves = [model.statement for model in members], [model.curve for model in members if model.curve]
+        panels = run_charts.risk_curves(members)
+        chart = as_chart(panels) if panels else None
+        groups.append({"models": members, "opening": opening.opening_of(statements, curves), "chart": chart})
+    return sorted(groups, key=lambda group: (bool(group["opening"].risk), not group["opening"].is_warning))
 
 
 def _content_of_sweep(folder: SweepFolder, state: SweepState) -> PageContent:
@@ -158,9 +187,16 @@ def _render(content: PageContent, public: bool) -> str:
     )
     environment.filters |= {
         "round_up": lambda value: f"{round_up(value):g}",
+        "percent_up": opening.percent_up,
         "formatted": lambda value, format_spec: "" if value is None else format(value, format_spec),
     }
-    charts = {name: as_data_url(figure) for name, figure in content["charts"].items() if figure}
+    charts = {name: as_chart(panels) for name, panels in content["charts"].items() if panels}
+    descriptions, provenance = collections.defaultdict(list), collections.defaultdict(set)
+    for model in content["models"]:
+        if model.description.by_title:
+            descriptions[model.description].append(model)
+        for title, fact in model.provenance.items():
+            provenance[title].add(fact)
     not_covered = [sentence for model in content["models"] for sentence in model.statement.not_covered]
     not_covered += content.get("not_covered", [])  # A sweep adds the sentences of the runs that are not shown.
     return environment.get_template("page.html.jinja").render(
@@ -170,5 +206,10 @@ def _render(content: PageContent, public: bool) -> str:
         names=NAMES,
         not_covered=list(dict.fromkeys(not_covered)),
         what_is_checked=WHAT_IS_CHECKED,
-        false_positive_rate=facts.FALSE_POSITIVE_RATE,
+        descriptions=descriptions,
+        provenance={title: sorted(found) for title, found in provenance.items()},
+        headline_rate=opening.HEADLINE_RATE,
+        risk_titles=opening.RISK_TITLES,
+        how_to_read_the_limits=opening.HOW_TO_READ_THE_LIMITS,
+        glossary=GLOSSARY,
     )

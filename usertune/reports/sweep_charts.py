@@ -7,24 +7,32 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from accounting import SamplingMethod
 from trainer.config import sampling_of
-from usertune.reports.drawing import COLOURS, MARKERS, NAMES, REFERENCE_LINE, add_legend, log_ticks, panels
+from usertune.reports.drawing import (
+    COLOURS,
+    MARKERS,
+    NAMES,
+    PANEL_WIDTH_INCHES,
+    REFERENCE_LINE,
+    Panels,
+    log_ticks,
+    panels,
+)
 
 # A run from the sweep's table, or a chosen point from its summary. `usertune.sweeps.table` makes both.
 SweepRow = dict[str, Any]
 
 
-def loss_against_epsilon(summary: dict[str, Any]) -> Figure | None:
+def loss_against_epsilon(summary: dict[str, Any]) -> Panels | None:
     """Draws the test loss of the chosen points against ε, with a panel for each compute budget."""
     chosen = _points_with_test_loss(summary)
     epsilons = _distinct_values(chosen, "target_epsilon")
     if not epsilons:
         return None
     budgets = _distinct_values(chosen, "budget")
-    figure, grid = panels(len(budgets))
+    grid = panels(len(budgets))
     for axes, budget in zip(grid, budgets, strict=True):
         rows = [row for row in chosen if row["budget"] == budget]
         for method in SamplingMethod:
@@ -35,10 +43,10 @@ def loss_against_epsilon(summary: dict[str, Any]) -> Figure | None:
                 axes.axhline(row["test_loss"], label=NAMES["none"], **style)
         axes.set(title=f"{budget:,} gradients a step", xlabel=_name_of_epsilon(chosen))
         log_ticks(axes, epsilons)
-    return _add_starting_model_and_legend(figure, summary)
+    return _with_starting_model(grid, summary)
 
 
-def loss_against_compute(summary: dict[str, Any]) -> Figure | None:
+def loss_against_compute(summary: dict[str, Any]) -> Panels | None:
     """Draws the test loss of the chosen points against the compute budget, with a panel for each ε."""
     chosen = _points_with_test_loss(summary)
     if not chosen:
@@ -46,7 +54,7 @@ def loss_against_compute(summary: dict[str, Any]) -> Figure | None:
     epsilons = _distinct_values(chosen, "target_epsilon")
     if not epsilons:  # No run was private.
         epsilons = [None]
-    figure, grid = panels(len(epsilons), across=4)
+    grid = panels(len(epsilons))
     for axes, epsilon in zip(grid, epsilons, strict=True):
         for method in NAMES:
             rows = [row for row in chosen if row["method"] == method and row["target_epsilon"] in (epsilon, None)]
@@ -54,10 +62,10 @@ def loss_against_compute(summary: dict[str, Any]) -> Figure | None:
         title = "" if epsilon is None else f"{_name_of_epsilon(chosen)} = {epsilon:g}"
         axes.set(title=title, xlabel="gradients a step")
         log_ticks(axes, _distinct_values(chosen, "budget"))
-    return _add_starting_model_and_legend(figure, summary)
+    return _with_starting_model(grid, summary)
 
 
-def group_by_cohort(table: Sequence[SweepRow]) -> Figure | None:
+def group_by_cohort(table: Sequence[SweepRow]) -> Panels | None:
     """Draws a heat map for each ε of ULS's validation loss, by group size and cohort size."""
     rows = [row for row in table if _samples_users(row) and row["validation_loss"] is not None]
     if not rows:
@@ -71,15 +79,15 @@ def group_by_cohort(table: Sequence[SweepRow]) -> Figure | None:
         cell = epsilons.index(epsilon), group_sizes.index(group_size), cohort_sizes.index(cohort_size)
         losses_ExGxC[cell] = np.fmin(losses_ExGxC[cell], loss)
 
-    figure, grid = panels(len(epsilons), height=1.1 + 0.42 * len(group_sizes), across=max(1, 15 // len(cohort_sizes)))
+    width = max(PANEL_WIDTH_INCHES, 0.8 + 0.45 * len(cohort_sizes))
+    grid = panels(len(epsilons), height=1.1 + 0.42 * len(group_sizes), width=width)
     for axes, epsilon, losses_GxC in zip(grid, epsilons, losses_ExGxC, strict=True):
         _draw_heat_map(axes, losses_GxC)
-        axes.set(title=f"{_name_of_epsilon(rows)} = {epsilon:g}", xlabel="cohort size M")
+        axes.set(title=f"{_name_of_epsilon(rows)} = {epsilon:g}", xlabel="cohort size M", ylabel="group size G")
         for axis, sizes in ((axes.xaxis, cohort_sizes), (axes.yaxis, group_sizes)):
             axis.set_ticks(np.arange(len(sizes)) + 0.5, [f"{size:,}" for size in sizes])
         axes.grid(False)
-    grid[0].set_ylabel("group size G")
-    return figure
+    return grid
 
 
 def _samples_users(row: SweepRow) -> bool:
@@ -141,9 +149,9 @@ def _draw_line(axes: Axes, rows: Sequence[SweepRow], key: str) -> None:
     )
 
 
-def _add_starting_model_and_legend(figure: Figure, summary: dict[str, Any]) -> Figure:
-    for axes in figure.axes:
+def _with_starting_model(grid: Panels, summary: dict[str, Any]) -> Panels:
+    for axes in grid:
         axes.axhline(summary["base_loss"]["test"], label="Starting model", **REFERENCE_LINE)
         axes.margins(x=0.12)
-    figure.axes[0].set_ylabel("test loss")
-    return add_legend(figure)
+        axes.set_ylabel("test loss")
+    return grid
