@@ -141,10 +141,11 @@ def test_what_a_sweep_paid_for_is_shown_as_paid_and_has_no_curve_over_its_steps(
     own = charge("b", SCORE, "score", part_of="t", apart_from="a"), charge("a", part_of="s")
     folder = release(tmp_path / "winner", *charges, *own)
     card, page = card_of(folder), page_of(tmp_path, folder)
+    apart = "Its users are not those of row {}, so only the larger of the two counts."
     for document in (card, page):
         assert [row[1] for row in rows(document.css("table")[1])[:4]] == [
-            "A sweep's training runs, 3 in all. Its users are not those of row 2, so only the larger of the two counts.",
-            "A sweep's private scores, 3 in all. Its users are not those of row 1, so only the larger of the two counts.",
+            "A sweep's training runs, 3 in all. " + apart.format(2),
+            "A sweep's private scores, 3 in all. " + apart.format(1),
             "A private score: a measure of quality, with noise. Adds nothing: row 2 has paid for it.",
             "Private training of this model. Adds nothing: row 1 has paid for it.",
         ]
@@ -169,8 +170,8 @@ def test_a_comparison_names_its_runs_and_no_other_part_of_their_paths(tmp_path):
         ["april", "Each user", together],
         ["trial", "Nobody", "No limit"],
     ]
-    assert words(page.css_first(".lead")) == "About trial: This model has no privacy guarantee."
-    assert f"at most {together} of the time" in words(page.body) and f"detect at most {together}," in words(page.body)
+    assert words(page.css_first(".lead")) == "About the model “trial”: This model has no privacy guarantee."
+    assert f"at most {together} of the time" in words(page.body) and f"detect up to {together}," in words(page.body)
     assert "_march<b>" in words(page.css_first(".legend")) and "alice" not in page.html
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from accounting import round_up
@@ -37,16 +38,21 @@ def risk_curves(models: Sequence[ReportedModel]) -> Panels | None:
     epsilon = weakest.epsilon or 0.0
     alone = curve_of_point(epsilon, weakest.delta or 0.0)
     label = f"What ε = {round_up(epsilon):g} alone would allow"
-    axes.plot(rates, [alone.detection(rate) for rate in rates], label=label, **REFERENCE_LINE | {"linestyle": "--"})
-    headline = max(curve.detection(HEADLINE_RATE) for _, curve in protected)
-    axes.plot([HEADLINE_RATE], [headline], "o", color="black", markersize=4, clip_on=False)
-    text = f"at most {percent_up(headline)} at {percent_up(HEADLINE_RATE)}"
-    place = (1.2 * HEADLINE_RATE, headline + 0.4 if headline < 0.4 else headline - 0.25)
-    axes.annotate(text, (HEADLINE_RATE, headline), place, arrowprops=_POINTER)
+    axes.plot(rates, [alone.detection(rate) for rate in rates], "--", label=label, color=REFERENCE_LINE["color"])
+    if len(protected) == 1:
+        _point_out(axes, protected[0][1].detection(HEADLINE_RATE))
     axes.set(xlabel="false accusations", ylabel="detected", xlim=(0, last_rate), ylim=(0, 1.03))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
     return [axes]
+
+
+def _point_out(axes: Axes, detection: float) -> None:
+    """Marks the point that the opening sentences quote, with its label clear of the curve."""
+    axes.plot([HEADLINE_RATE], [detection], "o", color="black", markersize=4, clip_on=False)
+    text = f"at most {percent_up(detection)} at {percent_up(HEADLINE_RATE)}"
+    place = (2 * HEADLINE_RATE, detection + 0.45 if detection < 0.25 else detection - 0.12)
+    axes.annotate(text, (HEADLINE_RATE, detection), place, arrowprops=_POINTER)
 
 
 def epsilon_over_steps(models: Sequence[ReportedModel]) -> Panels | None:

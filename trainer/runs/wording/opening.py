@@ -165,11 +165,12 @@ def _how_strongly(level: Level, detection: float, is_one_model: bool) -> Answer:
     given = "a given user's data" if level == "user" else "a given example"
     rate = percent_up(HEADLINE_RATE)
     alone = "" if is_one_model else " The figures are for the least protected of these models, taken alone."
+    in_short = "The risk may be high." if detection > WEAK_DETECTION else "The risk is limited, but it is not zero."
     return Answer(
         "How strongly?",
-        f"The risk is limited, but it is not zero. Suppose that an attacker tests whether {given} was used, and that "
+        f"{in_short} Suppose that an attacker tests whether {given} was used, and that "
         f"the test wrongly says yes {rate} of the time when it was not (a false accusation). Then the test can rightly "
         f"say yes at most {percent_up(detection)} of the time when it was (a detection). Blind guessing would get "
-        f"{rate}, and with no protection it could be 100%. This limit holds for every attack on the model, whether "
-        f"known today or not, even by someone who has a full copy of it.{alone}",
+        f"{rate}, and with no protection it could be 100%. Apart from what is left out below, this limit holds for "
+        f"every attack, known today or not, even by someone who has a full copy of the model.{alone}",
     )
