@@ -21,6 +21,7 @@ from usertune.commands import (
     fitting,
     ledger,
     planning,
+    reports,
     scaling,
     scoring,
     sweeps,
@@ -36,19 +37,8 @@ INTERRUPTED = 130
 
 # In the order in which --help lists their commands.
 _COMMAND_MODULES = (
-    fitting,
-    data,
-    corpus,
-    fetch,
-    accounting,
-    planning,
-    training,
-    ledger,
-    scoring,
-    audit,
-    sweeps,
-    scaling,
-    demo,
+    *(fitting, data, corpus, fetch, accounting, planning, training, ledger, scoring),
+    *(audit, sweeps, reports, scaling, demo),
 )
 
 

@@ -27,7 +27,7 @@ from usertune.planning.recipes import Recipe, Settings
 
 log = logging.getLogger("usertune")
 
-_SECTIONS = ("model", "task", "tuning", "privacy", "training", "release", "execution")
+_SECTIONS = ("model", "task", "tuning", "privacy", "training", "release", "description", "execution")
 _COHORT_SIZE_TO_TIME = 256
 # Each length of row is compiled once. A run below both of these cannot repay many, and gets this few.
 _SHORT_MINUTES = 10
