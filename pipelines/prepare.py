@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
-from pipelines.dataset.manifest import JobSpec, read_manifest
+from pipelines.dataset.manifest import JobSpec, LedgerTie, read_manifest
 from pipelines.dataset.paths import PathLike, as_path_list, locate
 from pipelines.formats.typed.python_rows import PythonRows, TableInputs, paths_or_rows
 from pipelines.partitioning.exclusion import read_excluded_users, warn_of_unmatched_lines
@@ -23,6 +23,7 @@ from pipelines.records.settings import PUBLIC_HOLDOUT_SHARE, USER_HOLDOUT_SHARE,
 from pipelines.sources import open_source
 
 _SOURCES_OF_ROWS = ("table", "news")
+_SOURCES_OF_SHARDS = ("tfds", "grouper")  # These can read another dataset of ours.
 _log = logging.getLogger("usertune.prepare")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -59,7 +60,7 @@ def prepare(
     validation_from: str | date | None = None,
     test_from: str | date | None = None,
     exclude_users: PathLike | None = None,
-    ledger: PathLike | None = None,
+    ledger: PathLike | LedgerTie | None = None,
     max_bad_share: float = Settings.max_bad_share,
     max_examples_per_user: int = Settings.max_examples_per_user,
     max_bytes_per_user: int = Settings.max_bytes_per_user,
@@ -127,7 +128,7 @@ def prepare(
         privacy_unit=privacy_unit,
         not_covered=reader.not_covered,
         person_fields=reader.person_fields,
-        ledger=tie_for(folder, ledger, is_public=privacy_unit is None),
+        ledger=tie_for(folder, ledger, privacy_unit is None, reader.files if source in _SOURCES_OF_SHARDS else ()),
         overwrite=overwrite,
         beam_options=beam_options,
         when_done=warn_about_result,

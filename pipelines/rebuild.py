@@ -10,7 +10,7 @@ from upath import UPath
 
 from pipelines.dataset import DataError
 from pipelines.dataset.disclosures import is_same_dataset, kept_quotes_as_text, may_lack_tool_calls
-from pipelines.dataset.ledger.ties import describe_ledger_place, tie
+from pipelines.dataset.ledger.ties import describe_ledger_place
 from pipelines.dataset.manifest import (
     READERS_KEEP_ROWS_APART,
     READERS_KNOW_MORE_EXPORTS,
@@ -90,9 +90,6 @@ def rebuild(
             if note := _explain_refusal(original, inputs, str(error)):
                 raise DataError(f"{error} {note}") from None
             raise
-        if out is not None and original.ledger:  # The copy holds the same people.
-            tie(rebuilt_folder, original.ledger)
-            description["ledger"] = original.ledger.path
         rebuilt = read_manifest(rebuilt_folder)
     if not is_same_dataset(rebuilt, original):
         where = "Pass --out to keep it" if out is None else f"It is in {rebuilt_folder}"
@@ -111,8 +108,10 @@ def rebuild(
 
 
 def _job_to_repeat(manifest: Manifest) -> JobSpec:
-    """Returns the manifest's job, with the reading of TSV quotes that version 1 of the readers chose unasked."""
+    """Returns the manifest's job, with its ledger, and the reading of TSV quotes that version 1 chose unasked."""
     job = manifest.job
+    if manifest.ledger:  # The copy holds the same people.
+        job = job.model_copy(update={"settings": job.settings | {"ledger": manifest.ledger}})
     if job.source in ("table", "stackexchange") and kept_quotes_as_text(manifest):
         return job.model_copy(update={"settings": job.settings | {"tsv_quotes": QUOTES_ARE_TEXT}})
     return job

@@ -207,6 +207,56 @@ def generate(
     return {"texts": generation.generate(run, prompt, max_new_tokens, temperature, samples, seed, beams, chat)}
 
 
+def synthesize(
+    run: Path,
+    *,
+    count: int,
+    out: Path,
+    format: str = "jsonl",
+    shares: str | Mapping[str, float] | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    oversample: int | None = None,
+    embedder: Path | None = None,
+    data: Path | None = None,
+    temperature: float = 1.0,
+    top_p: float = 0.95,
+    top_k: int = 0,
+    repetition_penalty: float = 1.0,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    experiment: bool = False,
+    only_copy: bool = False,
+) -> dict[str, Any]:
+    """Writes `count` synthetic texts from a finished run, with a card and their guarantee. The same call resumes.
+
+    Sampling costs no privacy. With `epsilon`, the users also vote, with noise, on the labels and the texts to keep.
+    """
+    from trainer.synthesis.options import SynthesisOptions, check_format
+    from usertune.planning.options import check_options
+
+    options = check_options(
+        SynthesisOptions,
+        "synthesize",
+        count=count,
+        shares=shares,
+        epsilon=epsilon,
+        delta=delta,
+        oversample=oversample,
+        embedder=None if embedder is None else str(embedder),
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        repetition_penalty=repetition_penalty,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+    )
+    data_format = check_format(format)
+    from trainer.synthesis import workflow
+
+    return workflow.synthesize(workflow.SynthesisCall(run, out, options, data_format, data, experiment, only_copy))
+
+
 def score(
     run: Path,
     *,
@@ -272,7 +322,12 @@ def audit(
 
 
 def sweep(
-    config: Path | Mapping[str, Any], *overrides: str, out: Path, dry_run: bool = False, experiment: bool = False
+    config: Path | Mapping[str, Any],
+    *overrides: str,
+    out: Path,
+    dry_run: bool = False,
+    experiment: bool = False,
+    only_copy: bool = False,
 ) -> dict[str, Any]:
     """Trains the grid under the config's `sweep` key, and says what it spent. The same call resumes."""
     from usertune.sweeps.grid import SweepGrid
@@ -283,7 +338,7 @@ def sweep(
     if dry_run:
         return workflow.outline(grid)
     follow_ups: workflow.FollowUps = {"audit": audit, "personalize": functools.partial(personalize, split="test")}
-    return workflow.run_sweep(grid, str(out), follow_ups, experiment)
+    return workflow.run_sweep(grid, str(out), follow_ups, experiment, only_copy)
 
 
 def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool = False) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from usertune.commands import (
     scaling,
     scoring,
     sweeps,
+    synthesis,
     training,
 )
 from usertune.commands.phrases import escape_control_characters
@@ -38,7 +39,7 @@ INTERRUPTED = 130
 # In the order in which --help lists their commands.
 _COMMAND_MODULES = (
     *(fitting, data, corpus, fetch, accounting, planning, training, ledger, scoring),
-    *(audit, sweeps, reports, scaling, demo),
+    *(synthesis, audit, sweeps, reports, scaling, demo),
 )
 
 

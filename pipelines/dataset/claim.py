@@ -14,10 +14,14 @@ from collections.abc import Callable, Iterator
 
 from upath import UPath
 
+from pipelines.dataset.errors import DataError
+from pipelines.dataset.file_operations import remove_tree
+from pipelines.dataset.manifest import WORK_PREFIX
 from pipelines.dataset.storage import is_local
 
 log = logging.getLogger("usertune")
 
+DATASET_CLAIM = f"{WORK_PREFIX}claim"
 # A lease lapses when its file has not changed for this long.
 LEASE_SECONDS = 20.0
 _HEARTBEATS_PER_LEASE = 5
@@ -118,3 +122,25 @@ def _send_heartbeats(lease: UPath, stop: threading.Event) -> None:
         # Each kind of store raises errors of its own. After a failed write, the next heartbeat tries again.
         with contextlib.suppress(Exception):
             lease.fs.pipe_file(lease.path, str(heartbeats).encode())
+
+
+@contextlib.contextmanager
+def claim_output(out: UPath) -> Iterator[ConfirmClaim]:
+    """Keeps other jobs from writing to a dataset's folder, which must exist, and gives a function to confirm that."""
+    claim = hold_claim(
+        out / DATASET_CLAIM,
+        if_taken=DataError(f"Another job is writing to {out}. Wait for it, or choose another --out."),
+        if_moved=DataError(f"{out} was moved or deleted during the job. Repeat the command."),
+    )
+    is_ours = False
+    try:
+        with claim as confirm:
+            try:
+                yield confirm
+            finally:
+                with contextlib.suppress(DataError):  # another job has taken it over, and still needs it
+                    confirm()
+                    is_ours = True
+    finally:
+        if is_ours:
+            remove_tree(out / DATASET_CLAIM)

@@ -10,13 +10,14 @@ from upath import UPath
 
 from pipelines.dataset import EXAMPLE_UNIT, DataError
 from pipelines.dataset.bucket import describe_storage_failure
+from pipelines.dataset.claim import claim_output
 from pipelines.dataset.example import FEATURES_FILE, encode_schema
 from pipelines.dataset.manifest import READERS_VERSION, SPLITS, InputFile, JobSpec, LedgerTie, Manifest, Shard
 from pipelines.dataset.shard import shard_suffix, store_file
 from pipelines.dataset.storage import CONCURRENT_REQUESTS
 from pipelines.partitioning.inspection import describe_dataset
-from pipelines.partitioning.ledgers import start_own_ledger
-from pipelines.partitioning.output import check_output, claim_output, publish, work_folder
+from pipelines.partitioning.ledgers import settle_tie, start_own_ledger
+from pipelines.partitioning.output import check_output, publish, work_folder
 from pipelines.partitioning.tally import TALLY_FILE, Tally
 from pipelines.records.record import NO_DATE, NO_LABEL, NO_REFERENCE
 from pipelines.records.settings import Settings
@@ -103,7 +104,8 @@ def run_job(
             raise DataError(message)
         manifest = _make_manifest(job, tally, work, privacy_unit, not_covered)
         confirm_claim()
-        manifest = manifest.model_copy(update={"person_fields": person_fields, "ledger": ledger})
+        tie = settle_tie(out, work, ledger, is_public=public)
+        manifest = manifest.model_copy(update={"person_fields": person_fields, "ledger": tie})
         manifest = publish(out, work, manifest, overwrite)
     start_own_ledger(out, manifest)
     when_done(tally)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from upath import UPath
@@ -15,6 +16,8 @@ from pipelines.dataset.ledger.ties import (
     check_is_tied_ledger,
     ledger_beside,
     ledger_of,
+    remember_tie,
+    remembered_tie,
     warn_of_spends_left_behind,
     warn_of_unrecorded,
 )
@@ -25,20 +28,20 @@ from pipelines.dataset.paths import PathLike, locate
 _log = logging.getLogger("usertune.prepare")
 
 
-def tie_for(out: UPath, ledger: PathLike | None, is_public: bool) -> LedgerTie | None:
-    """Returns the tie for a new dataset in `out`: to the `ledger`, or else that of the dataset which it replaces.
+def tie_for(
+    out: UPath, ledger: PathLike | LedgerTie | None, is_public: bool, shards: Iterable[UPath] = ()
+) -> LedgerTie | None:
+    """Returns the tie to the `ledger`, which is made if it is new. `shards` are inputs that may be another dataset's.
 
-    A ledger that does not exist yet is made.
+    Without a ledger, a new folder takes the tie of that other dataset.
     """
     if is_public:
         if ledger is not None:
             raise DataError("A public corpus has no users, and costs no privacy. Leave out --ledger.")
         return None
-    earlier = None
-    with contextlib.suppress(DataError):  # `out` holds no dataset
-        earlier = read_manifest(out).ledger
-    if ledger is None:
-        return earlier
+    earlier = remembered_tie(out) if out.is_dir() else None
+    if ledger is None or isinstance(ledger, LedgerTie):
+        return ledger or (None if earlier else _tie_of_sources(shards))
     log = LedgerLog(locate(ledger))
     if f"{log.folder}/".startswith(f"{out}/"):
         raise DataError(f"--ledger lies inside --out, which a new dataset replaces. Choose a place outside {out}.")
@@ -50,6 +53,35 @@ def tie_for(out: UPath, ledger: PathLike | None, is_public: bool) -> LedgerTie |
         _log.warning("Started a new ledger, with no cap. To set one: usertune ledger %s --cap-epsilon E", log.folder)
     warn_of_spends_left_behind(UPath(earlier.path) if earlier else ledger_beside(out), log.folder)
     return LedgerTie(path=str(log.folder), id=history.id)
+
+
+def settle_tie(out: UPath, work: UPath, asked_for: LedgerTie | None, is_public: bool) -> LedgerTie | None:
+    """Returns the tie for the dataset that is about to replace any in `out`, and remembers it there.
+
+    It is the one that was asked for, or else the folder's last, or else one to a capped ledger beside the folder.
+    """
+    if is_public:
+        return None
+    tie = asked_for or remembered_tie(out) or _tie_to_a_cap_beside(out)
+    if tie:
+        remember_tie(out, work, tie)
+    return tie
+
+
+def _tie_of_sources(shards: Iterable[UPath]) -> LedgerTie | None:
+    ties = {remembered_tie(folder) for folder in {shard.parent for shard in shards}} - {None}
+    if len(ties) > 1:
+        raise DataError("The inputs come from datasets with different ledgers. Name the one for all of them: --ledger.")
+    return next(iter(ties), None)
+
+
+def _tie_to_a_cap_beside(dataset: UPath) -> LedgerTie | None:
+    folder = ledger_beside(dataset)
+    with contextlib.suppress(DataError, OSError):  # `start_own_ledger` says what is wrong with it.
+        history = LedgerLog(folder).read() if folder else None
+        if history and history.cap:
+            return LedgerTie(path=str(folder), id=history.id)
+    return None
 
 
 def start_own_ledger(dataset: UPath, manifest: Manifest) -> None:

@@ -13,17 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from upath import UPath
 
 from pipelines.dataset import DataError
-from pipelines.dataset.claim import ConfirmClaim, hold_claim
+from pipelines.dataset.claim import DATASET_CLAIM
 from pipelines.dataset.disclosures import is_same_dataset, may_lack_tool_calls
 from pipelines.dataset.errors import JobNotStopped, quoted
 from pipelines.dataset.file_operations import make_folder, move_file, remove_tree
+from pipelines.dataset.ledger.ties import TIE_FILE
 from pipelines.dataset.manifest import MANIFEST_FILE, WORK_PREFIX, JobSpec, Manifest, read_manifest, write_manifest
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, check_files, is_local
 
-_CLAIM_NAME = f"{WORK_PREFIX}claim"
 OVERWRITE_REMEDY = "Choose another --out, or pass --overwrite to replace it."
 _DATASET_FILE = re.compile(r"(manifest|features)\.json|(train|validation|test)\.(tfrecord|index)-\d+-of-\d+")
-_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # file browsers leave these behind
+# File browsers leave the first three behind. The last must outlast any one dataset in the folder.
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", TIE_FILE}
 
 
 def _list_names(out: UPath) -> list[str]:
@@ -95,28 +96,6 @@ def work_folder(out: UPath) -> Iterator[UPath]:
             remove_tree(out)
 
 
-@contextlib.contextmanager
-def claim_output(out: UPath) -> Iterator[ConfirmClaim]:
-    """Keeps other jobs from writing to `out`, which must exist, and gives a function that confirms the claim."""
-    claim = hold_claim(
-        out / _CLAIM_NAME,
-        if_taken=DataError(f"Another job is writing to {out}. Wait for it, or choose another --out."),
-        if_moved=DataError(f"{out} was moved or deleted during the job. Repeat the command."),
-    )
-    is_ours = False
-    try:
-        with claim as confirm:
-            try:
-                yield confirm
-            finally:
-                with contextlib.suppress(DataError):  # another job has taken it over, and still needs it
-                    confirm()
-                    is_ours = True
-    finally:
-        if is_ours:
-            remove_tree(out / _CLAIM_NAME)
-
-
 def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Manifest:
     """Moves the finished files from `work` into `out`, unless the same dataset is there already and intact.
 
@@ -141,7 +120,7 @@ def publish(out: UPath, work: UPath, manifest: Manifest, overwrite: bool) -> Man
     up_to_date = earlier == manifest and _is_intact(out, manifest)
     write_manifest(work, manifest)
 
-    stale_names = [name for name in _list_names(out) if name not in (work.name, _CLAIM_NAME)]
+    stale_names = [name for name in _list_names(out) if name not in (work.name, DATASET_CLAIM)]
     if up_to_date:
         stale_names = [name for name in stale_names if name.startswith(WORK_PREFIX)]
     stale_names.sort(key=_publishing_stage, reverse=True)

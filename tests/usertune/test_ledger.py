@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import usertune
-from pipelines.dataset import DataError
+from pipelines.dataset import DataError, open_dataset
 from pipelines.dataset.ledger.events import LedgerError
 from tests import tiny
 from tests.trainer import processes
@@ -202,7 +202,7 @@ def test_earlier_work_is_imported_once_even_past_the_cap(tmp_path, config, data)
     interrupt(config, *PRIVATE, out=tmp_path / "stopped")
     shutil.copytree(tmp_path / "finished" / "release", tmp_path / "published")
     sources = [tmp_path / name for name in ("published", "finished", "stopped", "users.ledger")]
-    with pytest.raises(LedgerError, match="nothing in it has used"):
+    with pytest.raises(LedgerError, match="holds no record"):
         usertune.ledger(tmp_path / "new", import_from=[*sources, data])
     assert not (tmp_path / "new").exists()
     for _ in range(2):
@@ -233,6 +233,7 @@ def test_versions_of_the_data_share_a_ledger_and_an_erasure_lists_the_earlier_re
     assert status == 0 and f"ledger: {ledger}\n" in out
     assert all(str(tmp_path / f"run-{name}" / "release") in out for name in ("plain", "tied"))
     assert usertune.rebuild(tmp_path / "tied", tmp_path / "copy")["ledger"] == str(ledger)
+    assert not (tmp_path / "copy.ledger").exists()
     assert usertune.train(config, *PRIVATE, f"data={tmp_path / 'copy'}", out=tmp_path / "next")["ledger"]["jobs"] == 2
 
     shutil.rmtree(ledger)
@@ -242,6 +243,46 @@ def test_versions_of_the_data_share_a_ledger_and_an_erasure_lists_the_earlier_re
         usertune.prepare("table", table, tmp_path / "other", ledger=tmp_path / "other" / "ledger")
     with pytest.raises(DataError, match="Leave out --ledger"):
         usertune.prepare("table", table, tmp_path / "other", public=True, ledger=ledger)
+
+
+def test_importing_a_folder_finds_every_job_below_it(tmp_path, config):
+    runs = [tmp_path / "project" / place for place in ("runs/plain", "runs/fit/run", "old/sweep/runs/one")]
+    epsilon = sum(usertune.train(config, *PRIVATE, out=run)["epsilon"] for run in runs)
+    shutil.rmtree(runs[1] / "private")
+    (tmp_path / "project" / "loop").symlink_to(tmp_path / "project")
+    assert usertune.ledger(tmp_path / "new", import_from=tmp_path / "project")["epsilon"] == pytest.approx(epsilon)
+    (runs[1] / "release" / "privacy.json").unlink()
+    with pytest.raises(LedgerError, match="has lost both"):
+        usertune.ledger(tmp_path / "new", import_from=tmp_path / "project")
+
+
+@pytest.mark.parametrize("loss", ["a kill while publishing", "a damaged manifest", "the whole dataset"])
+def test_preparing_again_does_not_lose_the_cap(tmp_path, loss):
+    rows, out = [{"user": "ann", "text": "Hello"}], tmp_path / "data"
+    usertune.prepare("table", rows, out, ledger=None if loss == "the whole dataset" else tmp_path / "elsewhere")
+    ledger = usertune.ledger(out, cap_epsilon=0.5)["path"]
+    if loss == "the whole dataset":
+        shutil.rmtree(out)
+    elif loss == "a damaged manifest":
+        (out / "manifest.json").write_text("{")
+    else:
+        (out / "manifest.json").unlink()
+    usertune.prepare("table", rows, out, overwrite=True)
+    assert open_dataset(out).manifest.ledger.path == ledger
+
+
+@pytest.mark.slow
+def test_a_dataset_from_the_shards_of_a_tied_one_is_tied_too(tmp_path):
+    rows = [{"user": user, "text": text} for user, texts in tiny.people(9).items() for text in texts]
+    usertune.prepare("table", rows, tmp_path / "data", ledger=tmp_path / "people")
+    derived = usertune.prepare("grouper", f"{tmp_path}/data/train.tfrecord*", tmp_path / "derived")
+    assert derived["ledger"] == str(tmp_path / "people")
+
+
+def test_a_cap_that_applies_to_nothing_says_so(tmp_path, data):
+    assert "no dataset uses it yet" in usertune.ledger(tmp_path / "usres", cap_epsilon=1)["warnings"][0]
+    usertune.ledger(tmp_path / "usres", tie=data)
+    assert "do not apply" in usertune.ledger(f"{data}.ledger", cap_epsilon=1)["warnings"][0]
 
 
 def test_bad_input_gets_one_message_and_changes_nothing(tmp_path, data, run):

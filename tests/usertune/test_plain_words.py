@@ -5,6 +5,7 @@ import types
 import pytest
 from markdown_it import MarkdownIt
 from selectolax.lexbor import LexborHTMLParser
+from trainer.training.model_card import model_card
 from upath import UPath
 
 import usertune
@@ -18,7 +19,6 @@ from trainer.privacy.disclosures import not_covered_by
 from trainer.privacy.risk import risk_of
 from trainer.runs.statement import Statement, read_statement
 from trainer.runs.wording.opening import percent_up
-from trainer.training.model_card import model_card
 from usertune.reports import facts, run_charts
 from usertune.reports.names import names_of
 

@@ -170,6 +170,34 @@ def test_a_closed_sweep_that_is_killed_while_it_loads_loses_no_run(tmp_path, set
     assert result["failed"] == {} and result["ledger"]["epsilon"] == result["spent"]["epsilon"]
 
 
+def test_a_sweep_with_a_private_choice_finishes_in_one_folder_and_trains_no_run_twice(tmp_path, settings, monkeypatch):
+    true_train = job.train
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(job, "loss_of", stop)
+        usertune.sweep(settings, *PRIVATE_CHOICE, out=tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(TrainingError, match="--only-copy"):
+        usertune.sweep(settings, *PRIVATE_CHOICE, out=tmp_path / "b")
+
+    def delete_and_train(config, out, **options):
+        shutil.rmtree(out.path, ignore_errors=True)
+        return true_train(config, out, **options)
+
+    monkeypatch.setattr(job, "train", delete_and_train)
+    result = usertune.sweep(settings, *PRIVATE_CHOICE, out=tmp_path / "b", only_copy=True)
+    (lost,) = result["failed"]
+    assert "folder is gone" in result["failed"][lost] and not (tmp_path / "b/runs" / lost / "release").exists()
+    assert result["spent"]["epsilon"] == usertune.verify(result["chosen"][0]["release"])["epsilon"]
+
+
+def test_a_sweep_from_before_its_ledger_is_recorded_in_full_when_it_is_widened(tmp_path, settings):
+    usertune.sweep(settings, "sweep.methods=[uls, none]", "sweep.learning_rates=[0.01]", out=tmp_path / "sweep")
+    shutil.rmtree(settings["data"] + ".ledger")
+    result = usertune.sweep(settings, out=tmp_path / "sweep")
+    assert not result["ledger"]["guarantee"]
+    assert result["ledger"]["spent_by_private_runs"]["epsilon"] == result["spent_by_private_runs"]["epsilon"] > 15
+
+
 def test_what_cannot_work_is_refused_before_anything_is_spent(tmp_path, settings):
     cases = {
         ("sweep.total_epsilon=8",): "sweep.epsilons=null",
@@ -179,6 +207,8 @@ def test_what_cannot_work_is_refused_before_anything_is_spent(tmp_path, settings
         ("sweep.choose=private", "sweep.repeats=2", "sweep.repeat=chosen"): "sweep.repeat=all",
         ("sweep.choose=private", "privacy.score.split=test"): "validation split",
         ("sweep.choose=private", "privacy.score.epsilon=0.1"): "validation users",
+        # The larger ε alone could tell. Running only that would show the number of validation users.
+        ("sweep.choose=private", "sweep.epsilons=[1, 16]"): "validation users",
     }
     for overrides, message in cases.items():
         with pytest.raises(TrainingError, match=message):

@@ -40,10 +40,18 @@ class Account:
 
         self._use_ledger(read_and_check, is_writing=False)
 
-    def record(self, job: str, path: PathLike, charges: Sequence[Charge], release: PathLike | None = None) -> None:
+    def record(
+        self,
+        job: str,
+        path: PathLike,
+        charges: Sequence[Charge],
+        release: PathLike | None = None,
+        is_past: bool = False,
+    ) -> None:
         """Records all that a job's output costs, its own charge last, or raises LedgerError if the cap refuses it.
 
         Call it before any noise is drawn. A job that is recorded already, as after a resume, is not recorded again.
+        One that `is_past` has spent already, so no cap can refuse it.
         """
         charges = _on_users(charges)
 
@@ -52,7 +60,8 @@ class Account:
             balance = Balance(history)
             if balance.has_recorded(charges[-1]):
                 return None
-            self._check_cap(balance, charges, NOTHING)
+            if not is_past:
+                self._check_cap(balance, charges, NOTHING)
             # A sweep's charge is long, and each of its runs would repeat it.
             known_sweeps = {charge.id for charge in balance.charges if charge.mechanisms}
             stored = [*(charge for charge in charges[:-1] if charge.id not in known_sweeps), charges[-1]]
@@ -63,13 +72,16 @@ class Account:
                 dataset=self._dataset.path,
                 fingerprint=self._dataset.fingerprint,
                 charges=tuple(charge.model_dump(mode="json") for charge in stored),
+                imported=is_past,
                 experiment=self._experiment and not all(map(has_guarantee, charges)),
             )
 
         def append(ledger: LedgerLog) -> None:
             if self._take_note_of(ledger.read()) is None:
                 ledger.read_or_create()
-            log.info("%s", describe_summary(summarize(ledger.folder, Balance(ledger.append(decide)))))
+            history = ledger.append(decide)
+            if not is_past:
+                log.info("%s", describe_summary(summarize(ledger.folder, Balance(history))))
 
         self._use_ledger(append, is_writing=True)
 
@@ -119,9 +131,10 @@ class Account:
         before, with_charges = balance.total_with(), balance.total_with(charges)
         if before is None or with_charges is None:
             units = sorted({repr(charge.unit) for charge in [*balance.charges, *charges]})
+            same_people = "If they mean the same people, prepare this dataset with the ledger's --unit. If not, give"
             raise LedgerError(
-                f"The ledger {self._folder} cannot add costs for different units ({' and '.join(units)}). If they mean "
-                "the same people, prepare the datasets with the same --unit. If not, give each its own --ledger."
+                f"The ledger {self._folder} cannot add costs for different units ({' and '.join(units)}). "
+                f"{same_people if before else 'Give'} each unit a ledger of its own, and --import its runs there."
             )
         after = with_charges.plus(more)
         if after != before and not fits(after, balance.cap):

@@ -56,6 +56,17 @@ def not_covered_by(privacy: PrivacyConfig) -> list[str]:
     return sentences + _uncharged_planning(privacy.planning)
 
 
+def not_covered_by_synthetic_data(is_resampled: bool) -> list[str]:
+    """Returns what a release of synthetic texts leaves out, beyond what its model does."""
+    embedder = ["The model that embedded the texts is taken to hold no private text."] if is_resampled else []
+    return [
+        "A text may repeat what many users wrote, or what the pretrained model knew, and may name a real person by "
+        "chance. No text was compared with the real ones, since that would itself reveal them.",
+        "Choosing these texts, or how they were made, by comparing them with the real data is not charged.",
+        *embedder,
+    ]
+
+
 def with_charged_choice(sentences: Sequence[str]) -> list[str]:
     """Returns the sentences for a run whose charges include its whole sweep, and the scores that chose it."""
     return list(dict.fromkeys(_CHARGED_CHOICE if each == _UNCHARGED_CHOICE else each for each in sentences))

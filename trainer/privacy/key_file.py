@@ -23,9 +23,7 @@ class KeyFile:
 
     def write(self, secret: Secret, stored_spec: dict[str, Any]) -> None:
         """Stores the key for this folder, and for the run's spec exactly as it is stored."""
-        if is_local(self._run.private):
-            self._run.home_mark.touch()
-        content = {"key": secret.key.hex(), "seal": _seal(secret, stored_spec), "home": self._folder_identity()}
+        content = {"key": secret.key.hex(), "seal": _seal(secret, stored_spec), "home": mark_home(self._run)}
         write_atomically(self._run.key_file, json.dumps(content).encode(), mode=0o600)
 
     def read(self) -> Secret:
@@ -46,7 +44,7 @@ class KeyFile:
     def check_original(self, only_copy: bool) -> None:
         """Refuses a copy of the run. With `only_copy` the user vouches for it, and it becomes the original."""
         secret = self.read()
-        if read_json(self._run.key_file).get("home") == self._folder_identity():
+        if read_json(self._run.key_file).get("home") == folder_identity(self._run):
             return
         if not only_copy:
             raise TrainingError(
@@ -59,18 +57,26 @@ class KeyFile:
         """Deletes the key, after which nobody can compute the run's noise."""
         remove_file(self._run.key_file)
 
-    def _folder_identity(self) -> str | None:
-        """Returns a value that survives renaming the folder, and differs in any copy of it.
 
-        A rename keeps a file's inode and change time, and no tool can give a copy that time. A bucket cannot rename,
-        so there the path serves.
-        """
-        if not is_local(self._run.private):
-            return str(self._run.private)
-        if not self._run.home_mark.is_file():
-            return None
-        mark = os.stat(self._run.home_mark.path)
-        return f"{mark.st_ino} {mark.st_ctime_ns}"
+def folder_identity(run: RunPaths) -> str | None:
+    """Returns a value that survives renaming the folder, and differs in any copy of it.
+
+    A rename keeps a file's inode and change time, and no tool can give a copy that time. A bucket cannot rename,
+    so there the path serves.
+    """
+    if not is_local(run.private):
+        return str(run.private)
+    if not run.home_mark.is_file():
+        return None
+    mark = os.stat(run.home_mark.path)
+    return f"{mark.st_ino} {mark.st_ctime_ns}"
+
+
+def mark_home(run: RunPaths) -> str | None:
+    """Gives the folder a new identity, and returns it."""
+    if is_local(run.private):
+        run.home_mark.touch()
+    return folder_identity(run)
 
 
 def _seal(secret: Secret, stored_spec: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """A release's privacy.json: what it cost, as a list of charges that a stranger can account again."""
 
 import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from upath import UPath
@@ -13,6 +13,7 @@ from trainer.run_paths import STATEMENT_FILE
 
 # The version of every new statement. Each version only added fields, whose defaults mean what the one before did.
 # Version 3 was an adapter's. In version 4 the card has a part that its owner may change, and a charge may be a sweep's.
+# Only that version can describe synthetic data.
 FORMAT_VERSION = 4
 SCORE_FORMAT_VERSION = 2
 _FIRST_VERSION_WITH_OWNERS_PART = 4
@@ -37,6 +38,26 @@ class PrivateScore(BaseModel):
     noise: float | None = None
 
 
+class SyntheticData(BaseModel):
+    """What a release of synthetic texts holds, and how they were made. None of it is an exact fact of the real data."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    file: str
+    count: int
+    # How many texts have each label, and where those shares came from.
+    labels: dict[str, int]
+    shares: Literal["equal", "given", "votes"] | None
+    # How many ran out of tokens before the model ended them.
+    cut: int
+    # How many were sampled. If that is more than `count`, the users voted on this many clusters of them.
+    sampled: int
+    clusters: int | None
+    # The hub's name for the model that the clusters rest on. A local path is left out.
+    embedder: str | None
+    sampling: dict[str, int | float]
+
+
 class Statement(Cost):
     """The total cost of a release, with the charges behind it. All of it is public."""
 
@@ -57,6 +78,8 @@ class Statement(Cost):
     files: dict[str, str]
     # In the adapter/ of a release, the SHA-256 of that release's merged weights. The two are one release.
     merged_weights: str | None = Field(default=None, exclude_if=lambda weights: weights is None)
+    # In a release of synthetic data. Its charges are those of its model, and then that of any votes.
+    synthetic: SyntheticData | None = Field(default=None, exclude_if=lambda data: data is None)
 
     @property
     def has_owners_part(self) -> bool:
@@ -66,6 +89,8 @@ class Statement(Cost):
     @property
     def lineage(self) -> list[Charge]:
         """The charges as a run that starts from this release inherits them: the last names the weights it made."""
+        if self.synthetic:  # Its model's charges name their weights already.
+            return list(self.charges)
         weights_hash = self.files.get(WEIGHTS) or self.merged_weights or self.files.get(ADAPTER_WEIGHTS)
         last = [charge.model_copy(update={"weights": weights_hash}) for charge in self.charges[-1:]]
         return [*self.charges[:-1], *last]

@@ -1,15 +1,14 @@
 """Writes release/: the last step's weights, public settings, the guarantee and the owner's words, and nothing else."""
 
-import importlib.metadata
-import os
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from upath import UPath
 
-from pipelines.dataset.file_operations import make_folder, remove_tree
-from trainer.files import files_under, is_local, sha256_of, write_json
+from pipelines.dataset.file_operations import make_folder
+from trainer.data.whole_text_task import LABEL_PREFIX
+from trainer.files import sha256_of
 from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import WEIGHTS
 from trainer.models.storage import Model, write_model
@@ -17,34 +16,31 @@ from trainer.models.storage.adapting import adapter_for
 from trainer.models.storage.peft_adapter import write_adapter
 from trainer.models.storage.writing import write_generation_config, write_tokenizer
 from trainer.models.tuning.lora import LoraTuning
-from trainer.run_paths import ADAPTER_FOLDER, CARD_FILE, STATEMENT_FILE
-from trainer.runs.description_file import write_description
+from trainer.run_paths import ADAPTER_FOLDER
 from trainer.runs.run_folder import RunFolder
+from trainer.runs.sealing import new_release, seal, statement_of
 from trainer.runs.spec import FilesReference, RunSpec
 from trainer.runs.starting_point import LINEAGE_MARK
 from trainer.runs.statement import PrivateScore, Statement
-from trainer.runs.verification import DESCRIPTION_FILES, hash_as_released
+from trainer.runs.wording.card import render_card
 from trainer.training.job import Job
-from trainer.training.model_card import model_card
+from trainer.training.scoring import MAX_LOSS_GAIN
 
 # A key in the release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
 TASK_MARK = "usertune_task"
+# Another holds the labels that a language model was trained to write to.
+LABELS_MARK = "usertune_text_labels"
 
 
 def write_release(
     run: RunFolder, job: Job, model: Model, trained: dict[str, np.ndarray], score: PrivateScore | None
 ) -> None:
     """Writes the release of `model`, which holds the `trained` weights. A crash leaves a complete release or none."""
-    # A bucket cannot rename a folder. There privacy.json, which is written last, marks the release as complete.
-    folder = run.unfinished_release if is_local(run.root) else run.release
-    remove_tree(folder)
-    make_folder(folder)
-    if job.config.release.weights == "adapter":
-        _write_adapter_folder(folder, job, model, trained, score, merged_hash=None)
-    else:
-        _write_merged_folder(folder, job, model, trained, score)
-    if folder != run.release:
-        os.rename(folder.path, run.release.path)
+    with new_release(run) as folder:
+        if job.config.release.weights == "adapter":
+            _write_adapter_folder(folder, job, model, trained, score, merged_hash=None)
+        else:
+            _write_merged_folder(folder, job, model, trained, score)
 
 
 def release_bytes(job: Job) -> int:
@@ -93,7 +89,8 @@ def _write_adapter_folder(
 def _marks(job: Job) -> dict[str, Any]:
     """Returns our own keys for the release's config."""
     has_used_private_data = any(charge.kind != "public" for charge in job.spec.charges)
-    return {TASK_MARK: job.task.kind} | ({LINEAGE_MARK: True} if has_used_private_data else {})
+    labels = {LABELS_MARK: job.task.labels} if job.task.kind == "text" and job.task.labels else {}
+    return {TASK_MARK: job.task.kind} | labels | ({LINEAGE_MARK: True} if has_used_private_data else {})
 
 
 def _stops(job: Job) -> list[int] | None:
@@ -140,40 +137,24 @@ def _public_settings(job: Job) -> dict[str, Any]:
 def _statement(job: Job, **fields: Any) -> Statement:
     """Returns the job's statement. Its `files` are only the hashes that are known already."""
     spec = job.spec
-    return Statement(
-        **spec.cost.model_dump(),
-        date=spec.began,
-        usertune_version=_installed_version(),
-        adjacency=spec.cost.neighbours,
-        charges=spec.charges,
-        not_covered=spec.not_covered,
-        settings=_public_settings(job),
-        **fields,
+    return statement_of(
+        spec.charges, spec.began, not_covered=spec.not_covered, settings=_public_settings(job), **fields
     )
 
 
-def _installed_version() -> str | None:
-    try:
-        return importlib.metadata.version("usertune")
-    except importlib.metadata.PackageNotFoundError:  # It runs from a checkout that was never installed.
-        return None
-
-
 def _write_card_and_statement(folder: UPath, job: Job, model: Model, statement: Statement, is_adapter: bool) -> None:
-    """Writes the card and the owner's description, and last privacy.json, which lists the folder's other files."""
     spec = job.spec
     base_name, base_revision = _public_name_and_revision(spec, _adapter_base(spec) if is_adapter else spec.base)
-    card = model_card(
+    card = render_card(
+        "trainer.training",
+        "model_card.md.jinja",
         statement,
+        max_loss_gain=MAX_LOSS_GAIN,
+        label_prefix=LABEL_PREFIX,
         architecture=model.architecture,
         dtype=model.dtype,
         is_adapter=is_adapter,
         base_name=base_name,
         base_revision=base_revision,
     )
-    (folder / CARD_FILE).write_bytes(card.encode())
-    if job.config.description.by_title:
-        write_description(folder, statement, job.config.description)
-    names = [name for name in files_under(folder) if name not in DESCRIPTION_FILES]
-    files = {name: statement.files.get(name) or hash_as_released(folder, statement, name) for name in names}
-    write_json(folder / STATEMENT_FILE, statement.model_copy(update={"files": files}).model_dump(mode="json"))
+    seal(folder, statement, card, job.config.description)

@@ -25,6 +25,7 @@ def _show(result: Result) -> str:
 
     (secret,) = result["none"]["audit"]["extraction"]["secrets"]
 
+    messages = "\n".join(f"  {' '.join(text.split())}" for text in result["synthesized"]["texts"])
     # Under `make demo`, the environment is not active.
     command = "usertune" if shutil.which("usertune") else shlex.quote(sys.argv[0])
     return f"""
@@ -40,7 +41,9 @@ One of them keeps writing "{secret["prompt"]}{secret["secret"]}".
 The loss is on customers that training never saw; lower is better. δ is {round_up(result["uls"]["delta"]):g}.
 User inference guesses whose messages were trained on: its AUROC is 0.5 by chance, and 1 with certainty.
 A model this small forgets ordinary customers even without privacy. An attack that fails proves nothing.
-The ULS model writes: {result["uls"]["sample"]}
+
+The ULS model has written synthetic messages, which are as private as it is, in {result["synthesized"]["data"]}:
+{messages}
 
 Open the report in a browser: {result["report"]}
 

@@ -15,12 +15,20 @@ def register(add_command: AddCommand) -> None:
     sweep.add_argument("overrides", nargs="*", metavar="key=value", help="such as 'sweep.epsilons=[1, 4]'")
     sweep.add_argument("--out", required=True, metavar="SWEEP", help="the sweep's folder")
     sweep.add_argument("--dry-run", action="store_true", help="count the runs and state their cost, but spend nothing")
+    sweep.add_argument("--only-copy", action="store_true", help="resume a copied sweep: no other copy will finish")
     add_experiment_flag(sweep)
 
 
 def _sweep(args: argparse.Namespace) -> Result:
     overrides = [*args.overrides, *args.passthrough]
-    return api.sweep(args.config, *overrides, out=args.out, dry_run=args.dry_run, experiment=args.experiment)
+    return api.sweep(
+        args.config,
+        *overrides,
+        out=args.out,
+        dry_run=args.dry_run,
+        experiment=args.experiment,
+        only_copy=args.only_copy,
+    )
 
 
 def _show_sweep(result: Result) -> str:

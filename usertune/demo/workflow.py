@@ -17,6 +17,7 @@ _CUSTOMERS = 4000
 _ARTICLES = 6000
 _SEQUENCE_LENGTH = 48
 _EPSILON = 4
+_SYNTHESIZED_MESSAGES = 200
 # Equal compute: each takes about 20,000 gradients. Without noise, they do more in smaller steps.
 _STEPS = {"uls": 80, "els": 80, "none": 320}
 _PRIVACY_BY_METHOD: dict[str, dict[str, Any]] = {
@@ -68,7 +69,8 @@ def run_demo(out: Path) -> dict[str, Any]:
         log.info("%d/7 Fine-tuning on the inbox %s, and attacking the result.", stage, _TITLES[method])
         results[method] = _fine_tune(out, method) | {"audit": _attack(out / method, secret)}
 
-    log.info("7/7 Writing the report.")
+    log.info("7/7 Writing the report, and synthetic messages.")
+    synthesized = usertune.synthesize(out / "uls", count=_SYNTHESIZED_MESSAGES, out=out / "synthesized")
     report = usertune.report(*(out / method for method in ("none", "uls", "els")), out=out / "report.html")
     starter = out / "mine.yaml"
     if not starter.exists():
@@ -81,6 +83,7 @@ def run_demo(out: Path) -> dict[str, Any]:
         "users": inbox["users"],
         "examples": inbox["examples"],
         "base_loss": results["uls"]["base_loss"],
+        "synthesized": {"data": synthesized["data"], "texts": [row["text"] for row in synthesized["first_rows"]]},
         **results,
     }
 

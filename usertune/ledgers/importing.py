@@ -1,5 +1,6 @@
-"""Finds what an earlier run, release, fit, sweep, scaling grid, plan or ledger has spent, as entries for a ledger."""
+"""Finds what earlier runs, releases, sweeps, plans, synthetic data and ledgers have spent, as entries for a ledger."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ from upath import UPath
 from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.ledger.events import LedgerError, Spend
 from pipelines.dataset.ledger.log import LedgerLog
+from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import PathLike, locate
+from pipelines.dataset.storage import is_local
 from trainer.config import PlanningConfig
 from trainer.config_file import planning_in
 from trainer.ledger.balance import Balance
@@ -18,8 +21,9 @@ from trainer.runs.booking import Booking
 from trainer.runs.run_folder import RunFolder, names_in
 from trainer.runs.spec import planning_charges
 from trainer.runs.verification import check_release
-from usertune.fitting import FitFolder
-from usertune.planning.plan_file import PlanFile
+from trainer.synthesis.folder import SynthesisFolder
+from usertune.planning.plan_file import HISTORY_SUFFIX, PlanFile
+from usertune.sweeps.stages import runs_in
 from usertune.sweeps.state import SweepFolder, SweepState
 
 
@@ -28,30 +32,45 @@ def spends_in(path: PathLike) -> list[Spend]:
     found = locate(path)
     if not found.exists():
         raise LedgerError(f"Cannot import {found}: it is not there. Check the path.")
-    spends = [spend for spend in _all_spends_in(found) if spend.charges]
+    spends = [spend for spend in _all_spends_in(found, set()) if spend.charges]
     if not spends:
         raise LedgerError(
-            f"Cannot import {found}: nothing in it has used people's data. Give a run, a release, a plan, a ledger, "
-            "or the --out of `fit`, `sweep` or `scaling run`."
+            f"Cannot import {found}: it holds no record of a job on people's data. Give a run, a release, a plan, a "
+            "ledger, or a folder with some of those in it."
         )
     return spends
 
 
-def _all_spends_in(path: UPath) -> list[Spend]:
+def _all_spends_in(path: UPath, seen: set[str]) -> list[Spend]:
+    """Returns the entries of one job's output, or of all the outputs at any depth below a folder."""
+    real_path = os.path.realpath(path.path) if is_local(path) else path.path
+    if real_path in seen or is_file(path / MANIFEST_FILE):
+        return []
+    seen.add(real_path)
     if is_file(path):
         return _of_plan(path)
-    run, sweep, fit = RunFolder(path), SweepFolder(path), FitFolder(path)
+    run, sweep, synthesis = RunFolder(path), SweepFolder(path), SynthesisFolder(path)
     if is_file(run.spec_file):
         return _of_run(run)
+    if made := synthesis.read_spec():
+        fields = {"release": str(synthesis.release), "dataset": made.data, "fingerprint": made.fingerprint}
+        return [_spend("synthesize", path, made.charges, **fields)]
     for release in (run.release, path):
         if is_file(release / STATEMENT_FILE):
-            return [_spend("train", release, check_release(release)[1], release=str(release))]
-    if state := sweep.read():
-        return _of_sweep(sweep, state)
+            statement, charges = check_release(release)
+            return [_spend("synthesize" if statement.synthetic else "train", release, charges, release=str(release))]
+    if names_in(run.checkpoints) or names_in(run.release):
+        raise LedgerError(f"Cannot import {path}: it has lost both its run.json and its {STATEMENT_FILE}. Restore one.")
     if LedgerLog(path).exists():
         return _of_ledger(path)
-    runs = [fit.run, *(RunFolder(path / "runs" / name) for name in sorted(names_in(path / "runs")))]
-    return [*_of_plan(fit.plan_file), *(spend for each in runs for spend in _of_run(each))]
+    state = sweep.read()
+    spends = _of_sweep(sweep, state) if state else []
+    for name in sorted(names_in(path)):
+        if name.endswith(HISTORY_SUFFIX):
+            spends += _of_plan(path / name.removesuffix(HISTORY_SUFFIX))
+        elif not name.startswith(".") and (path / name).is_dir():
+            spends += _all_spends_in(path / name, seen)
+    return spends
 
 
 def _of_run(run: RunFolder, booking: Booking | None = None) -> list[Spend]:
@@ -79,9 +98,7 @@ def _of_sweep(folder: SweepFolder, state: SweepState) -> list[Spend]:
         booking = state.booking_of(stage)
         if booking:
             spends.append(_spend("sweep", folder.root, [*state.inherited, *booking.charges]))
-        for charge in stage:
-            if charge.kind == "score":
-                continue
+        for charge in runs_in(stage):
             entry = next((entry for entry in state.entries.values() if entry.charge == charge), None)
             of_run = _of_run(folder.run(entry.name), booking) if entry else []
             if of_run or (booking and charge.mechanism):

@@ -52,17 +52,23 @@ def update_and_describe(path: PathLike, changes: LedgerChanges) -> dict[str, Any
         raise LedgerError(f"There is no ledger at {ledger.folder}. Check the path, or make one with --cap-epsilon E.")
     _check_are_unprotected(changes.mark_experiments, history)
 
+    is_unused = history is None and not (datasets or own_dataset)
     history = ledger.read_or_create()
-    # A capped ledger must be missed if it goes missing, so the dataset beside it is tied to it before the cap is set.
-    for dataset in [*datasets, *([own_dataset] if own_dataset and changes.sets_cap else [])]:
-        tie(dataset, LedgerTie(path=str(ledger.folder), id=history.id))
+    own_tie = LedgerTie(path=str(ledger.folder), id=history.id)
+    # A capped ledger must be missed if it goes missing, so the dataset that uses it already is tied to it first.
+    if own_dataset and changes.sets_cap:
+        tie(own_dataset, own_tie)
     for spend in spends:
         history = ledger.append(functools.partial(_unless_recorded, spend))
     for number in changes.mark_experiments:
         history = ledger.append(functools.partial(_mark_unless_marked, number))
     if changes.sets_cap or changes.remove_cap:
         history = ledger.append(functools.partial(_cap_change, changes))
-    return describe_ledger(ledger.folder, history) | {"warnings": _warnings(Balance(history))}
+    # Other datasets come last, so that none is ever on a ledger that still lacks its entries or its cap.
+    for dataset in datasets:
+        tie(dataset, own_tie)
+    warnings = [*_warnings_of_disuse(ledger.folder, is_unused), *_warnings(Balance(history))]
+    return describe_ledger(ledger.folder, history) | {"warnings": warnings}
 
 
 def _check_cap_options(changes: LedgerChanges) -> None:
@@ -147,10 +153,22 @@ def _cap_change(changes: LedgerChanges, history: History) -> CapChange | None:
     return None if cap == history.cap else CapChange(cap=cap, reason=changes.reason)
 
 
+def _warnings_of_disuse(ledger: UPath, is_unused: bool) -> list[str]:
+    dataset = dataset_beside(ledger)
+    other = read_manifest(dataset).ledger if dataset else None
+    if other and other.path != str(ledger):
+        return [f"{dataset} is tied to {other.path}, so this ledger and any cap on it do not apply to that dataset."]
+    return ["This ledger is new, and no dataset uses it yet. Give it to `prepare --ledger`, or use --tie."] * is_unused
+
+
 def _warnings(balance: Balance) -> list[str]:
     cap, total, warnings = balance.cap, balance.total_with(), []
     if cap and total and not fits(total, cap):
         warnings.append("More has been spent than the cap allows, so every new job that spends will be refused.")
+    if cap and total is None:
+        warnings.append(
+            "Its entries cannot be added, so every job that spends will be refused. Make a ledger for each unit."
+        )
     if cap and cap.delta is None:
         warnings.append("δ has no cap. Set --cap-delta well below 1 / the number of users.")
     if cap and cap.epsilon is None:

@@ -122,14 +122,14 @@ class PlanOptions(Section):
         return Facts(self.users, median, pooled, norms)
 
 
-def check_options(schema: type[SectionT], **options: Any) -> SectionT:
-    """Returns the keywords as a `schema`, or raises an error that names the flag at fault."""
+def check_options(schema: type[SectionT], action: str = "plan", /, **options: Any) -> SectionT:
+    """Returns the keywords as a `schema`, or raises an error that names the flag at fault, and else the `action`."""
     try:
         return schema(**options)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:  # The fault is in a combination of flags.
-            raise TrainingError(f"Cannot plan: {reason}.") from None
+            raise TrainingError(f"Cannot {action}: {reason}.") from None
         flag = str(problem["loc"][0]).replace("_", "-")
         raise TrainingError(f"--{flag} is {problem['input']!r}: {reason[0].lower()}{reason[1:]}.") from None

@@ -16,6 +16,7 @@ from trainer.errors import TrainingError
 from trainer.files import as_path, read_versioned, write_atomically, write_json
 from trainer.survey.history import FORMAT_VERSION, SurveyHistory
 
+HISTORY_SUFFIX = ".survey.json"
 _SECTION_ORDER = ("data", "model", "task", "tuning", "privacy", "training", "release", "description", "execution")
 _HEADER = b"# Written by `usertune plan`. `privacy.planning` is what planning has cost: keep it with these settings.\n"
 
@@ -27,7 +28,7 @@ class PlanFile:
         self.path = as_path(path)
         if self.path.is_dir():
             raise TrainingError(f"{path} is a folder. Give --out a file, such as plan.yaml.")
-        self._history_path = self.path.with_name(f"{self.path.name}.survey.json")
+        self._history_path = self.path.with_name(self.path.name + HISTORY_SUFFIX)
 
     def load_history(self, overwrite: bool) -> SurveyHistory:
         """Returns the stored history, with any charges that the existing config lists added to it.

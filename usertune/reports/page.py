@@ -143,7 +143,15 @@ def _content_of_sweep(folder: SweepFolder, state: SweepState) -> PageContent:
         "by_compute": sweep_charts.loss_against_compute(summary),
         "heat_map": sweep_charts.group_by_cohort(rows),
     }
-    content = {"models": models, "charts": charts, "sweep": summary, "rows": rows, "not_covered": state.not_covered}
+    content: PageContent = {
+        "models": models,
+        "charts": charts,
+        "sweep": summary,
+        "rows": rows,
+        "not_covered": state.not_covered,
+    }
+    if curve := privacy_curve(state.charges()):
+        content["sweep_detection"] = curve.detection(opening.HEADLINE_RATE)
     _add_private_content(content, paths, models_by_budget)
     return content
 

@@ -16,16 +16,18 @@ from trainer.errors import TrainingError
 from trainer.files import write_atomically
 from trainer.ledger.account import Account
 from trainer.privacy.charges import Charge
+from trainer.privacy.key_file import folder_identity, mark_home
+from trainer.run_paths import RunPaths
 from trainer.runs.booking import Booking
 from trainer.runs.claim import ConfirmClaim
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import make_spec
 from trainer.runs.starting_point import open_starting_point
 from usertune.sweeps import table
-from usertune.sweeps.budget import check_score_can_tell, fitted_to_total
+from usertune.sweeps.budget import check_scores_can_tell, fitted_to_total
 from usertune.sweeps.grid import SweepGrid
 from usertune.sweeps.grid_point import GridPoint
-from usertune.sweeps.stages import charges_of_stage
+from usertune.sweeps.stages import charges_of_stage, runs_in
 from usertune.sweeps.state import FORMAT_VERSION, RunEntry, SweepFolder, SweepState
 
 HELD_OUT_SPLITS = ("validation", "test")
@@ -64,7 +66,10 @@ class SweepBooks:
         self.grid = self._with_run_epsilon(grid)
 
     def check_any_run_can_start(self) -> None:
-        """Refuses a grid in which no point can run."""
+        """Refuses a grid in which no point can run, or in which a private score would tell nothing."""
+        if self.state.chooses_privately:
+            charges = (charge for point in self.grid.points for charge in self._make_entry(point, repeat=1)[1])
+            check_scores_can_tell(charges, self.grid.core_config.task, self._dataset)
         errors = []
         for point in self.grid.points:
             entry, _ = self._make_entry(point, repeat=1)
@@ -73,7 +78,7 @@ class SweepBooks:
             errors.append(entry.error)
         raise TrainingError(f"No run of this grid can start. The first: {errors[0]}")
 
-    def open_state(self, confirm_claim: ConfirmClaim) -> SweepState:
+    def open_state(self, confirm_claim: ConfirmClaim, only_copy: bool) -> SweepState:
         """Returns the state that this job will keep up to date: the stored one if there is one, or else a new one.
 
         The caller must hold the claim on the folder from here on. A stored sweep with other fixed settings is refused.
@@ -83,6 +88,8 @@ class SweepBooks:
         if stored:
             self._check_constants_match(stored.constants)
             self.state = stored
+        if self.state.chooses_privately:
+            self._check_original(only_copy or not stored)
         return self.state
 
     def book(self, runs: Iterable[tuple[GridPoint, int]]) -> list[str]:
@@ -90,6 +97,7 @@ class SweepBooks:
 
         Their costs may compose only because all of them are fixed here, before the first one begins.
         """
+        self._record_begun_stages()
         before = self.state.model_copy(deep=True)
         names = []
         stage: list[Charge] = []
@@ -128,18 +136,27 @@ class SweepBooks:
         """Returns what the entry's stage has paid for its run, which may be nothing."""
 
         def note_run() -> None:
+            if self.give_up_if_lost(entry):
+                raise TrainingError(_LOST_ERROR)
             self.reconcile_charge(entry)
             self.save()
 
         stage = next(stage for stage in self.state.stages if entry.charge in stage)
         return (self.state.booking_of(stage) or Booking(charges=()))._replace(note_run=note_run)
 
+    def give_up_if_lost(self, entry: RunEntry) -> bool:
+        """Returns whether this is a closed sweep's run whose folder no longer holds it, and if so drops its results."""
+        is_lost = self.state.is_closed and self._is_lost(entry)
+        if is_lost:
+            _give_up_closed_run(entry)
+        return is_lost
+
     def reconcile_charge(self, entry: RunEntry) -> None:
         """Notes the id of the run in the entry's folder, and charges for it on top if it is not the booked one.
 
         It may differ after an upgrade of usertune, or if the folder was deleted during the sweep.
         """
-        if not entry.charge:
+        if not entry.charge or self.give_up_if_lost(entry):
             return
         actual = self._read_charge(entry)
         if not actual:
@@ -166,6 +183,17 @@ class SweepBooks:
         self._confirm_claim()
         self._folder.write(self.state)
         write_atomically(self._folder.table_file, table.as_csv(self.state))
+
+    def _check_original(self, is_vouched_for: bool) -> None:
+        """Refuses a copy of an unfinished sweep. The releases of two copies would state one cost for twice the runs."""
+        paths = RunPaths(self._folder.root)
+        if is_vouched_for:
+            self.state.home = mark_home(paths)
+        elif self.state.home != folder_identity(paths) and any(map(is_waiting, self.state.entries.values())):
+            raise TrainingError(
+                f"{self._folder.root} is a copy of an unfinished sweep, and finishing two copies would cost twice what "
+                "their releases state. Resume the original; if it is gone and never finished, pass --only-copy."
+            )
 
     def _with_run_epsilon(self, grid: SweepGrid) -> SweepGrid:
         """Returns the grid with the ε of each run, if the sweep has a total: the stored one, or else a new one."""
@@ -201,6 +229,22 @@ class SweepBooks:
             )
         self.account.check([*self.state.inherited, *charges_of_stage(stage)])
 
+    def _record_begun_stages(self) -> None:
+        """Records in the ledger what the sweep has spent without it, as under an earlier version of usertune."""
+        entries = {entry.charge.id: entry for entry in self.state.entries.values() if entry.charge}
+        for stage in self.state.stages:
+            own_entries = [entries[charge.id] for charge in stage if charge.id in entries]
+            booking = self.state.booking_of(stage)
+            has_begun = any(entry.run_id for entry in own_entries) or len(own_entries) < len(runs_in(stage))
+            spent = [booking.charges] if booking and has_begun else []
+            for entry in own_entries:
+                if entry.charge and entry.run_id and not is_waiting(entry) and not (booking and entry.charge.mechanism):
+                    spent.append((entry.charge.model_copy(update={"id": entry.run_id}),))
+            # A stage that has runs still to train must fit under the cap.
+            is_past = not (booking and any(map(is_waiting, own_entries)))
+            for charges in spent:
+                self.account.record("sweep", self._folder.root, [*self.state.inherited, *charges], is_past=is_past)
+
     def _record_stages_of(self, entries: Iterable[RunEntry]) -> None:
         """Records in the ledger each stage that pays for one of these runs, if that run has still to be trained."""
         waiting = {entry.charge.id for entry in entries if entry.charge and is_waiting(entry)}
@@ -232,7 +276,6 @@ class SweepBooks:
         config = self.grid.config_for(point, repeat)
         try:
             spec = make_spec(config, self._dataset, self._start)
-            check_score_can_tell(spec, self._dataset)
         except (TrainingError, AccountingError) as error:
             return RunEntry(setting=point, repeat=repeat, error=str(error)), []
         inherited_charges = spec.charges[: -len(spec.own_charges)]

@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+from collections.abc import Iterable
 from decimal import ROUND_FLOOR, Context
 
 from accounting import AccountingError, round_up
 from accounting.search import find_threshold
 from pipelines.dataset import Dataset
+from trainer.config import TaskConfig
 from trainer.errors import TrainingError
 from trainer.privacy.charges import Charge, Cost, total_cost
-from trainer.runs.spec import RunSpec, own_charges, planning_charges
+from trainer.runs.spec import own_charges, planning_charges
 from trainer.training.scoring import users_needed
 from usertune.sweeps.grid import SweepGrid
 from usertune.sweeps.grid_point import GridPoint
@@ -82,12 +84,14 @@ def describe_cost(state: SweepState, grid: SweepGrid) -> str:
     return " ".join([*sentences, *state.cost().why_no_guarantee])
 
 
-def check_score_can_tell(spec: RunSpec, dataset: Dataset) -> None:
-    """Refuses a run whose private score would be lost in its noise, so that nothing could be chosen by it."""
-    if spec.score_mechanism is None:
-        return
-    labels = spec.config.task.labels if spec.config.task.kind == "classification" else None
-    needed = users_needed(spec.score_mechanism, len(labels) if labels else None)
+def check_scores_can_tell(charges: Iterable[Charge], task: TaskConfig, dataset: Dataset) -> None:
+    """Refuses a sweep in which any private score would be lost in its noise.
+
+    It must not just leave those runs out: each release lists the runs, which would then show the exact number of users.
+    """
+    label_count = len(task.labels) if task.labels and task.kind == "classification" else None
+    scores = [charge.mechanism for charge in charges if charge.kind == "score" and charge.mechanism]
+    needed = max((users_needed(score, label_count) for score in scores), default=0)
     if dataset.split("validation").users < needed:
         raise TrainingError(
             f"A private score at this ε needs at least {needed:,} validation users. Raise `privacy.score.epsilon`, "

@@ -29,9 +29,9 @@ _MAX_CRASHES = 2
 class SweepJob:
     """The work of one `usertune sweep` command."""
 
-    def __init__(self, books: SweepBooks, experiment: bool) -> None:
+    def __init__(self, books: SweepBooks, experiment: bool, only_copy: bool) -> None:
         self._books = books
-        self._experiment = experiment
+        self._experiment, self._only_copy = experiment, only_copy
         self._max_examples = books.grid.sweep_config.max_examples
 
     def run_stage(self, runs: Iterable[tuple[GridPoint, int]]) -> None:
@@ -43,7 +43,10 @@ class SweepJob:
             log.info("%s", describe_cost(self._books.state, self._books.grid))
         for number, entry in waiting.items():
             log.info("Run %d of %d: %s", number, len(names), entry.name)
-            self._attempt_run(entry)
+            if self._books.give_up_if_lost(entry):
+                self._books.save()
+            else:
+                self._attempt_run(entry)
 
     def score_on_test_split(self, entries: Sequence[RunEntry]) -> None:
         """Scores a chosen point's runs on the test split. The first call also scores the starting model."""
@@ -90,7 +93,13 @@ class SweepJob:
 
     def _train_and_validate(self, entry: RunEntry, config: Config) -> None:
         run = self._books.folder_of(entry)
-        train(config, run.root, experiment=self._experiment, booking=self._books.booking_for(entry))
+        train(
+            config,
+            run.root,
+            only_copy=self._only_copy,
+            experiment=self._experiment,
+            booking=self._books.booking_for(entry),
+        )
         if score := read_statement(run.release).score:
             entry.private_score = score.accuracy if score.loss_gain is None else score.loss_gain
         loss = loss_of(run.root, "validation", self._max_examples)

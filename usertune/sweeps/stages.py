@@ -26,6 +26,11 @@ def joint_charges(stage: Sequence[Charge]) -> list[Charge]:
         return []
 
 
+def runs_in(stage: Sequence[Charge]) -> list[Charge]:
+    """Returns the charges of a stage's runs, without those of their scores."""
+    return [charge for charge in stage if charge.kind != "score"]
+
+
 def charges_of_stage(stage: Sequence[Charge]) -> list[Charge]:
     """Returns all that a stage costs. Where its runs do not compose, the sum of their own charges is a bound too."""
     joint = joint_charges(stage)

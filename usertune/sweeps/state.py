@@ -7,7 +7,7 @@ import collections
 import statistics
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pipelines.dataset.file_operations import is_file, remove_file
 from trainer.errors import TrainingError
@@ -74,6 +74,8 @@ class SweepState(BaseModel):
     entries: dict[str, RunEntry] = {}
     # The starting model's loss on each held-out split.
     base_losses: dict[str, float] = {}
+    # If it chooses by private scores, the identity of the folder that it began in.
+    home: str | None = Field(default=None, exclude_if=lambda home: home is None)
 
     @property
     def is_closed(self) -> bool:
@@ -99,7 +101,7 @@ class SweepState(BaseModel):
         return self.constants["sweep"]["repeat"] == "all" or entry.repeat == 1
 
     def chosen_runs(self) -> dict[GridPoint, list[RunEntry]]:
-        """Returns the best grid point of each category, with those of its runs that have a validation loss."""
+        """Returns the best grid point of each category, with those of its runs that have a score."""
         entries_by_point = collections.defaultdict(list)
         for entry in self.entries.values():
             entries_by_point[entry.setting].append(entry)
@@ -116,8 +118,7 @@ class SweepState(BaseModel):
 
         chosen = {}
         for point in best_points.values():
-            if scored := [entry for entry in entries_by_point[point] if entry.validation_loss is not None]:
-                chosen[point] = scored
+            chosen[point] = [entry for entry in entries_by_point[point] if self._loss_to_rank(entry) is not None]
         return chosen
 
     def _rank(self, entries: list[RunEntry]) -> _PointRank | None:
@@ -126,13 +127,17 @@ class SweepState(BaseModel):
         Repeats that were made because the point was chosen do not count, so that they cannot change the choice.
         """
         counted = [entry for entry in entries if self.is_in_grid(entry)]
-        if self.chooses_privately:  # Nothing else that was measured on the data may count, not even a failure.
-            scores = [entry.private_score for entry in counted if entry.private_score is not None]
-            return _PointRank(len(counted) - len(scores), -statistics.fmean(scores)) if scores else None
-        losses = [entry.validation_loss for entry in counted if entry.validation_loss is not None]
+        losses = [loss for loss in map(self._loss_to_rank, counted) if loss is not None]
         if not losses:
             return None
-        return _PointRank(sum(bool(entry.error) for entry in counted), statistics.fmean(losses))
+        # A private choice may rest on nothing else that was measured on the data, not even a failure to measure.
+        failures = len(counted) - len(losses) if self.chooses_privately else sum(bool(entry.error) for entry in counted)
+        return _PointRank(failures, statistics.fmean(losses))
+
+    def _loss_to_rank(self, entry: RunEntry) -> float | None:
+        if not self.chooses_privately:
+            return entry.validation_loss
+        return None if entry.private_score is None else -entry.private_score
 
     def cost(self, private_runs_only: bool = False) -> Cost:
         """Returns the privacy cost of the whole sweep. Runs compose within a stage, and the stages add up.
@@ -166,7 +171,7 @@ class SweepFolder:
         """Refuses a folder that holds anything but a sweep, or the remains of one that never began."""
         names = names_in(self.root) | names_in(self.private)
         is_sweep = self._state_file.name in names
-        left_before_first_write = {self.private.name, "claim", f"{self._state_file.name}.partial"}
+        left_before_first_write = {self.private.name, "claim", "home", f"{self._state_file.name}.partial"}
         if self.root.is_file() or (not is_sweep and names - left_before_first_write):
             raise TrainingError(f"{self.root} holds something that is not a sweep. Choose a new or empty --out.")
 

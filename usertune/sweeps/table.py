@@ -91,7 +91,7 @@ def _summarize_point(state: SweepState, point: GridPoint, runs: list[RunEntry]) 
         **_describe_run(state, runs[0], _cost_that_releases_state(state)),
         "settings_tried": len(points_tried),
         "private_score": statistics.fmean(private_scores) if private_scores else None,
-        "validation_loss": statistics.fmean(validation_losses),
+        "validation_loss": statistics.fmean(validation_losses) if validation_losses else None,
         "test_loss": statistics.fmean(test_losses) if test_losses else None,
         "test_deviation": statistics.stdev(test_losses) if len(test_losses) > 1 else None,
         "tokens": round(statistics.fmean(token_counts)),

@@ -25,7 +25,7 @@ log = logging.getLogger("usertune")
 FollowUps = Mapping[str, Callable[[str], object]]
 
 
-def run_sweep(grid: SweepGrid, out: str, follow_ups: FollowUps, experiment: bool = False) -> dict[str, Any]:
+def run_sweep(grid: SweepGrid, out: str, follow_ups: FollowUps, experiment: bool, only_copy: bool) -> dict[str, Any]:
     """Runs the sweep in the folder `out`, and returns its summary. The same call resumes."""
     folder = SweepFolder(out)
     folder.check_vacant_or_sweep()
@@ -34,8 +34,8 @@ def run_sweep(grid: SweepGrid, out: str, follow_ups: FollowUps, experiment: bool
 
     make_private_folder(folder.private)
     with claim(folder.private) as confirm_claim:
-        state = books.open_state(confirm_claim)
-        job = SweepJob(books, experiment)
+        state = books.open_state(confirm_claim, only_copy)
+        job = SweepJob(books, experiment, only_copy)
         job.run_stage(_list_runs(books.grid.points, first_repeat=1, last_repeat=grid.repeats_before_choice))
 
         chosen_points = list(state.chosen_runs())

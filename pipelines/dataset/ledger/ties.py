@@ -1,11 +1,15 @@
 """Finds a dataset's ledger: the one that its manifest is tied to, or else the one that lies beside it."""
 
+import contextlib
 import logging
 import os
 import uuid
 
+from pydantic import ValidationError
 from upath import UPath
 
+from pipelines.dataset.claim import claim_output
+from pipelines.dataset.errors import DataError
 from pipelines.dataset.file_operations import is_file, make_folder, move_file, remove_tree
 from pipelines.dataset.ledger.events import History, LedgerError, Spend
 from pipelines.dataset.ledger.log import LedgerLog
@@ -14,6 +18,8 @@ from pipelines.dataset.storage import is_local
 
 log = logging.getLogger("usertune")
 
+# A second copy of a dataset's tie, from which `prepare` ties the next dataset in the same folder.
+TIE_FILE = ".ledger-tie.json"
 _SUFFIX = ".ledger"
 
 
@@ -70,17 +76,35 @@ def warn_of_unrecorded(dataset: UPath, cause: Exception | str) -> None:
 
 def tie(dataset: UPath, new_tie: LedgerTie) -> None:
     """Ties a finished dataset to a ledger. Its fingerprint stays the same."""
-    manifest = read_manifest(dataset)
-    if manifest.ledger == new_tie:
+    if read_manifest(dataset).ledger == new_tie:
         return
-    warn_of_spends_left_behind(ledger_of(dataset, manifest), UPath(new_tie.path))
     work = dataset / f"{WORK_PREFIX}{uuid.uuid4().hex}"
-    make_folder(work)
-    try:
-        write_manifest(work, manifest.model_copy(update={"ledger": new_tie}))
-        move_file(work / MANIFEST_FILE, dataset / MANIFEST_FILE)
-    finally:
-        remove_tree(work)
+    with claim_output(dataset):
+        manifest = read_manifest(dataset)
+        warn_of_spends_left_behind(ledger_of(dataset, manifest), UPath(new_tie.path))
+        make_folder(work)
+        try:
+            remember_tie(dataset, work, new_tie)
+            write_manifest(work, manifest.model_copy(update={"ledger": new_tie}))
+            move_file(work / MANIFEST_FILE, dataset / MANIFEST_FILE)
+        finally:
+            remove_tree(work)
+
+
+def remember_tie(dataset: UPath, work: UPath, new_tie: LedgerTie) -> None:
+    """Stores a tie in the dataset's TIE_FILE, by way of a work folder."""
+    (work / TIE_FILE).write_bytes(new_tie.model_dump_json().encode())
+    move_file(work / TIE_FILE, dataset / TIE_FILE)
+
+
+def remembered_tie(dataset: UPath) -> LedgerTie | None:
+    """Returns the tie of the dataset in a folder, even if its manifest is damaged or a killed job has removed it."""
+    if is_file(dataset / TIE_FILE):
+        with contextlib.suppress(ValidationError):
+            return LedgerTie.model_validate_json((dataset / TIE_FILE).read_bytes())
+    with contextlib.suppress(DataError):
+        return read_manifest(dataset).ledger
+    return None
 
 
 def warn_of_spends_left_behind(old: UPath | None, new: UPath) -> None:
@@ -94,6 +118,6 @@ def warn_of_spends_left_behind(old: UPath | None, new: UPath) -> None:
     if history and (history.events(Spend) or history.cap):
         log.warning(
             "Warning: this dataset had the ledger %s, whose entries and cap no longer apply to it. If those are the "
-            "same people, run `usertune ledger %s --import %s`.",
+            "same people, run `usertune ledger %s --import %s`, and set any cap there too.",
             *(old, new, old),
         )

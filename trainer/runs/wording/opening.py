@@ -16,7 +16,8 @@ WEAK_DETECTION = 0.5
 
 RISK_TITLES = ("False accusations", "Detected by blind guessing", "Detected by the best attack, at most")
 HOW_TO_READ_THE_LIMITS = (
-    "These are the exact limits that were recorded with the release. “Charged” means counted in the figures above. "
+    "These are the exact limits that were recorded with the release. “Charged” means counted in the figures above, so "
+    "whatever is not charged could add to the risk. "
     "ε, δ and the sampling rate are numbers that the technical details explain."
 )
 
@@ -38,14 +39,16 @@ _EXACT_COUNTS = (
     "was there."
 )
 _ALWAYS_LEFT_OUT = (
-    "Everything but the released model: the training data itself, logs, and whatever the model had learnt from "
+    "Everything but what was released: the training data itself, logs, and whatever the model had learnt from "
     "public or other sources before this training.",
     "Other uses of the same data. Each further model or trial that is not listed in the technical details adds to "
-    "the risk.",
+    "the risk. Only the owner can say whether there were any.",
 )
 _STANDING = (
     "The figures are mathematical upper limits, worked out from the recorded settings of the training. They are not "
-    "proof that it was carried out as recorded, and they are not legal advice."
+    "proof that it was carried out as recorded, and they are not legal advice. The training software, usertune, wrote "
+    "them, and nobody independent has checked them. Anyone with the release can work them out again, with the command "
+    "“usertune verify”."
 )
 
 
@@ -84,6 +87,8 @@ def opening_of(statements: Sequence[Statement], curves: Sequence[PrivacyCurve]) 
     """
     first, is_one = statements[0], len(statements) == 1
     subject = "This model" if is_one else "Each of these models"
+    if first.synthetic:
+        subject = "The model that wrote these texts"
     if not first.guarantee or first.level is None:
         return _without_guarantee(statements, subject)
     detection = {rate: max(curve.detection(rate) for curve in curves) for rate in FALSE_ACCUSATION_RATES}
@@ -106,7 +111,9 @@ def opening_of(statements: Sequence[Statement], curves: Sequence[PrivacyCurve]) 
 def provenance_of(statement: Statement) -> dict[str, str]:
     """Returns when and with what a release was made, by title. An old release did not record it."""
     return {
-        "Training began": statement.date.isoformat() if statement.date else "not recorded",
+        "Sampling began" if statement.synthetic else "Training began": statement.date.isoformat()
+        if statement.date
+        else "not recorded",
         "Version of usertune": statement.usertune_version or "not recorded",
     }
 
@@ -172,5 +179,7 @@ def _how_strongly(level: Level, detection: float, is_one_model: bool) -> Answer:
         f"the test wrongly says yes {rate} of the time when it was not (a false accusation). Then the test can rightly "
         f"say yes at most {percent_up(detection)} of the time when it was (a detection). Blind guessing would get "
         f"{rate}, and with no protection it could be 100%. Apart from what is left out below, this limit holds for "
-        f"every attack, known today or not, even by someone who has a full copy of the model.{alone}",
+        f"every attack, known today or not, even by someone who has a full copy of the model. It covers what the data "
+        f"says too: something that an attacker would guess {rate} of the time without that data, they can guess "
+        f"at most {percent_up(detection)} of the time with it.{alone}",
     )

@@ -57,12 +57,15 @@ def is_prepaid(charges: Sequence[Charge]) -> bool:
 
 
 def _what(charge: Charge, charges: Sequence[Charge]) -> str:
-    model = "this model" if charge.id == charges[-1].id else "a model that this one started from"
+    last_run = next(each for each in reversed(charges) if each.kind != "votes")
+    model = "this model" if charge.id == last_run.id else "a model that this one started from"
     match charge.kind:
         case "training":
             what = f"Private training of {model}"
         case "score":
             what = "A private score: a measure of quality, with noise"
+        case "votes":
+            what = "The users' votes, with noise, on which synthetic texts to keep"
         case "planning":
             what = "Private planning: counts or measurements, with noise, to choose the settings"
         case "sweep":
@@ -83,7 +86,7 @@ def _settings(charge: Charge) -> str | None:
     if mechanism is None:
         return None
     sigma = "σ = " + " then ".join(f"{segment.noise_multiplier:.6g}" for segment in mechanism.segments())
-    if charge.kind == "score":
+    if charge.kind in ("score", "votes"):
         return sigma
     method = "Example-level" if level_of(charge.unit) == "example" else mechanism.method.upper()
     return ", ".join([method, *_sampling(mechanism), sigma, *_variants(mechanism), f"{mechanism.steps:,} steps"])

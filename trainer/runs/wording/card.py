@@ -1,4 +1,4 @@
-"""Writes a release's model card: its guarantee in plain words and in full, its score, and how to load it."""
+"""Fills in the card of a model or of synthetic data. The templates beside this file are the parts that both have."""
 
 import re
 from typing import Any
@@ -11,16 +11,15 @@ from trainer.runs.card_layout import OWNER_MARK
 from trainer.runs.statement import Statement
 from trainer.runs.wording.opening import HOW_TO_READ_THE_LIMITS, RISK_TITLES, opening_of, provenance_of
 from trainer.runs.wording.technical import GLOSSARY, uses_of
-from trainer.training.scoring import MAX_LOSS_GAIN
 
 # What can begin Markdown, HTML or a formula in the middle of a line.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$]")
 
 
-def model_card(statement: Statement, **model_facts: Any) -> str:
-    """Returns the card as it is released. `model_facts` are what the template needs to know of the weights."""
+def render_card(package: str, template: str, statement: Statement, **facts: Any) -> str:
+    """Returns the card as it is released, from a template in a package. `facts` are what else that template needs."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainer.training", "."),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(each, ".") for each in (package, "trainer.runs.wording")]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -28,8 +27,8 @@ def model_card(statement: Statement, **model_facts: Any) -> str:
     )
     environment.filters |= {"up": lambda value: f"{round_up(value):g}", "as_text": _as_text}
     curve = privacy_curve(statement.charges) if statement.guarantee else None
-    card = environment.get_template("model_card.md.jinja").render(
-        model_facts,
+    card = environment.get_template(template).render(
+        facts,
         stated=statement,
         score=statement.score,
         settings=statement.settings,
@@ -39,7 +38,6 @@ def model_card(statement: Statement, **model_facts: Any) -> str:
         how_to_read_the_limits=HOW_TO_READ_THE_LIMITS,
         uses=uses_of(statement.charges),
         glossary=GLOSSARY,
-        max_loss_gain=MAX_LOSS_GAIN,
     )
     return card + OWNER_MARK
 
