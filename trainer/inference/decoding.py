@@ -1,6 +1,7 @@
 """Generates text for many prompts at once: greedily, by sampling or by beam search.
 
-A *beam* is one candidate continuation of a prompt. Greedy decoding and sampling are a search with one beam.
+Greedy decoding and sampling are in `sampler.py`. The rest of this module is beam search, in which a *beam* is one
+candidate continuation of a prompt.
 
 Attention's keys and values are cached, with one row of *slots* for each prompt. The prompt fills the first slots, and
 each later step fills one for each beam. A mask shows a beam only the prompt and its own tokens, so no entry is ever
@@ -13,7 +14,7 @@ width, V the vocabulary.
 import logging
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,32 +22,21 @@ import numpy as np
 from tqdm import tqdm
 
 from trainer.hardware import devices
+from trainer.inference.sampler import Sampler, default_rows
+from trainer.inference.settings import DecodingSettings
 from trainer.models.attention import Cache, over_cache
 from trainer.models.lazy_tensor import place
 from trainer.models.network import Network, Weights
 from trainer.models.stacking import Stacking
 from trainer.models.storage import Model
 
+__all__ = ["MAX_BEAMS", "DecodingSettings", "decode"]
+
 log = logging.getLogger("usertune")
 
 MAX_BEAMS = 64
-# The most beams in one batch, over all its prompts.
-_BEAMS_AT_ONCE_ON_CPUS = 64
-_BEAMS_AT_ONCE_ON_ACCELERATORS = 512
 # Prompts are padded to a multiple of this many tokens.
 _PROMPT_ALIGNMENT = 8
-
-
-class DecodingSettings(NamedTuple):
-    """The settings for decoding. The defaults decode greedily."""
-
-    max_new_tokens: int
-    # The tokens that end an answer.
-    stops: Collection[int]
-    beams: int = 1
-    # Above 0, tokens are sampled at this temperature, with randomness from `seed`.
-    temperature: float = 0.0
-    seed: int | None = None
 
 
 class _Beam(NamedTuple):
@@ -130,11 +120,10 @@ class _BatchDecoder:
         self._rows = rows
         self._prompt_slots = prompt_slots
         self._cache_slots = prompt_slots + settings.beams * min(settings.max_new_tokens, self._max_positions)
-        self._seed_generator = np.random.default_rng(settings.seed)
         options = devices.inference_options(jax.local_devices()[0], self._network.count(self._network.base_names))
         # The rows share the weights and the first slot. The cache is donated, so that it is updated in place.
         self._predict = jax.jit(
-            jax.vmap(self._predict_row, in_axes=(None, None, 0, 0, 0)), donate_argnums=2, compiler_options=options
+            jax.vmap(self._predict_row, in_axes=(None, None, 0, 0)), donate_argnums=2, compiler_options=options
         )
 
     def decode_batch(self, prompts: Sequence[np.ndarray]) -> list[list[int]]:
@@ -183,29 +172,22 @@ class _BatchDecoder:
 
     def _advance(self, searches: Sequence[_BeamSearch], inputs: _PassInputs, cache: Cache, first_slot: int) -> Cache:
         """Makes one pass through the model, extends each search by one token, and returns the new cache."""
-        seeds_B = self._seed_generator.integers(2**31, size=self._rows, dtype=np.int32)
-        best_next, cache = self._predict(self._weights, first_slot, cache, seeds_B, inputs)
+        best_next, cache = self._predict(self._weights, first_slot, cache, inputs)
         log_probabilities_BxKxN, tokens_BxKxN = jax.device_get(best_next)
         for row, search in enumerate(searches):
             search.extend(log_probabilities_BxKxN[row], tokens_BxKxN[row], first_slot)
         return cache
 
     def _predict_row(
-        self, weights: Weights, first_slot: jax.Array, cache: Cache, seed: jax.Array, inputs: _PassInputs
+        self, weights: Weights, first_slot: jax.Array, cache: Cache, inputs: _PassInputs
     ) -> tuple[Sequence[jax.Array], Cache]:
-        """Returns one row's best next tokens, as (log probabilities, tokens), and its cache with the inputs added.
-
-        When sampling, the log probabilities have random noise in them, so that the best token is a sample.
-        """
+        """Returns one row's best next tokens, as (log probabilities, tokens), and its cache with the inputs added."""
         settings = self._settings
         model = self._network.bind(weights)
         attend = over_cache(cache, first_slot, inputs.visible_SxC)
         x_SxD = model(inputs.tokens_S, inputs.positions_S, attend, Stacking())
         # The model may have more outputs than the tokenizer has tokens.
         scores_KxV = jax.nn.log_softmax(model.logits(x_SxD[inputs.last_indices_K]))[:, : self._vocabulary_size]
-        if settings.temperature:
-            # The largest of the logits plus Gumbel noise is a draw from their softmax.
-            scores_KxV += settings.temperature * jax.random.gumbel(jax.random.key(seed), scores_KxV.shape)
         # Keep enough tokens that a beam's stop tokens cannot crowd out its continuations.
         tokens_to_keep = min(settings.beams + len(settings.stops), self._vocabulary_size)
         return jax.lax.top_k(scores_KxV, tokens_to_keep), cache
@@ -218,18 +200,30 @@ def decode(
 
     A prompt must have at least 1 token, and at most as many as the model has positions.
     """
-    beams_at_once = _BEAMS_AT_ONCE_ON_CPUS if jax.default_backend() == "cpu" else _BEAMS_AT_ONCE_ON_ACCELERATORS
-    rows = min(len(prompts), max(1, beams_at_once // settings.beams))
-    longest_prompt = max(map(len, prompts))
-    prompt_slots = math.ceil(longest_prompt / _PROMPT_ALIGNMENT) * _PROMPT_ALIGNMENT
-    decoder = _BatchDecoder(model, settings, rows, prompt_slots)
+    rows = min(len(prompts), max(1, default_rows() // settings.beams))
+    complete = _sample if settings.beams == 1 else _search
+    show_progress = rows < len(prompts) and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+    numbered_answers = complete(model, prompts, settings, rows)
+    answers = dict(tqdm(numbered_answers, desc=title, total=len(prompts), unit="text", disable=not show_progress))
+    return [answers[index] for index in range(len(prompts))]
 
+
+def _sample(
+    model: Model, prompts: Sequence[np.ndarray], settings: DecodingSettings, rows: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Yields each prompt's index with its greedy or sampled answer, as they end."""
+    for completion in Sampler(model, settings, max(map(len, prompts)), rows)(enumerate(prompts)):
+        yield completion.number, completion.tokens
+
+
+def _search(
+    model: Model, prompts: Sequence[np.ndarray], settings: DecodingSettings, rows: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Yields each prompt's index with its best beam, a batch at a time."""
+    prompt_slots = math.ceil(max(map(len, prompts)) / _PROMPT_ALIGNMENT) * _PROMPT_ALIGNMENT
+    decoder = _BatchDecoder(model, settings, rows, prompt_slots)
     # A batch takes as long as its longest answer, and prompts of similar length tend to get answers of similar length.
     indices_by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    show_progress = rows < len(prompts) and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
-    answers: dict[int, list[int]] = {}
-    for start in tqdm(range(0, len(prompts), rows), desc=title, unit="batch", disable=not show_progress):
+    for start in range(0, len(prompts), rows):
         batch_indices = indices_by_length[start : start + rows]
-        batch_answers = decoder.decode_batch([prompts[index] for index in batch_indices])
-        answers.update(zip(batch_indices, batch_answers, strict=True))
-    return [answers[index] for index in range(len(prompts))]
+        yield from zip(batch_indices, decoder.decode_batch([prompts[index] for index in batch_indices]), strict=True)

@@ -121,7 +121,7 @@ def test_greedy_generation_equals_transformers(base, prompt):
 def test_a_batch_of_beam_searches_equals_transformers(families, monkeypatch, family, beams):
     folder, rng = families[family][0].partition("=")[2], np.random.default_rng(0)
     prompts = [rng.integers(0, 29, rng.integers(1, 11)) for _ in range(13)]
-    monkeypatch.setattr(decoding, "_BEAMS_AT_ONCE_ON_CPUS", 5 * beams)
+    monkeypatch.setattr(decoding, "default_rows", lambda: 5 * beams)
     stops, theirs = [5, 18, 27, 31], load(folder)
     answers = decoding.decode(read_model(UPath(folder)), prompts, decoding.DecodingSettings(9, stops, beams))
     for prompt, answer in zip(prompts, answers, strict=True):
