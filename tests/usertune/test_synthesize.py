@@ -166,7 +166,9 @@ def test_resampling_keeps_the_samples_that_are_like_the_real_texts(tmp_path, run
     monkeypatch.setattr(pool, "_draw", draw)
     people = {str(user): [Example(f"w{12 + user % 3} w13 w{12 + user % 2} w12", label="w1")] for user in range(1500)}
     options = {"count": 100, "embedder": embedder, "data": write_labelled(tmp_path / "voters", people)}
-    result = usertune.synthesize(run, epsilon=8, shares={"w1": 1, "w2": 0}, out=tmp_path / "out", **options)
+    result = usertune.synthesize(
+        run, epsilon=8, oversample=12, shares={"w1": 1, "w2": 0}, out=tmp_path / "out", **options
+    )
     assert np.mean([row["text"].endswith("w12") for row in rows_of(result)]) > 0.9
 
 
