@@ -7,7 +7,6 @@ import numpy as np
 from upath import UPath
 
 from pipelines.dataset.file_operations import make_folder
-from trainer.data.whole_text_task import LABEL_PREFIX
 from trainer.files import sha256_of
 from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import WEIGHTS
@@ -22,9 +21,8 @@ from trainer.runs.sealing import new_release, seal, statement_of
 from trainer.runs.spec import FilesReference, RunSpec
 from trainer.runs.starting_point import LINEAGE_MARK
 from trainer.runs.statement import PrivateScore, Statement
-from trainer.runs.wording.card import render_card
 from trainer.training.job import Job
-from trainer.training.scoring import MAX_LOSS_GAIN
+from trainer.training.model_card import model_card
 
 # A key in the release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
 TASK_MARK = "usertune_task"
@@ -145,12 +143,8 @@ def _statement(job: Job, **fields: Any) -> Statement:
 def _write_card_and_statement(folder: UPath, job: Job, model: Model, statement: Statement, is_adapter: bool) -> None:
     spec = job.spec
     base_name, base_revision = _public_name_and_revision(spec, _adapter_base(spec) if is_adapter else spec.base)
-    card = render_card(
-        "trainer.training",
-        "model_card.md.jinja",
+    card = model_card(
         statement,
-        max_loss_gain=MAX_LOSS_GAIN,
-        label_prefix=LABEL_PREFIX,
         architecture=model.architecture,
         dtype=model.dtype,
         is_adapter=is_adapter,
