@@ -111,7 +111,7 @@ def test_a_stopped_job_resumes_to_the_same_texts_and_another_format_costs_nothin
 
     with pytest.raises(TrainingError, match="began with another --count"):
         usertune.synthesize(run, out=tmp_path / "out", **options | {"count": 41})
-    with pytest.raises(TrainingError, match="Delete .* at no cost"):
+    with pytest.raises(TrainingError, match=r"Delete .* at no cost"):
         usertune.synthesize(run, out=tmp_path / "out", format="parquet", **options)
     shutil.rmtree(tmp_path / "out/release")
     assert (
