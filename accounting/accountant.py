@@ -1,8 +1,8 @@
-"""Finds one of ε, the noise multiplier σ, δ and the number of steps from the other three.
+"""Finds one of ε, the noise multiplier σ, δ and the number of steps from the other three, and a run's risk.
 
 The other arguments are the fields of `Mechanism`. ELS needs its true `group_size`, and under ULS it makes no
 difference. With `bands`, `rate` is still the average rate.
-Each answer errs on the safe side: ε, δ and σ upward, and the number of steps downward.
+Each answer errs on the safe side: ε, δ, σ and the risk upward, and the number of steps downward.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from accounting.bands import check_bands
 from accounting.composition import MAX_NOISE, MAX_STEPS, MIN_NOISE, composed_pld, epsilon_of
 from accounting.mechanism import Mechanism
 from accounting.precision import max_accountable_steps, min_accountable_delta
+from accounting.risk import curve_of
 from accounting.sampling_method import sampling_method
 from accounting.search import find_threshold
 from accounting.validation import AccountingError, check_count, check_delta, check_positive, check_rate
@@ -49,6 +50,33 @@ def epsilon(
         bands=bands,
     )
     return epsilon_of(mechanism, delta)
+
+
+def risk(
+    *,
+    method: str,
+    rate: float,
+    group_size: int = 1,
+    steps: int,
+    noise_multiplier: float,
+    delta: float,
+    noise_schedule: Sequence[float] = (),
+    bands: int = 1,
+) -> dict[str, float]:
+    """Returns upper bounds on the share of a run's users that any attacker can detect.
+
+    The keys are "0.001", "0.01" and "0.1": the share of the people outside the data whom the attacker wrongly accuses.
+    """
+    mechanism = _mechanism_to_account(
+        method=method,
+        rate=rate,
+        group_size=group_size,
+        steps=steps,
+        noise_multiplier=noise_multiplier,
+        noise_schedule=noise_schedule,
+        bands=bands,
+    )
+    return curve_of([mechanism], delta).with_point(epsilon_of(mechanism, delta), delta).risk()
 
 
 def calibrate(

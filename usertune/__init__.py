@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accounting import calibrate, delta, epsilon, steps
+    from accounting.accountant import risk
     from pipelines.dataset import open_dataset
     from pipelines.decontamination import decontaminate
     from pipelines.fetching import fetch
@@ -53,6 +54,7 @@ _MODULE_OF_EXPORT = {
     "preset": "pipelines.presets",
     "rebuild": "pipelines.rebuild",
     "report": "usertune.api",
+    "risk": "accounting.accountant",
     "scaling_grid": "usertune.api",
     "scaling_query": "usertune.api",
     "score": "usertune.api",
@@ -84,6 +86,7 @@ __all__ = [
     "preset",
     "rebuild",
     "report",
+    "risk",
     "scaling_grid",
     "scaling_query",
     "score",

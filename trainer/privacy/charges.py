@@ -154,14 +154,19 @@ def total_cost(charges: Sequence[Charge]) -> Cost:
 
 def cost_after(charges: Sequence[Charge], steps: int) -> Cost:
     """Returns the total of a run's charges, had it stopped after this many of its steps. The last charge is its own."""
+    return total_cost(charges_after(charges, steps))
+
+
+def charges_after(charges: Sequence[Charge], steps: int) -> list[Charge]:
+    """Returns the charges behind `cost_after`. The last has the ε of these steps, and still its whole mechanism."""
     *earlier, own = charges
     if not (own.mechanism and own.delta) or steps >= own.mechanism.steps:
-        return total_cost(charges)
+        return list(charges)
     epsilon = composed_epsilon(own.mechanism.segments(steps), own.delta) if steps else 0.0
     # A run's own score comes just before its training in the list, and is taken only at the end.
     if earlier and earlier[-1].kind == "score":
         earlier.pop()
-    return total_cost([*earlier, own.model_copy(update={"epsilon": epsilon})])
+    return [*earlier, own.model_copy(update={"epsilon": epsilon})]
 
 
 def added_groups(charges: Sequence[Charge]) -> list[list[Charge]]:

@@ -10,6 +10,7 @@ from pipelines.dataset.file_operations import is_file
 from trainer.errors import TrainingError
 from trainer.files import PathLike, as_path, files_under, sha256_of
 from trainer.privacy.charges import Charge, total_cost
+from trainer.privacy.risk import risk_of
 from trainer.run_paths import STATEMENT_FILE, RunPaths
 from trainer.runs.statement import Statement, read_statement
 
@@ -44,7 +45,8 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
     if not cost.guarantee:
         raise TrainingError(f"Together the runs have no guarantee. {' '.join(cost.why_no_guarantee)}")
     counts = {"runs": len(runs), "charges": len(charges)}
-    return cost.model_dump(exclude={"why_no_guarantee"}) | counts | {"checked": WHAT_IS_CHECKED}
+    risk = {"risk": risk_of(list(charges.values()))}
+    return cost.model_dump(exclude={"why_no_guarantee"}) | risk | counts | {"checked": WHAT_IS_CHECKED}
 
 
 def check_release(release: UPath, complete: bool = True) -> tuple[Statement, list[Charge]]:

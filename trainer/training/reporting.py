@@ -9,6 +9,7 @@ from tqdm import tqdm
 from accounting import Mechanism, round_up
 from trainer.hardware import devices, hosts
 from trainer.privacy.charges import level_of
+from trainer.privacy.risk import describe_risk, risk_of
 from trainer.runs.metrics import StepMetrics
 from trainer.runs.spec import RunSpec
 from trainer.training.job import Job
@@ -69,6 +70,8 @@ def _describe_cost(spec: RunSpec) -> dict[str, str]:
         includes = "".join(f", with {name}" for kind, name in _EARLIER_CHARGES.items() if kind in earlier_kinds)
         caveat = ", for single examples and not for users" if cost.level == "example" else ""
         lines["privacy"] = f"ε = {round_up(cost.epsilon):g}, δ = {round_up(cost.delta):g}{includes}{caveat}"
+    if risk := risk_of(spec.charges):
+        lines["risk"] = describe_risk(risk, cost.level)
     if not cost.guarantee:
         lines["guarantee"] = f"none. {' '.join(cost.why_no_guarantee)}"
     return lines

@@ -18,6 +18,7 @@ from trainer.errors import TrainingError
 from trainer.files import PathLike, is_local, read_versioned, write_json
 from trainer.hardware import allocator, devices, hosts
 from trainer.models.storage import Model
+from trainer.privacy.risk import risk_of
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.checkpoints import Progress
@@ -57,6 +58,7 @@ def train(config: Config, out: PathLike, only_copy: bool = False) -> dict[str, A
             _train_and_release(job, run, confirm_claim, only_copy)
     mechanism = job.spec.charge.mechanism
     return job.spec.cost.model_dump() | {
+        "risk": risk_of(job.spec.charges),
         "steps": config.training.steps,
         "method": config.privacy.method,
         "noise_multiplier": mechanism.noise_multiplier if mechanism else None,

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from usertune.commands import AddCommand, Result
+from usertune.commands.phrases import risk_lines
 
 # Each command computes one of these four, and takes the other three as flags.
 _QUANTITY_FLAGS: dict[str, dict[str, Any]] = {
@@ -50,11 +51,18 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     return given | {"group_size": 1 if args.group_size is None else args.group_size}
 
 
+def _cost(settings: dict[str, Any]) -> Result:
+    """Returns the ε and the risk of a run."""
+    from accounting.accountant import epsilon, risk
+
+    return {"epsilon": epsilon(**settings), "risk": risk(**settings)}
+
+
 def _epsilon(args: argparse.Namespace) -> Result:
     import accounting
 
     settings = _settings(args)
-    result = settings | {"epsilon": accounting.epsilon(**settings)}
+    result = settings | _cost(settings)
     if args.compare:
         delta = settings.pop("delta")
         bands = settings.pop("bands")
@@ -67,12 +75,12 @@ def _epsilon(args: argparse.Namespace) -> Result:
 
 
 def _calibrate(args: argparse.Namespace) -> Result:
-    from accounting import calibrate, epsilon
+    from accounting import calibrate
 
     settings = _settings(args)
     settings["noise_multiplier"] = calibrate(**settings)
     target = settings.pop("epsilon")
-    return settings | {"epsilon": epsilon(**settings), "target_epsilon": target}
+    return settings | _cost(settings) | {"target_epsilon": target}
 
 
 def _delta(args: argparse.Namespace) -> Result:
@@ -83,12 +91,14 @@ def _delta(args: argparse.Namespace) -> Result:
 
 
 def _steps(args: argparse.Namespace) -> Result:
-    from accounting import epsilon, steps
+    from accounting import steps
+    from accounting.risk import curve_of_point
 
     settings = _settings(args)
     settings["steps"] = steps(**settings)
     target = settings.pop("epsilon")
-    return settings | {"epsilon": epsilon(**settings) if settings["steps"] else 0.0, "target_epsilon": target}
+    cost = _cost(settings) if settings["steps"] else {"epsilon": 0.0, "risk": curve_of_point(0, 0).risk()}
+    return settings | cost | {"target_epsilon": target}
 
 
 def _show_epsilon(result: Result) -> str:
@@ -97,7 +107,8 @@ def _show_epsilon(result: Result) -> str:
     # σ and δ are printed in full: σ is the user's own, or one that `calibrate` has already rounded up.
     lines = [
         f"ε = {round_up(result['epsilon']):g} at δ = {result['delta']}, "
-        f"with noise multiplier σ = {result['noise_multiplier']}"
+        f"with noise multiplier σ = {result['noise_multiplier']}",
+        *risk_lines(result),
     ]
     for name, title in _LOOSER_BOUNDS.items():
         if name in result:

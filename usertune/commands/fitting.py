@@ -7,7 +7,7 @@ import re
 from usertune import api
 from usertune.commands import AddCommand, Result, given_options
 from usertune.commands.data import JOB_OPTIONS
-from usertune.commands.phrases import describe_guarantee
+from usertune.commands.phrases import describe_guarantee, risk_lines
 from usertune.commands.scoring import show_evaluation
 from usertune.commands.source_options import SOURCE_OPTIONS
 
@@ -48,7 +48,7 @@ def _fit(args: argparse.Namespace) -> Result:
 def _show(result: Result) -> str:
     if result.get("dry_run"):
         return f"The run would take about {result['estimated_minutes']:.1f} minutes. Nothing was spent."
-    lines = [show_evaluation(result["scores"]), "", describe_guarantee(result)]
+    lines = [show_evaluation(result["scores"]), "", describe_guarantee(result), *risk_lines(result)]
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     publishing = " Only that folder is safe to publish." if result["guarantee"] else ""
     return "\n".join([*lines, f"The model is in {result['release']}.{publishing}", f"The report is {result['report']}"])

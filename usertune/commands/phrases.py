@@ -23,3 +23,10 @@ def describe_guarantee(cost: Result) -> str:
     if cost["level"] == "example":
         return f"{bound} for each single example. That is not a guarantee for users."
     return f"{bound} for each user ({escape_control_characters(cost['unit'])})."
+
+
+def risk_lines(result: Result) -> list[str]:
+    """Returns the sentence on the result's `risk`, or no line if it has none."""
+    from trainer.privacy.risk import describe_risk
+
+    return [describe_risk(result["risk"], result.get("level"))] if result["risk"] else []

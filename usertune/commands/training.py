@@ -4,7 +4,7 @@ import argparse
 
 from usertune import api
 from usertune.commands import AddCommand, Result
-from usertune.commands.phrases import describe_guarantee
+from usertune.commands.phrases import describe_guarantee, risk_lines
 
 
 def register(add_command: AddCommand) -> None:
@@ -54,18 +54,20 @@ def _verify(args: argparse.Namespace) -> Result:
 
 
 def _show_training(result: Result) -> str:
-    return f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}\nThe model is in {result['release']}."
+    trained = f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}"
+    return "\n".join([trained, *risk_lines(result), f"The model is in {result['release']}."])
 
 
 def _show_spending(result: Result) -> str:
     from accounting import round_up
 
     if result["diverged"]:
-        return f"The run diverged, and all of its budget counts as spent. {describe_guarantee(result)}"
+        text = f"The run diverged, and all of its budget counts as spent. {describe_guarantee(result)}"
+        return "\n".join([text, *risk_lines(result)])
     text = f"Saved after {result['steps_done']:,} of {result['steps']:,} steps. {describe_guarantee(result)}"
     if result["guarantee"] and result["steps_done"] < result["steps"]:
         text += f" At the end ε will be {round_up(result['final_epsilon']):g}."
-    return text
+    return "\n".join([text, *risk_lines(result)])
 
 
 def _show_memory(result: Result) -> str:
@@ -82,4 +84,4 @@ def _show_memory(result: Result) -> str:
 
 def _show_verification(result: Result) -> str:
     together = f"The {result['runs']} runs together: " if result["runs"] > 1 else ""
-    return f"{together}{describe_guarantee(result)}\n{result['checked']}"
+    return "\n".join([f"{together}{describe_guarantee(result)}", *risk_lines(result), result["checked"]])
