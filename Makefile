@@ -39,8 +39,8 @@ lock: | $(BIN)/uv ## Resolve the dependencies again
 demo: install ## Train on a synthetic support inbox, with no download
 	$(USERTUNE) demo --out $(or $(OUT),runs/demo)
 
-fit: install ## From a table to a model and a verdict: INPUT=chats.csv OUT=runs/chats EPSILON=8 MINUTES=20 ARGS='--user-field ...'
-	$(USERTUNE) fit $(INPUT) --epsilon $(or $(EPSILON),8) $(if $(GRADIENTS),--gradients $(GRADIENTS),--minutes $(or $(MINUTES),20)) --out $(or $(OUT),runs/fit) $(ARGS)
+fit: install ## From a table to a model and a verdict: INPUT=chats.csv OUT=runs/chats EPSILON=8 (or RISK=0.05) MINUTES=20 ARGS='--user-field ...'
+	$(USERTUNE) fit $(INPUT) $(if $(RISK),--risk $(RISK) $(if $(EPSILON),--epsilon $(EPSILON)),--epsilon $(or $(EPSILON),8)) $(if $(GRADIENTS),--gradients $(GRADIENTS),--minutes $(or $(MINUTES),20)) --out $(or $(OUT),runs/fit) $(ARGS)
 
 prepare: install $(if $(BUCKET),install-gcp) ## Partition text by user: SOURCE=table INPUT=chats.csv DATA=data/chats ARGS='--user-field ...'
 	$(USERTUNE) prepare $(or $(SOURCE),table) $(INPUT) --out $(or $(DATA),data/private) $(ARGS) $(if $(RUNNER)$(BEAM),$(beam))

@@ -8,9 +8,9 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, assert_never
+from typing import Any, NamedTuple, Self, assert_never
 
-from accounting.accountant import calibrate
+from accounting.accountant import calibrate, epsilon
 from accounting.sampling_method import SamplingMethod
 
 # The cohort size that `choose_uls` starts from.
@@ -47,6 +47,13 @@ class Facts:
         return dataclasses.replace(self, users=round(self.users * factor), pooled=round(self.pooled * factor))
 
 
+class Guarantee(NamedTuple):
+    """An ε and the δ that goes with it."""
+
+    epsilon: float
+    delta: float
+
+
 @dataclass(frozen=True)
 class Budget:
     """What a run may spend: (`epsilon`, `delta`) of privacy in all, on `steps` steps of `gradients` examples each."""
@@ -55,6 +62,8 @@ class Budget:
     delta: float
     steps: int
     gradients: int
+    # A second pair that the run must meet too, which is how a target risk is stated.
+    room: Guarantee | None = None
 
 
 @dataclass(frozen=True)
@@ -117,18 +126,28 @@ def choice_for(method: SamplingMethod, group_size: int, size: int, facts: Facts,
     population = facts.population(method)
     rate = size / population
     units_per_user = method.units_per_user(group_size)
-    noise_multiplier = _cached_noise_multiplier(rate, units_per_user, budget.steps, budget.epsilon, budget.delta)
+    limit = Guarantee(budget.epsilon, budget.delta)
+    noise_multiplier = _cached_noise_multiplier(rate, units_per_user, budget.steps, limit, budget.room)
     clip_norm = facts.norms[method.examples_per_unit(group_size)]
     return Choice(method, group_size, size, population, noise_multiplier, clip_norm)
 
 
+def noise_for_both(run: Mapping[str, Any], limit: Guarantee, room: Guarantee | None) -> float:
+    """Returns the least σ with which a run meets the `limit`, and the `room` too. `run` has `calibrate`'s keywords."""
+    noise = calibrate(**run, epsilon=limit.epsilon, delta=limit.delta)
+    if room is None or epsilon(**run, noise_multiplier=noise, delta=room.delta) <= room.epsilon:
+        return noise
+    return max(noise, calibrate(**run, epsilon=room.epsilon, delta=room.delta))
+
+
 @functools.lru_cache(maxsize=1024)
-def _cached_noise_multiplier(rate: float, units_per_user: int, steps: int, epsilon: float, delta: float) -> float:
+def _cached_noise_multiplier(
+    rate: float, units_per_user: int, steps: int, limit: Guarantee, room: Guarantee | None
+) -> float:
     """Returns the calibrated σ for any method in which a user has at most `units_per_user` units.
 
     The method and the group size affect ε only through that number, so the cache is keyed by it. One slow calibration
     then serves ULS at every G, and ELS at G = 1 too. It asks for ELS because there the group size is that very number.
     """
-    return calibrate(
-        method=SamplingMethod.ELS, rate=rate, group_size=units_per_user, steps=steps, epsilon=epsilon, delta=delta
-    )
+    run = {"method": SamplingMethod.ELS, "rate": rate, "group_size": units_per_user, "steps": steps}
+    return noise_for_both(run, limit, room)

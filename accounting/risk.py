@@ -20,8 +20,9 @@ from accounting.mechanism import Mechanism
 
 # The shares of false accusations at which a risk is stated. As text, they are its keys in JSON.
 FALSE_ACCUSATION_RATES = (0.001, 0.01, 0.1)
+GRID_SPACING = 0.02
 # Past the end of this grid, exp(ε) · α is above 1 for every α from one in a million.
-_GRID = np.arange(801) * 0.02
+_GRID = np.arange(801) * GRID_SPACING
 
 
 @dataclass(frozen=True, eq=False)

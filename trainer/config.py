@@ -195,6 +195,16 @@ class ScoreConfig(Section):
     examples_per_user: Count = 2
 
 
+class RiskTarget(Section):
+    """The risk that `usertune plan` chose a run's ε for. It is a record, and sets no noise."""
+
+    # The share of the users that an attacker may detect, and of the others that the attacker wrongly accuses.
+    risk: Annotated[float, Field(gt=0, lt=1)]
+    false_accusations: Annotated[float, Field(gt=0, lt=1)]
+    # The limit on `privacy.epsilon` that was fixed before planning looked at the data.
+    max_epsilon: Positive
+
+
 class PrivacyBasics(Section):
     """The privacy settings that make sense before a sampling method is chosen, and that planning keeps."""
 
@@ -224,6 +234,7 @@ class PrivacyConfig(PrivacyBasics):
     selection: Selection = "random"
     population: Annotated[int, Field(ge=1, le=2**53)] | None = None
     score: ScoreConfig | None = None
+    target: RiskTarget | None = Field(default=None, exclude_if=lambda target: target is None)
 
     @property
     def sampling(self) -> SamplingMethod | None:

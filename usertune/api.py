@@ -16,7 +16,9 @@ Table = Any  # a pandas DataFrame, an Arrow table, a Hugging Face Dataset or a l
 def fit(
     inputs: Path | Sequence[Path] | Table,
     *overrides: str,
-    epsilon: float,
+    epsilon: float | None = None,
+    risk: float | str | None = None,
+    false_accusations: float | str | None = None,
     out: Path,
     minutes: float | None = None,
     gradients: int | None = None,
@@ -29,11 +31,13 @@ def fit(
     """Prepares, plans, trains, scores and reports, and says whether the model improved. The same call resumes.
 
     `inputs` are table files or a table in memory, which take the keywords of `prepare("table", ...)`, or else one
-    prepared dataset.
+    prepared dataset. Give either `epsilon` or a target `risk`, such as 0.05 or "5%".
     """
     from usertune.planning.options import RunBudget, check_options
+    from usertune.planning.target_risk import privacy_options
 
-    budget = check_options(RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients)
+    privacy = privacy_options(epsilon, risk, false_accusations)
+    budget = check_options(RunBudget, **privacy, delta=delta, minutes=minutes, gradients=gradients)
     if isinstance(labels, str):
         labels = [label.strip() for label in labels.split(",")]
     table_options = {name: value for name, value in table_options.items() if value is not None and value is not False}
@@ -53,7 +57,9 @@ def vocab(corpus: Path, out: Path, *, size: int = 32000) -> dict[str, Any]:
 def plan(
     data: Path | None = None,
     *overrides: str,
-    epsilon: float,
+    epsilon: float | None = None,
+    risk: float | str | None = None,
+    false_accusations: float | str | None = None,
     steps: int | None = None,
     budget: int | None = None,
     minutes: float | None = None,
@@ -75,11 +81,13 @@ def plan(
     """Writes a config that `train` runs.
 
     Given `minutes` or `gradients`, it plans the whole run from a recipe. Given `steps` and `budget`, it chooses between
-    ELS and ULS, and their sizes, from a survey of the gradients.
+    ELS and ULS, and their sizes, from a survey of the gradients. Give either `epsilon` or a target `risk`.
     """
     from trainer.errors import TrainingError
     from usertune.planning import options
+    from usertune.planning.target_risk import privacy_options
 
+    privacy = privacy_options(epsilon, risk, false_accusations)
     if minutes is not None or gradients is not None:
         if any([steps, budget, uncharged, proxy, users, examples, median_examples]):
             raise TrainingError(
@@ -87,7 +95,7 @@ def plan(
                 "the survey's options. To fix the steps, pass training.steps=N."
             )
         run_budget = options.check_options(
-            options.RunBudget, epsilon=epsilon, delta=delta, minutes=minutes, gradients=gradients
+            options.RunBudget, **privacy, delta=delta, minutes=minutes, gradients=gradients
         )
         from usertune.planning.whole_run import plan_whole_run
 
@@ -100,7 +108,7 @@ def plan(
     plan_options = options.check_options(
         options.PlanOptions,
         data=str(data) if data else None,
-        epsilon=epsilon,
+        **privacy,
         delta=delta,
         steps=steps,
         budget=budget,

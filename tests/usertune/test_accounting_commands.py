@@ -2,7 +2,9 @@ import json
 import re
 
 import pytest
+from scipy.stats import norm
 
+import usertune
 from usertune.cli import main
 
 SETTINGS = "--rate 0.01 --steps 2000 --delta 1e-6"
@@ -34,6 +36,32 @@ def test_delta_and_steps_find_a_reference_value_again(run):
     known = "--method els --group-size 4 --rate 0.01 --noise 2 --epsilon 4.769"
     assert json.loads(run(f"delta {known} --steps 2000 --json")[1])["delta"] == pytest.approx(1e-6, rel=0.01)
     assert run(f"steps {known} --delta 1e-6")[1].startswith("2,000 steps")
+
+
+def test_the_risk_of_the_reference_run_is_given_in_json_in_words_and_in_python(run):
+    settings = {"method": "uls", "rate": 64 / 8711, "steps": 40, "delta": 8711**-1.1}
+    flags = " ".join(f"--{name} {value}" for name, value in settings.items())
+    risk = json.loads(run(f"epsilon {flags} --noise 0.38599 --json")[1])["risk"]
+    assert {rate: f"{100 * share:.3g}" for rate, share in risk.items()} == {
+        "0.001": "2.29",
+        "0.01": "6.45",
+        "0.1": "20.7",
+    }
+    assert usertune.risk(**settings, noise_multiplier=0.38599) == risk
+    assert run(f"epsilon {flags} --noise 0.38599")[1].splitlines()[1] == (
+        "An attacker who wrongly accuses 1% of the people who are not in the data can detect at most 6.5% of those "
+        "who are."
+    )
+
+
+def test_calibrate_and_steps_give_the_risk_of_what_they_found(run):
+    """At rate 1, T steps are one Gaussian, whose best test is known."""
+    for command in ("calibrate --steps 4", "steps --noise 3"):
+        found = json.loads(run(f"{command} --method uls --rate 1 --epsilon 3 --delta 1e-6 --json")[1])
+        best = norm.cdf(norm.ppf(0.01) + found["steps"] ** 0.5 / found["noise_multiplier"])
+        assert best <= found["risk"]["0.01"] <= 1.005 * best
+    none = json.loads(run("steps --noise 0.5 --method uls --rate 1 --epsilon 1 --delta 1e-6 --json")[1])
+    assert (none["steps"], none["risk"]) == (0, {"0.001": 0.001, "0.01": 0.01, "0.1": 0.1})
 
 
 def test_compare_adds_two_looser_bounds(run):

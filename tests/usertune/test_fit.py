@@ -86,12 +86,13 @@ def test_a_table_becomes_a_release_with_a_verdict_and_the_same_command_resumes(
         patch.setattr(checkpoints, "save", save_and_crash)
         main([*command, "execution.checkpoint_steps=3"])
     err = capsys.readouterr().err
-    assert err.index("The run will take about") < err.index("Plan\n")
+    assert err.index("The run will take about") < err.index("An estimate before") < err.index("Plan\n")
     assert main([*command, "--json"]) == 0
     out, err = capsys.readouterr()
     result, run = json.loads(out), tmp_path / "fit" / "run"
     assert "resuming after 3" in err and (result["run"], result["release"]) == (str(run), str(run / "release"))
     assert 7.97 < result["epsilon"] == usertune.verify(run)["epsilon"] <= 8 and result["delta"] == 1e-6
+    assert result["risk"] == pytest.approx(usertune.verify(run)["risk"])
     assert result["scores"] == usertune.evaluate(run) and result["verdict"] == result["scores"]["verdict"]
     assert result["scores"]["loss_gain"] > 0.1 and result["warnings"] == []
     stated = statement(run)

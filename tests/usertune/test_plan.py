@@ -36,6 +36,7 @@ def test_a_plan_trains_within_its_epsilon_and_takes_no_true_count(tmp_path, plan
     assert (training["mechanism"]["rate"], trained["noise_multiplier"]) == (chosen["rate"], chosen["noise_multiplier"])
     assert trained["guarantee"] and 7.98 < trained["epsilon"] <= 8 and trained["delta"] == 1e-6
     assert usertune.verify(tmp_path / "run")["epsilon"] == trained["epsilon"]
+    assert planned["risk"] == trained["risk"] and planned["estimated_risk"]["0.01"] > 0.01
     assert not any(
         "reveals" in sentence or "stated number" in sentence for sentence in statement(tmp_path / "run")["not_covered"]
     )
@@ -110,7 +111,8 @@ def test_the_configs_own_delta_and_data_count(plan, config, data):
 
 def test_a_seeded_survey_takes_the_guarantee_with_it(tmp_path, plan):
     planned = plan("privacy.seed=1", delta=1e-4)
-    assert not usertune.train(planned["config"], "privacy.seed=null", out=tmp_path / "run")["guarantee"]
+    trained = usertune.train(planned["config"], "privacy.seed=null", out=tmp_path / "run")
+    assert (trained["guarantee"], trained["risk"], planned["risk"]) == (False, None, None)
 
 
 @pytest.mark.parametrize("reading", ["uncharged", "proxy", "counts"])
@@ -122,7 +124,8 @@ def test_planning_outside_the_budget_is_disclosed(tmp_path, plan, reading):
     }
     planned = plan(**options[reading])
     assert (planned["planning_epsilon"], planned["facts"]["users"]) == (0, 60)
-    assert 7.98 < usertune.train(planned["config"], out=tmp_path / "run")["epsilon"] <= 8
+    trained = usertune.train(planned["config"], out=tmp_path / "run")
+    assert 7.98 < trained["epsilon"] <= 8 and trained["risk"] == planned["risk"]
     disclosed = " ".join(statement(tmp_path / "run")["not_covered"])
     assert reading in disclosed and "sampling rate" in disclosed
 
@@ -185,6 +188,9 @@ def test_spent_accounts_the_steps_that_were_saved(tmp_path, config, capsys):
     run = interrupt(config, out=tmp_path / "run")
     expected = usertune.epsilon(method="uls", rate=0.2, steps=2, noise_multiplier=1, delta=60**-1.1)
     assert usertune.spent(run)["epsilon"] == expected
+    assert usertune.spent(run)["risk"] == usertune.risk(
+        method="uls", rate=0.2, steps=2, noise_multiplier=1, delta=60**-1.1
+    )
     assert main(["spent", str(run)]) == 0
     assert "2 of 4 steps" in capsys.readouterr().out
     assert (

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import runpy
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import usertune
 from tests import tiny
 from trainer.hardware import devices
 from usertune.cli import main
@@ -34,9 +36,22 @@ def test_train_evaluate_generate_and_verify(tmp_path, config_file, command):
     status, out, err = command("train", config_file, "--out", run, "training.steps=3", "--json")
     trained = json.loads(out)
     assert (status, trained["steps"]) == (0, 3)
-    for shown in ("1 × cpu", "60 users (person)", "rate 0.2", "σ = 1", "ε = ", "δ = ", "tokens/s"):
+    for shown in (
+        "1 × cpu",
+        "60 users (person)",
+        "rate 0.2",
+        "σ = 1",
+        "ε = ",
+        "δ = ",
+        "can detect at most",
+        "tokens/s",
+    ):
         assert shown in err
-    assert json.loads(command("verify", run, "--json")[1])["epsilon"] == trained["epsilon"]
+    verified = json.loads(command("verify", run, "--json")[1])
+    assert (verified["epsilon"], verified["risk"]) == (trained["epsilon"], pytest.approx(trained["risk"]))
+    assert trained["risk"] == usertune.risk(method="uls", rate=0.2, steps=3, noise_multiplier=1, delta=trained["delta"])
+    for arguments in (("verify", run), ("spent", run), ("train", config_file, "training.steps=3", "--out", run)):
+        assert f"can detect at most {math.ceil(1000 * trained['risk']['0.01']) / 10:g}% of" in command(*arguments)[1]
     assert {"loss", "base_loss", "perplexity"} <= json.loads(command("evaluate", run, "--json")[1]).keys()
     assert command("generate", run, "--prompt", "w1 w2")[1].startswith("w1 w2")
     assert "does not show that the training was honest" in command("verify", run)[1]

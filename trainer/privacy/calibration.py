@@ -54,7 +54,7 @@ def calibrate_mechanism(
             rate=divisor / round(population * privacy.population_factor),
             group_size=group_size,
             steps=steps,
-            epsilon=_training_epsilon(privacy, privacy.epsilon, adds_score),
+            epsilon=training_epsilon(privacy, privacy.epsilon, adds_score),
             delta=delta,
             noise_schedule=schedule,
             bands=bands,
@@ -110,7 +110,7 @@ def _population(method: SamplingMethod, privacy: PrivacyConfig, split: Split, gr
     return population
 
 
-def _training_epsilon(privacy: PrivacyConfig, total: float, adds_score: bool) -> float:
+def training_epsilon(privacy: PrivacyConfig, total: float, adds_score: bool) -> float:
     """Returns what planning and the score leave of the run's `total` ε, rounded down."""
     left = privacy.planning.epsilon_left(total)
     if privacy.score is None:

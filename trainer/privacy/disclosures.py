@@ -43,6 +43,7 @@ def not_covered_by(privacy: PrivacyConfig) -> list[str]:
     sentences = []
     if privacy.sampling:
         sentences += _uncharged_counts(privacy.sampling, privacy)
+        sentences += _epsilon_chosen_late(privacy)
         sentences += _PEOPLE_NOT_COVERED[privacy.level]
         sentences += [*_NEVER_COVERED, OTHER_RELEASES]
     return sentences + _uncharged_planning(privacy.planning)
@@ -79,6 +80,19 @@ def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[st
     if stated_group_size(method, privacy) is None:
         sentences.append("The group size is the median number of examples per user.")
     return sentences
+
+
+def _epsilon_chosen_late(privacy: PrivacyConfig) -> list[str]:
+    """Returns the bound that was fixed beforehand, if the run's own ε followed from a survey's noisy answers."""
+    target = privacy.target
+    # An ε above the plan's limit, or a σ, is the user's own choice.
+    if not (target and privacy.planning.charges and privacy.epsilon and privacy.epsilon <= target.max_epsilon):
+        return []
+    return [
+        "The noise was set for a target risk after a noisy look at the data, and another look could have led to "
+        f"another ε. The bound that was fixed beforehand, for that planning and its run together, is ε = "
+        f"{target.max_epsilon}."
+    ]
 
 
 def _uncharged_planning(planning: PlanningConfig) -> list[str]:

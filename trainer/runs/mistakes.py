@@ -22,6 +22,7 @@ from pipelines.dataset.mistakes import (
 from pipelines.dataset.paths import locate
 from trainer.errors import TrainingError
 from trainer.files import read_versioned
+from trainer.privacy.risk import as_percent, privacy_curve
 from trainer.run_paths import ADAPTER_FOLDER
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import RunSpec
@@ -33,7 +34,21 @@ _ALWAYS_TOO_LARGE_DELTA = 0.1
 def run_warnings(spec: RunSpec, dataset: Dataset) -> list[str]:
     """Returns a warning for each sign that the run's guarantee is worth less than it reads."""
     warnings = data_warnings(dataset, spec.base.reference, spec.config.privacy.planning.proxies)
-    return warnings + (delta_warnings(spec.charge.delta, spec.users) if spec.charge.delta else [])
+    return (
+        warnings + (delta_warnings(spec.charge.delta, spec.users) if spec.charge.delta else []) + _target_warnings(spec)
+    )
+
+
+def _target_warnings(spec: RunSpec) -> list[str]:
+    """Returns a warning if the run was planned for a risk, and has been changed so that it goes past it."""
+    target = spec.config.privacy.target
+    curve = privacy_curve(spec.charges) if target else None
+    if not (target and curve) or (detected := curve.detection(target.false_accusations)) <= target.risk:
+        return []
+    return [
+        f"This run was planned for a risk of {as_percent(target.risk)}, but with these settings and this starting "
+        f"model its risk is {as_percent(detected)}. Plan it again with them."
+    ]
 
 
 def delta_warnings(delta: float, users: int) -> list[str]:

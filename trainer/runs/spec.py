@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from accounting import Mechanism, epsilon_of
 from pipelines.dataset import Dataset
 from pipelines.dataset.disclosures import disclosures_of
-from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningCharge, PrivacyConfig
+from trainer.config import MODEL_PATH_KEYS, Config, Level, PlanningConfig, PrivacyConfig
 from trainer.errors import TrainingError
 from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import Location
@@ -108,8 +108,8 @@ def make_spec(config: Config, dataset: Dataset, start: StartingPoint, chose_date
     if split.examples == 0:
         raise TrainingError(f"{config.data} has no training examples. Prepare it with smaller held-out shares.")
     _warn_of_unused_keys(config)
-    own_charges = _own_charges(config, dataset)
-    charges = [*_earlier_charges(config.privacy, start), *own_charges]
+    own = own_charges(config, dataset)
+    charges = [*_earlier_charges(config.privacy, start), *own]
     total_cost(charges)  # Refuses an ancestor with another privacy unit.
     not_covered = [
         *up_to_date(start.not_covered),
@@ -179,7 +179,7 @@ def _describe(location: Location) -> dict[str, Any]:
     return {"reference": location.reference, "hub_name": location.hub_name, "revision": location.revision}
 
 
-def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
+def own_charges(config: Config, dataset: Dataset) -> list[Charge]:
     """Returns what this run will cost: its score if it has one, and last its training."""
     privacy, split = config.privacy, dataset.split("train")
 
@@ -205,7 +205,7 @@ def _own_charges(config: Config, dataset: Dataset) -> list[Charge]:
 
 def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charge]:
     """Returns what was spent before this run: by every run that it descends from, and by its planning."""
-    planning = [_as_charge(charge) for charge in privacy.planning.charges]
+    planning = planning_charges(privacy.planning)
     # One plan may serve both a run and its ancestor, and was paid for only once.
     charges = list(dict.fromkeys([*start.charges, *planning]))
     if not set(privacy.planning.after) <= {charge.id for charge in charges}:
@@ -216,8 +216,9 @@ def _earlier_charges(privacy: PrivacyConfig, start: StartingPoint) -> list[Charg
     return charges
 
 
-def _as_charge(planning_charge: PlanningCharge) -> Charge:
-    return Charge(kind="planning", delta=0, **planning_charge.model_dump(exclude={"populations"}))
+def planning_charges(planning: PlanningConfig) -> list[Charge]:
+    """Returns a plan's surveys as a release lists them."""
+    return [Charge(kind="planning", delta=0, **one.model_dump(exclude={"populations"})) for one in planning.charges]
 
 
 def _warn_of_unused_keys(config: Config) -> None:

@@ -11,7 +11,18 @@ from usertune.commands.phrases import describe_guarantee, risk_lines
 from usertune.commands.scoring import show_evaluation
 from usertune.commands.source_options import SOURCE_OPTIONS
 
-_OWN_OPTIONS = ("epsilon", "delta", "minutes", "gradients", "model", "labels", "dry_run", "out")
+_OWN_OPTIONS = (
+    "epsilon",
+    "risk",
+    "false_accusations",
+    "delta",
+    "minutes",
+    "gradients",
+    "model",
+    "labels",
+    "dry_run",
+    "out",
+)
 _OVERRIDE = re.compile(r"[a-z_.0-9]+=")
 
 
@@ -20,7 +31,9 @@ def register(add_command: AddCommand) -> None:
     parser.add_argument(
         "words", nargs="+", metavar="INPUT [key=value]", help="tables or a dataset, and config overrides"
     )
-    parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="smaller is more private; 8 is usual")
+    parser.add_argument("--epsilon", type=float, metavar="E", help="smaller is more private; 8 is usual")
+    parser.add_argument("--risk", metavar="R", help="in place of ε: the most users that an attack may detect, as 5%%")
+    parser.add_argument("--false-accusations", metavar="RATE", help="what the attack in --risk may make; default 1%%")
     parser.add_argument("--minutes", type=float, metavar="M", help="about how long the whole command may take")
     parser.add_argument("--gradients", type=int, metavar="N", help="the examples to train on, in place of --minutes")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
@@ -47,7 +60,10 @@ def _fit(args: argparse.Namespace) -> Result:
 
 def _show(result: Result) -> str:
     if result.get("dry_run"):
-        return f"The run would take about {result['estimated_minutes']:.1f} minutes. Nothing was spent."
+        estimate = [f"An estimate of the risk: {line}" for line in risk_lines(result, "estimated_risk")]
+        return "\n".join(
+            [f"The run would take about {result['estimated_minutes']:.1f} minutes. Nothing was spent.", *estimate]
+        )
     lines = [show_evaluation(result["scores"]), "", describe_guarantee(result), *risk_lines(result)]
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     publishing = " Only that folder is safe to publish." if result["guarantee"] else ""

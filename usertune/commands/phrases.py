@@ -25,8 +25,8 @@ def describe_guarantee(cost: Result) -> str:
     return f"{bound} for each user ({escape_control_characters(cost['unit'])})."
 
 
-def risk_lines(result: Result) -> list[str]:
-    """Returns the sentence on the result's `risk`, or no line if it has none."""
+def risk_lines(result: Result, field: str = "risk") -> list[str]:
+    """Returns the sentence on the risk in a result, or no line if it has none."""
     from trainer.privacy.risk import describe_risk
 
-    return [describe_risk(result["risk"], result.get("level"))] if result["risk"] else []
+    return [describe_risk(result[field], result.get("level"))] if result[field] else []

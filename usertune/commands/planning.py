@@ -5,11 +5,12 @@ import re
 
 from usertune import api
 from usertune.commands import AddCommand, Result
+from usertune.commands.phrases import risk_lines
 
 # The flags that `api.plan` takes as keywords.
 _OPTIONS = (
     "epsilon delta steps budget config out overwrite method share sample_users again uncharged proxy users examples "
-    "median_examples minutes gradients"
+    "median_examples minutes gradients risk false_accusations"
 )
 _PHRASE_BY_READING = {
     "private": "a private survey",
@@ -22,7 +23,9 @@ _PHRASE_BY_READING = {
 def register(add_command: AddCommand) -> None:
     parser = add_command("plan", "choose the settings for an ε and some compute, and write the config", _plan, _show)
     parser.add_argument("words", nargs="*", metavar="[DATASET] key=value", help="the dataset, and config overrides")
-    parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="for planning and training together")
+    parser.add_argument("--epsilon", type=float, metavar="E", help="for planning and training together")
+    parser.add_argument("--risk", metavar="R", help="in place of ε: the most users that an attack may detect, as 5%%")
+    parser.add_argument("--false-accusations", metavar="RATE", help="what the attack in --risk may make; default 1%%")
     parser.add_argument("--delta", type=float, metavar="D", help="default 1e-6, or users^-1.1 without a private survey")
     parser.add_argument("--minutes", type=float, metavar="M", help="plan the whole run, to take about this long")
     parser.add_argument("--gradients", type=int, metavar="N", help="plan the whole run, to train on this many examples")
@@ -62,6 +65,7 @@ def _show(result: Result) -> str:
         f"ε = {result['epsilon']:g} at δ = {round_up(result['delta']):g}. "
         f"Planning has spent {round_up(result['planning_epsilon']):g}."
     )
+    lines += [*risk_lines(result), *_describe_target(result)]
     if not is_whole_run:
         lines += ["", *_comparison_table(result), ""]
         lines.append(f"Recommended: {result['recommended'].upper()}. {result['reason']}")
@@ -71,6 +75,18 @@ def _show(result: Result) -> str:
     return "\n".join(lines)
 
 
+def _describe_target(result: Result) -> list[str]:
+    """Returns the line on the target risk, if there was one."""
+    from trainer.privacy.risk import as_percent
+
+    if not (target := result["target"]):
+        return []
+    return [
+        f"The target was {as_percent(target['risk'])} at {as_percent(target['false_accusations'])} false accusations, "
+        f"with ε at most {target['max_epsilon']:g}."
+    ]
+
+
 def _describe_whole_run(result: Result) -> list[str]:
     """Returns the lines on what the recipe chose."""
     lines = [
@@ -78,7 +94,11 @@ def _describe_whole_run(result: Result) -> list[str]:
         f"{result['estimated_minutes']:.1f} minutes with scoring."
     ]
     for section in ("model", "tuning", "privacy", "training"):
-        values = {key: value for key, value in result["settings"].get(section, {}).items() if key != "planning"}
+        values = {
+            key: value
+            for key, value in result["settings"].get(section, {}).items()
+            if key not in ("planning", "target")
+        }
         lines.append(f"  {section:<10}" + ", ".join(f"{key} {value}" for key, value in values.items()))
     return lines
 

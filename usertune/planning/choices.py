@@ -4,10 +4,12 @@ It reads no data. Of the dataset it uses only the settings that it was prepared 
 """
 
 import accounting
+from accounting.planner import Guarantee
 from pipelines.dataset import Dataset
-from trainer.config import sampling_of
+from trainer.config import Config, PlanningConfig, sampling_of
+from trainer.config_file import check_settings
 from trainer.survey.history import Census
-from usertune.planning import duration, recipes
+from usertune.planning import duration, recipes, target_risk
 from usertune.planning.draft import Draft, merged
 from usertune.planning.duration import Scoring
 from usertune.planning.recipes import RunSizes, Settings
@@ -66,13 +68,26 @@ def _choose_scoring(draft: Draft, users: int, row_length: float) -> Scoring:
     return Scoring(affordable(_EVALUATED_EXAMPLES, 2 * row_length), scored_users, models)
 
 
-def complete_settings(draft: Draft, users: int, sizes: RunSizes, scoring: Scoring, epsilon_left: float) -> Settings:
-    """Returns the whole config, for about this many users and with `epsilon_left` for training and the score."""
+def complete_settings(draft: Draft, users: int, sizes: RunSizes, scoring: Scoring, spent: PlanningConfig) -> Settings:
+    """Returns the whole config, for about this many users and with what planning has `spent`."""
+    room = target_risk.room_for_run(draft.budget, draft.start.charges, spent.epsilon, draft.delta)
+    settings = _settings_for(draft, users, sizes, scoring, spent.epsilon_left(draft.epsilon), room)
+    settings["privacy"]["planning"] = spent.model_dump(mode="json", exclude_defaults=True)
+    if room:
+        config, adds_score = check_settings(settings, Config), not draft.dataset.manifest.is_split_by_user
+        settings["privacy"] = target_risk.with_target_met(settings["privacy"], config, draft.budget, room, adds_score)
+    return settings
+
+
+def _settings_for(
+    draft: Draft, users: int, sizes: RunSizes, scoring: Scoring, epsilon_left: float, room: Guarantee | None
+) -> Settings:
+    """Returns the config of a run that has `epsilon_left` for training and the score."""
     if not draft.is_private:
         training = recipes.training_for(draft.recipe, sizes.steps, bands=1)
         return merged({"privacy": {"batch_size": sizes.cohort_size}, "training": training}, draft.settings)
     bands = draft.given("privacy", "bands", 1 if draft.given("privacy", "noise_schedule") else None)
-    bands = bands or recipes.bands_for(sizes, users, epsilon_left, draft.delta)
+    bands = bands or recipes.bands_for(sizes, users, epsilon_left, draft.delta, room)
     method = accounting.sampling_method(draft.given("privacy", "method", "uls"))
     privacy: Settings = {
         "method": method.value,

@@ -93,7 +93,7 @@ def compare_methods(
     """
     assumed_facts = facts.scaled_by(population_factor)
     delta = accounting.default_delta(assumed_facts.users) if options.delta is None else options.delta
-    budget = Budget(epsilon=training_epsilon, delta=delta, steps=options.steps, gradients=options.budget)
+    budget = Budget(training_epsilon, delta, steps=options.steps, gradients=options.budget, room=options.room)
     els = choose_els(assumed_facts, budget, max_batch_size=facts.pooled)
     uls = choose_uls(assumed_facts, budget, max_cohort_size=facts.users)
     return MethodComparison(

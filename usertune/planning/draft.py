@@ -21,7 +21,7 @@ from trainer.runs.starting_point import StartingPoint, open_starting_point
 from trainer.survey.balancing import balanced_scales
 from trainer.training.setup import Setup, configure_process, set_up
 from trainer.training.timing import Speed, time_device
-from usertune.planning import recipes
+from usertune.planning import recipes, target_risk
 from usertune.planning.options import DEFAULT_DELTA_OF_PRIVATE_PLAN, RunBudget
 from usertune.planning.recipes import Recipe, Settings
 
@@ -56,8 +56,13 @@ class Draft(NamedTuple):
 
     @property
     def epsilon(self) -> float:
-        """The ε of planning, training and the score together."""
+        """The ε of planning, training and the score together. With a target risk, they may come to less."""
         return float(self.given("privacy", "epsilon", self.budget.epsilon))
+
+    @property
+    def nominal_epsilon(self) -> float:
+        """The ε of which the census takes its share."""
+        return target_risk.nominal_epsilon(self.budget, self.epsilon)
 
     @property
     def delta(self) -> float:
@@ -89,6 +94,8 @@ def make_draft(budget: RunBudget, given: Settings) -> Draft:
     kind = _task_kind(given.get("task", {}), dataset)
     recipe = recipes.RECIPES[kind]
     settings = merged({"task": {"kind": kind}} | _model_settings(recipe, given, budget), given)
+    if budget.target:
+        target_risk.check_suits_a_target(settings.get("privacy", {}))
     config = _check_before_spending(settings, budget)
     if dataset.unit is None or dataset.split("train").users < 2:
         raise TrainingError(f"{config.data} has no training users to plan for. Prepare it with --user-field.")

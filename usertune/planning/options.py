@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from accounting.composition import MAX_UNITS_PER_USER
-from accounting.planner import FIRST_COHORT_SIZE, Facts
+from accounting.planner import FIRST_COHORT_SIZE, Facts, Guarantee
 from trainer.config import Count, Positive, Section
 from trainer.config_file import SectionT
 from trainer.errors import TrainingError
@@ -20,11 +20,25 @@ _MAX_SURVEYED_GROUP_SIZE = 64
 DEFAULT_DELTA_OF_PRIVATE_PLAN = 1e-6
 
 
-class RunBudget(Section):
-    """What a run may spend. Error messages use each field's name as the name of its flag."""
+class PrivacyBudget(Section):
+    """The privacy that planning and its run may spend together."""
 
+    # A target: the share of the users that an attacker may detect, while wrongly accusing this share of the others.
+    risk: float | None = None
+    false_accusations: float | None = None
+    # With a target risk, this is a ceiling. See `target_risk`.
     epsilon: Positive
     delta: Annotated[float, Field(gt=0, lt=1)] | None
+
+    @property
+    def target(self) -> tuple[float, float] | None:
+        """The target risk and its share of false accusations, if there is one."""
+        return (self.risk, self.false_accusations) if self.risk and self.false_accusations else None
+
+
+class RunBudget(PrivacyBudget):
+    """What a run may spend. Error messages use each field's name as the name of its flag."""
+
     minutes: Annotated[float, Field(gt=0, le=1e6)] | None
     gradients: Count | None
 
@@ -35,13 +49,10 @@ class RunBudget(Section):
         return self
 
 
-class PlanOptions(Section):
+class PlanOptions(PrivacyBudget):
     """What the user asked of the planner. Error messages use each field's name as the name of its flag."""
 
     data: str | None
-    # The ε and δ of planning and training together.
-    epsilon: Positive
-    delta: Annotated[float, Field(gt=0, lt=1)] | None
     steps: Count
     # The compute budget: how many examples' gradients one step may take.
     budget: Count
@@ -59,6 +70,8 @@ class PlanOptions(Section):
     median_examples: Count | None
     # Whether to take a new survey even if the last one still applies.
     again: bool
+    # What a target risk leaves for training. The planner fills it in.
+    room: Guarantee | None = None
 
     @model_validator(mode="after")
     def _check_one_source_of_facts(self) -> Self:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import accounting
 from accounting.bands import noise_in_totals
+from accounting.planner import Guarantee, noise_for_both
 from trainer.config import TaskKind
 from trainer.models.family import Architecture
 
@@ -122,16 +123,15 @@ def sizes_for(
     return RunSizes(steps or max(1, gradients // (cohort_size * group_size)), cohort_size, group_size)
 
 
-def bands_for(sizes: RunSizes, users: int, epsilon: float, delta: float) -> int:
+def bands_for(sizes: RunSizes, users: int, epsilon: float, delta: float, room: Guarantee | None = None) -> int:
     """Returns the number of bands that leaves the least noise in the weights, by the accountant's figures alone."""
     rate = min(1.0, sizes.cohort_size / users)
     best_bands, least_noise = 1, math.inf
     for bands in _BANDS_TO_TRY:
         if bands > 1 and (bands * rate > 1 or bands * _MIN_ROUNDS > sizes.steps):
             break
-        multiplier = accounting.calibrate(
-            method="uls", rate=rate, steps=sizes.steps, epsilon=epsilon, delta=delta, bands=bands
-        )
+        run = {"method": "uls", "rate": rate, "steps": sizes.steps, "bands": bands}
+        multiplier = noise_for_both(run, Guarantee(epsilon, delta), room)
         noise = multiplier**2 * noise_in_totals(accounting.best_coefficients(bands, sizes.steps), sizes.steps)
         if noise > _WORTHWHILE_NOISE_SHARE * least_noise:
             break

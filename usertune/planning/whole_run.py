@@ -1,8 +1,8 @@
 """Plans a whole run from its ε and its compute: the model, the sizes, the noise, the optimizer and the score.
 
 Every choice follows from the user's settings, a recipe, the starting model, the device's speed on generated text, and a
-noisy census that is charged. Exact facts about the data go only into the estimate of the time and into warnings, which
-decide nothing. A plan without privacy uses exact facts, and is marked as having done so.
+noisy census that is charged. Exact facts about the data go only into what is shown, such as the time and the risk,
+which decides nothing. A plan without privacy uses exact facts, and is marked as having done so.
 """
 
 import logging
@@ -14,11 +14,12 @@ import numpy as np
 from trainer.config import Config, PlanningConfig
 from trainer.config_file import ConfigSource, check_settings, planning_in, read_settings
 from trainer.data.usability import evenly_spaced
+from trainer.privacy.charges import Charge
 from trainer.privacy.secret import Secret
 from trainer.runs.mistakes import data_warnings, delta_warnings
-from trainer.survey.census import ensure_census, row_lengths
-from trainer.survey.history import Census
-from usertune.planning import duration
+from trainer.survey.census import SHARE_PER_QUESTION, ensure_census, row_lengths
+from trainer.survey.history import Census, SurveyHistory
+from usertune.planning import duration, planned_risk, target_risk
 from usertune.planning.advice import INHERITED_COST_WARNING, few_users_warnings
 from usertune.planning.choices import choose_sizes, complete_settings
 from usertune.planning.draft import Draft, make_draft, with_balanced_scales
@@ -49,6 +50,7 @@ def plan_whole_run(
     history = plan_file.load_history(overwrite).with_charges(planning_in(source)).with_charges(planning_in(given))
     draft = make_draft(budget, given)
     result = {"epsilon": draft.epsilon, "delta": draft.delta, "level": draft.config.privacy.level} | _outlook(draft)
+    result["estimated_risk"] = _check_and_estimate_risk(draft, history, again)
     if dry_run:
         return result
 
@@ -59,7 +61,7 @@ def plan_whole_run(
     if draft.is_private:
         padding = draft.speed.padded if budget.minutes else None
         seed = draft.config.privacy.seed
-        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.epsilon, seed, again)
+        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.nominal_epsilon, seed, again)
         # The charge is stored before anything that depends on the answers is written or shown, even in an error.
         history = plan_file.save_history(history)
         assert history.census
@@ -69,11 +71,15 @@ def plan_whole_run(
         history = history.with_charges(PlanningConfig(uncharged=("data",)))
         census = _exact_census(draft)
     sizes, scoring = choose_sizes(draft, census)
-    settings = complete_settings(draft, census.users, sizes, scoring, history.spent.epsilon_left(draft.epsilon))
-    settings["privacy"]["planning"] = history.spent.model_dump(mode="json", exclude_defaults=True)
+    settings = complete_settings(draft, census.users, sizes, scoring, history.spent)
     config = check_settings(settings, Config)
     plan_file.write_config(settings, history)
     return result | {
+        "epsilon": config.privacy.epsilon or draft.epsilon,
+        "risk": planned_risk.stated_risk(
+            lambda: planned_risk.charges_of_plan(config, draft.dataset, draft.start.charges)
+        ),
+        "target": settings["privacy"]["target"] if budget.target else None,
         "config": str(plan_file.path),
         "method": config.privacy.method,
         "planning_epsilon": history.spent.epsilon,
@@ -90,7 +96,7 @@ def _outlook(draft: Draft) -> dict[str, Any]:
     warnings = data_warnings(draft.dataset, draft.start.location.reference, proxies=())
     if draft.is_private:
         warnings += delta_warnings(draft.delta, users)
-        warnings += few_users_warnings(users, draft.epsilon, draft.delta, draft.config.privacy.level)
+        warnings += few_users_warnings(users, draft.nominal_epsilon, draft.delta, draft.config.privacy.level)
         warnings += [INHERITED_COST_WARNING] if draft.start.private_charge_ids else []
     if (untuned := draft.untuned_setting) and not draft.given("training", "learning_rate"):
         warnings.append(
@@ -107,6 +113,27 @@ def _outlook(draft: Draft) -> dict[str, Any]:
     for warning in warnings:
         log.warning("Warning: %s", warning)
     return {"estimated_minutes": round(minutes, 2), "warnings": warnings}
+
+
+def _check_and_estimate_risk(draft: Draft, history: SurveyHistory, again: bool) -> dict[str, float] | None:
+    """Refuses a target risk that leaves no room for the run. Logs and returns the plan's likely risk.
+
+    The refusal follows from public numbers alone, and the estimate from exact facts.
+    """
+    if not draft.is_private:
+        return None
+    known = None if again else history.census
+    questions = (known is None) + bool(draft.budget.minutes and not (known and known.lengths_subject))
+    cost = questions * SHARE_PER_QUESTION * draft.nominal_epsilon
+    spent = planned_risk.after_spending(history.spent, cost, draft.dataset)
+    target_risk.room_for_run(draft.budget, draft.start.charges, spent.epsilon, draft.delta)
+
+    def likely_charges() -> list[Charge]:
+        census = _exact_census(draft)
+        settings = complete_settings(draft, census.users, *choose_sizes(draft, census), spent)
+        return planned_risk.charges_of_plan(check_settings(settings, Config), draft.dataset, draft.start.charges)
+
+    return planned_risk.estimated_risk(likely_charges, draft.config.privacy.level)
 
 
 def _estimate_seconds(draft: Draft) -> float:

@@ -1,23 +1,26 @@
 """Runs `usertune plan`: gets the facts about the data, compares the sampling methods, and writes the config."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import accounting
 from accounting import SamplingMethod
-from accounting.planner import Choice, Facts
+from accounting.planner import Budget, Choice, Facts
 from pipelines.dataset import open_dataset
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import locate
-from trainer.config import PlanningConfig, SurveyConfig
+from trainer.config import Config, PlanningConfig, SurveyConfig
 from trainer.config_file import ConfigSource, check_settings, read_settings, set_value
 from trainer.errors import TrainingError
 from trainer.models.locate import local_folder
+from trainer.privacy.charges import Charge
 from trainer.runs.mistakes import data_warnings
 from trainer.survey.history import SurveyHistory
 from trainer.survey.workflow import SurveyRequest, ensure_survey
+from usertune.planning import planned_risk, target_risk
 from usertune.planning.advice import few_users_warnings, plan_warnings
 from usertune.planning.comparison import compare_methods
 from usertune.planning.options import (
@@ -57,15 +60,23 @@ def make_plan(
     plan_file = PlanFile(out)
     history = plan_file.load_history(overwrite).with_charges(config.privacy.planning)
     mistakes = _warn_of_mistakes(options, config)
+    inherited = functools.cache(lambda: planned_risk.inherited_charges(config, options.reading != "counts"))
+    estimate = _check_and_estimate_risk(history, options, config, inherited)
     history, facts = _gather_facts(history, options, config)
     # The survey's charge is stored before anything that depends on its answers is written or shown, even in an error.
     history = plan_file.save_history(history)
 
     training_epsilon = history.spent.epsilon_left(options.epsilon)
+    room = target_risk.room_for_run(options, inherited(), history.spent.epsilon, options.delta or 0)
+    options = options.model_copy(update={"room": room})
     population_factor = config.privacy.population_factor
     comparison = compare_methods(facts, options, training_epsilon, population_factor)
     chosen = comparison.choice_of(SamplingMethod(options.method)) if options.method else comparison.best
     settings["privacy"] |= _privacy_settings(chosen, options, history.spent)
+    if room:
+        settings["privacy"] = target_risk.with_target_met(
+            settings["privacy"], check_settings(settings, Config), options, room
+        )
     plan_file.write_config(settings, history)
 
     return comparison.describe() | {
@@ -74,8 +85,13 @@ def make_plan(
         "config": str(plan_file.path),
         "reading": options.reading,
         "level": config.privacy.level,
-        "epsilon": options.epsilon,
+        "epsilon": settings["privacy"]["epsilon"],
         "delta": comparison.delta,
+        "risk": planned_risk.risk_of_survey_plan(
+            check_settings(settings, Config), chosen, comparison.delta, inherited()
+        ),
+        "estimated_risk": estimate,
+        "target": settings["privacy"].get("target"),
         "planning_epsilon": history.spent.epsilon,
         "facts": _describe_facts(facts),
         "what_if": _describe_what_ifs(facts, options, training_epsilon, population_factor),
@@ -98,6 +114,8 @@ def _read_starting_settings(
         settings["data"] = options.data
     privacy = _privacy_section_of(settings)
     settings["privacy"] = {key: privacy[key] for key in _KEPT_PRIVACY_KEYS if key in privacy}
+    if options.target:
+        target_risk.check_suits_a_target(settings["privacy"])
     return settings, check_settings(settings, SurveyConfig)
 
 
@@ -123,7 +141,7 @@ def _delta_fixed_in_advance(options: PlanOptions, config: SurveyConfig) -> float
         return options.delta
     if config.privacy.delta is not None:
         return config.privacy.delta
-    return DEFAULT_DELTA_OF_PRIVATE_PLAN if options.reading == "private" else None
+    return DEFAULT_DELTA_OF_PRIVATE_PLAN if options.reading == "private" or options.target else None
 
 
 def _check_accountable(options: PlanOptions) -> None:
@@ -145,10 +163,45 @@ def _warn_of_mistakes(options: PlanOptions, config: SurveyConfig) -> list[str]:
     warnings = data_warnings(dataset, str(base_folder) if base_folder else None, proxies)
     if users := dataset.split("train").users:
         delta = options.delta or DEFAULT_DELTA_OF_PRIVATE_PLAN
-        warnings += few_users_warnings(users, options.epsilon, delta, config.privacy.level)
+        warnings += few_users_warnings(
+            users, target_risk.nominal_epsilon(options, options.epsilon), delta, config.privacy.level
+        )
     for warning in warnings:
         log.warning("Warning: %s", warning)
     return warnings
+
+
+def _survey_share(options: PlanOptions) -> float:
+    """Returns what a private survey costs, as a share of `options.epsilon`."""
+    return options.share * (target_risk.nominal_epsilon(options, options.epsilon) / options.epsilon)
+
+
+def _check_and_estimate_risk(
+    history: SurveyHistory, options: PlanOptions, config: SurveyConfig, inherited: Callable[[], list[Charge]]
+) -> dict[str, float] | None:
+    """Refuses a target risk that leaves no room for the run. Before a survey that costs privacy, it estimates the risk.
+
+    The refusal follows from public numbers alone, and the estimate from exact facts.
+    """
+    is_reused = history.survey and history.survey.reading == "private" and not options.again
+    cost = _survey_share(options) * options.epsilon if options.reading == "private" and not is_reused else 0
+    delta = options.delta or DEFAULT_DELTA_OF_PRIVATE_PLAN
+    room = (
+        target_risk.room_for_run(options, inherited(), history.spent.epsilon + cost, delta) if options.target else None
+    )
+    dataset = planned_risk.existing_dataset(config.data)
+    if not (cost and dataset and dataset.unit and dataset.split("train").users):
+        return None
+
+    def likely_charges() -> list[Charge]:
+        spent = planned_risk.after_spending(history.spent, cost, dataset)
+        budget = Budget(spent.epsilon_left(options.epsilon), delta, options.steps, options.budget, room)
+        choice = planned_risk.likely_choice(
+            dataset, SamplingMethod(options.method or "uls"), budget, config.privacy.population_factor
+        )
+        return planned_risk.charges_of_choice(choice, config, delta, spent, inherited())
+
+    return planned_risk.estimated_risk(likely_charges, config.privacy.level)
 
 
 def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyConfig) -> tuple[SurveyHistory, Facts]:
@@ -166,7 +219,7 @@ def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyCo
         group_sizes=options.group_sizes_to_survey,
         sample_size=options.sample_users,
         total_epsilon=options.epsilon,
-        share=options.share,
+        share=_survey_share(options),
         again=options.again,
     )
     history = ensure_survey(history, request, config)
@@ -192,7 +245,8 @@ def _privacy_settings(choice: Choice, options: PlanOptions, spent: PlanningConfi
     privacy["group_size"] = choice.group_size
     if options.reading != "counts":  # Counts alone say nothing about a gradient's norm.
         privacy["clip_norm"] = choice.clip_norm
-    if options.reading == "private":  # Training then takes its sampling rate from the noisy count, not the true one.
+    # Training then takes its sampling rate from the count that the plan was made for, not from the true one.
+    if options.reading == "private" or options.target:
         privacy["population"] = choice.population
     privacy["planning"] = spent.model_dump(mode="json", exclude_defaults=True)
     return privacy
