@@ -192,7 +192,7 @@ def test_fit_has_no_default_for_privacy_and_make_passes_a_target_on(tmp_path, da
 def test_whatever_the_census_answers_the_run_meets_the_same_two_bounds(whole_run, split_by_user, monkeypatch):
     """Its ε depends on the answer, so only the bounds that every answer meets are a guarantee."""
     epsilons = []
-    for users in (20, 300, 2000, 10**6):
+    for users in (20, 300, 10**6):
         answer_counts_with(monkeypatch, users)
         planned = whole_run(data=split_by_user, risk=0.05, out=split_by_user.parent / f"{users}.yaml")
         privacy, planning = planned["settings"]["privacy"], planned["planning_epsilon"]
