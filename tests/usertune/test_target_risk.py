@@ -230,6 +230,7 @@ def test_a_plan_from_counts_meets_its_target_with_far_more_than_epsilon_alone_al
     assert main([*command.split(), "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)
     noise = usertune.calibrate(method="uls", rate=8 / 400, steps=4, epsilon=planned["epsilon"], delta=planned["delta"])
+    assert planned[planned["method"]]["noise_multiplier"] == noise
     deltas = reference_pld(8 / 400, noise, 4).get_delta_for_epsilon(GRID)
     assert 0.03 < (np.exp(GRID) * 0.02 + deltas).min() <= 0.1 and planned["epsilon"] > 3 * math.log(0.1 / 0.02)
     assert planned["risk"]["0.01"] == pytest.approx((np.exp(GRID) * 0.01 + deltas).min(), rel=5e-3)

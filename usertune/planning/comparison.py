@@ -56,11 +56,24 @@ class MethodComparison(NamedTuple):
         """Returns the recommended method and both choices, as fields of the command's JSON result."""
         return {
             "recommended": self.best.method.value,
-            "els": self._describe_choice(self.els),
-            "uls": self._describe_choice(self.uls),
+            "els": self.describe_choice(self.els),
+            "uls": self.describe_choice(self.uls),
         }
 
-    def _describe_choice(self, choice: Choice) -> dict[str, Any]:
+    def recalibrated(self, choice: Choice, epsilon: float) -> Choice:
+        """Returns the choice with the noise that training will calibrate for this ε."""
+        noise_multiplier = accounting.calibrate(
+            method=choice.method,
+            rate=choice.size / choice.population,
+            group_size=choice.group_size,
+            steps=self.steps,
+            epsilon=epsilon,
+            delta=self.delta,
+        )
+        return dataclasses.replace(choice, noise_multiplier=noise_multiplier)
+
+    def describe_choice(self, choice: Choice) -> dict[str, Any]:
+        """Returns one choice as it is in the command's JSON result."""
         rate = choice.size / choice.population
         # This is above the ε that was asked for if the noise was calibrated for more users than there are.
         true_epsilon = accounting.epsilon(

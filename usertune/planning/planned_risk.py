@@ -19,6 +19,7 @@ from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.manifest import MANIFEST_FILE
 from pipelines.dataset.paths import locate
 from trainer.config import Config, Level, PlanningCharge, PlanningConfig, SurveyConfig
+from trainer.config_file import check_settings
 from trainer.errors import TrainingError
 from trainer.models.locate import local_folder
 from trainer.privacy.charges import Charge, total_cost
@@ -27,6 +28,7 @@ from trainer.privacy.sampling import pooled_counts
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.spec import own_charges, planning_charges
 from trainer.runs.starting_point import open_starting_point
+from usertune.planning.recipes import Settings
 
 log = logging.getLogger("usertune")
 
@@ -103,16 +105,16 @@ def stated_risk(find_charges: Callable[[], list[Charge]]) -> Risk | None:
         return None
 
 
-def risk_of_survey_plan(config: Config, choice: Choice, delta: float, inherited: Sequence[Charge]) -> Risk | None:
+def risk_of_survey_plan(settings: Settings, choice: Choice, delta: float, inherited: Sequence[Charge]) -> Risk | None:
     """Returns `stated_risk` for a plan from a survey. If its dataset does not exist yet, the stated counts stand in."""
-    if dataset := existing_dataset(config.data):
-        return stated_risk(lambda: charges_of_plan(config, dataset, inherited))
-    privacy = config.privacy
-    if privacy.target and privacy.epsilon:  # Its ε was rounded down, so training will add slightly more noise.
-        budget = Budget(privacy.planning.epsilon_left(privacy.epsilon), delta, config.training.steps, choice.size)
-        facts = Facts(choice.population, choice.group_size, choice.population, {1: 1.0, choice.group_size: 1.0})
-        choice = choice_for(choice.method, choice.group_size, choice.size, facts, budget)
-    return stated_risk(lambda: charges_of_choice(choice, config, delta, privacy.planning, inherited))
+
+    def find_charges() -> list[Charge]:
+        config = check_settings(settings, Config)
+        if dataset := existing_dataset(config.data):
+            return charges_of_plan(config, dataset, inherited)
+        return charges_of_choice(choice, config, delta, config.privacy.planning, inherited)
+
+    return stated_risk(find_charges)
 
 
 def estimated_risk(find_charges: Callable[[], list[Charge]], level: Level) -> Risk | None:

@@ -74,12 +74,14 @@ def make_plan(
     chosen = comparison.choice_of(SamplingMethod(options.method)) if options.method else comparison.best
     settings["privacy"] |= _privacy_settings(chosen, options, history.spent)
     if room:
-        settings["privacy"] = target_risk.with_target_met(
-            settings["privacy"], check_settings(settings, Config), options, room
-        )
+        at_ceiling = check_settings(settings, Config)
+        settings["privacy"] = target_risk.with_target_met(settings["privacy"], at_ceiling, options, room)
+        # That ε was rounded down, so training will add slightly more noise than the comparison found.
+        chosen = comparison.recalibrated(chosen, history.spent.epsilon_left(settings["privacy"]["epsilon"]))
     plan_file.write_config(settings, history)
 
     return comparison.describe() | {
+        chosen.method.value: comparison.describe_choice(chosen),
         "reason": comparison.explain(),
         "method": chosen.method.value,
         "config": str(plan_file.path),
@@ -87,9 +89,7 @@ def make_plan(
         "level": config.privacy.level,
         "epsilon": settings["privacy"]["epsilon"],
         "delta": comparison.delta,
-        "risk": planned_risk.risk_of_survey_plan(
-            check_settings(settings, Config), chosen, comparison.delta, inherited()
-        ),
+        "risk": planned_risk.risk_of_survey_plan(settings, chosen, comparison.delta, inherited()),
         "estimated_risk": estimate,
         "target": settings["privacy"].get("target"),
         "planning_epsilon": history.spent.epsilon,
