@@ -1,6 +1,7 @@
 """`usertune plan`, and what its config costs when it is trained."""
 
 import json
+import math
 
 import pytest
 
@@ -137,6 +138,7 @@ def test_counts_alone_give_a_table_and_what_ifs(tmp_path, capsys):
     planned = json.loads(capsys.readouterr().out)
     assert (planned["els"]["group_size"], planned["els"]["batch_size"]) == (16, 256)
     assert planned["uls"]["group_size"] * planned["uls"]["cohort_size"] == 256
+    assert 0.01 < planned["risk"]["0.01"] < 0.01 * math.e and planned["estimated_risk"] is None
     for other in planned["what_if"].values():
         assert all(other[method]["expected_noise"] < planned[method]["expected_noise"] for method in ("els", "uls"))
     assert main(command.split()) == 0

@@ -12,7 +12,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from accounting import AccountingError, Mechanism, Query, SamplingMethod, epsilon_of, epsilon_of_queries, round_up
+from accounting import (
+    MAX_NOISE_DRAWS,
+    AccountingError,
+    Mechanism,
+    Query,
+    SamplingMethod,
+    epsilon_of,
+    epsilon_of_queries,
+    noise_draws_needed,
+    round_up,
+)
 from accounting.planner import Budget, Choice, Facts, choice_for
 from pipelines.dataset import Dataset, open_dataset
 from pipelines.dataset.file_operations import is_file
@@ -68,6 +78,7 @@ def charges_of_choice(
     unit = next((charge.unit for charge in earlier if charge.unit), "user")
     rate = choice.size / choice.population
     mechanism = Mechanism(choice.method, rate, choice.size, choice.group_size, choice.noise_multiplier, steps)
+    mechanism = dataclasses.replace(mechanism, noise_draws=min(noise_draws_needed(mechanism, delta), MAX_NOISE_DRAWS))
     fields = {"mechanism": mechanism, "epsilon": epsilon_of(mechanism, delta), "delta": delta, "fixed_seed": has_seed}
     return [*earlier, Charge.model_validate({"id": "planned", "kind": "training", "unit": unit} | fields)]
 
