@@ -6,7 +6,7 @@ from upath import UPath
 
 from pipelines.dataset.ledger.events import Cap, CapChange, History
 from trainer.ledger.balance import NOTHING, Amount, Balance, Entry, amount_of, counted_once, describe_limits, left_under
-from trainer.privacy.charges import Charge, added_groups, total_cost
+from trainer.privacy.charges import Charge, added_groups, level_of, total_cost
 from trainer.privacy.risk import risk_of
 
 
@@ -39,6 +39,7 @@ def describe_ledger(folder: UPath, history: History) -> dict[str, Any]:
     balance = Balance(history)
     summary = summarize(folder, balance)
     return summary | {
+        "level": level_of(balance.charges[0].unit) if balance.charges else None,
         "risk": risk_of(balance.charges) if summary["guarantee"] else None,
         "entries": _describe_entries(balance),
         "cap_changes": [

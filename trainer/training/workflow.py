@@ -20,6 +20,7 @@ from trainer.files import PathLike, is_local, read_versioned, write_json
 from trainer.hardware import allocator, devices, hosts
 from trainer.ledger.account import Account
 from trainer.models.storage import Model
+from trainer.privacy.risk import risk_of
 from trainer.privacy.secret import Secret
 from trainer.runs import checkpoints
 from trainer.runs.booking import Booking
@@ -68,6 +69,7 @@ def train(
             _train_and_release(job, run, confirm_claim, only_copy)
     mechanism = job.spec.charge.mechanism
     return job.spec.cost.model_dump() | {
+        "risk": risk_of(job.spec.charges),
         "steps": config.training.steps,
         "method": config.privacy.method,
         "noise_multiplier": mechanism.noise_multiplier if mechanism else None,

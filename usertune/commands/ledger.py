@@ -4,6 +4,7 @@ import argparse
 
 from usertune import api
 from usertune.commands import AddCommand, Result, given_options
+from usertune.commands.phrases import risk_lines
 
 _OPTIONS = ("cap_epsilon", "cap_delta", "remove_cap", "reason", "import_from", "tie", "mark_experiments")
 
@@ -42,7 +43,7 @@ def _show(result: Result) -> str:
         lines += [_row("", "date", "job", "adds ε", "adds δ", "output"), *map(_entry_row, result["entries"]), ""]
     if result["cap_changes"]:
         lines += [*map(_cap_line, result["cap_changes"]), ""]
-    lines.append(describe_summary(result))
+    lines += [describe_summary(result), *risk_lines(result)]
     if any(entry["experiment"] for entry in result["entries"]):
         lines.append("That leaves out the experiments, which have no guarantee and must not be published.")
     lines += [f"Warning: {warning}" for warning in result["warnings"]]

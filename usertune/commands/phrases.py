@@ -30,3 +30,10 @@ def describe_ledger(result: Result) -> list[str]:
     from trainer.ledger.summary import describe_summary
 
     return [escape_control_characters(describe_summary(result["ledger"]))] if result["ledger"] else []
+
+
+def risk_lines(result: Result, field: str = "risk") -> list[str]:
+    """Returns the sentence on the risk in a result, or no line if it has none."""
+    from trainer.privacy.risk import describe_risk
+
+    return [describe_risk(result[field], result.get("level"))] if result[field] else []

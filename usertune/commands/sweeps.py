@@ -4,7 +4,7 @@ import argparse
 
 from usertune import api
 from usertune.commands import AddCommand, Result, add_experiment_flag
-from usertune.commands.phrases import describe_guarantee, describe_ledger, escape_control_characters
+from usertune.commands.phrases import describe_guarantee, describe_ledger, escape_control_characters, risk_lines
 
 
 def register(add_command: AddCommand) -> None:
@@ -44,6 +44,7 @@ def _show_sweep(result: Result) -> str:
     lines += [_show_chosen_point(point) for point in result["chosen"]]
     lines += [f"Failed: {name}. {escape_control_characters(error)}" for name, error in result["failed"].items()]
     lines.append(f"All {result['runs']:,} runs together: {describe_guarantee(result['spent'])}")
+    lines += risk_lines(result | {"level": result["spent"]["level"]})
     if result["spent_by_private_runs"]["guarantee"] and not result["spent"]["guarantee"]:
         lines.append(f"The private runs together: {describe_guarantee(result['spent_by_private_runs'])}")
     lines += [f"AN AUDIT REFUTES the guarantee of {name}." for name in result["refuted"]]

@@ -4,7 +4,7 @@ import argparse
 
 from usertune import api
 from usertune.commands import AddCommand, Result, add_experiment_flag, given_options
-from usertune.commands.phrases import describe_guarantee, describe_ledger, escape_control_characters
+from usertune.commands.phrases import describe_guarantee, describe_ledger, escape_control_characters, risk_lines
 
 _OPTIONS = (
     "count out format shares epsilon delta oversample embedder data temperature top_p top_k repetition_penalty "
@@ -49,7 +49,7 @@ def _show(result: Result) -> str:
     lines = [*map(_show_row, result["first_rows"]), "", f"Wrote {result['count']:,} texts to {result['data']}."]
     if result["labels"]:
         lines.append("By label: " + ", ".join(f"{label} {count:,}" for label, count in result["labels"].items()) + ".")
-    lines += [describe_guarantee(result), *describe_ledger(result)]
+    lines += [describe_guarantee(result), *risk_lines(result), *describe_ledger(result)]
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     if result["guarantee"]:
         lines.append(f"Only {result['release']} is safe to publish.")

@@ -4,7 +4,7 @@ import argparse
 
 from usertune import api
 from usertune.commands import AddCommand, Result, add_experiment_flag
-from usertune.commands.phrases import describe_guarantee, describe_ledger
+from usertune.commands.phrases import describe_guarantee, describe_ledger, risk_lines
 
 
 def register(add_command: AddCommand) -> None:
@@ -56,19 +56,20 @@ def _verify(args: argparse.Namespace) -> Result:
 
 
 def _show_training(result: Result) -> str:
-    lines = [f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}", *describe_ledger(result)]
-    return "\n".join([*lines, f"The model is in {result['release']}."])
+    trained = f"Trained for {result['steps']:,} steps. {describe_guarantee(result)}"
+    return "\n".join([trained, *risk_lines(result), *describe_ledger(result), f"The model is in {result['release']}."])
 
 
 def _show_spending(result: Result) -> str:
     from accounting import round_up
 
     if result["diverged"]:
-        return f"The run diverged, and all of its budget counts as spent. {describe_guarantee(result)}"
+        text = f"The run diverged, and all of its budget counts as spent. {describe_guarantee(result)}"
+        return "\n".join([text, *risk_lines(result)])
     text = f"Saved after {result['steps_done']:,} of {result['steps']:,} steps. {describe_guarantee(result)}"
     if result["guarantee"] and result["steps_done"] < result["steps"]:
         text += f" At the end ε will be {round_up(result['final_epsilon']):g}."
-    return text
+    return "\n".join([text, *risk_lines(result)])
 
 
 def _show_memory(result: Result) -> str:
@@ -85,4 +86,4 @@ def _show_memory(result: Result) -> str:
 
 def _show_verification(result: Result) -> str:
     together = f"The {result['runs']} runs together: " if result["runs"] > 1 else ""
-    return f"{together}{describe_guarantee(result)}\n{result['checked']}"
+    return "\n".join([f"{together}{describe_guarantee(result)}", *risk_lines(result), result["checked"]])
