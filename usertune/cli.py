@@ -14,10 +14,7 @@ from usertune.commands import (
     ShowResult,
     accounting,
     audit,
-    corpus,
-    data,
     demo,
-    fetch,
     fitting,
     ledger,
     planning,
@@ -29,7 +26,8 @@ from usertune.commands import (
     training,
 )
 from usertune.commands.phrases import escape_control_characters
-from usertune.commands.source_options import StoreOnce
+from usertune.commands.preparing import corpus, data, fetch
+from usertune.commands.preparing.source_options import StoreOnce
 
 # The exit codes other than 0.
 REFUTED = 1

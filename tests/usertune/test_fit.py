@@ -15,8 +15,8 @@ from trainer.runs import checkpoints
 from trainer.survey.balancing import balanced_scales
 from trainer.training.timing import Speed
 from usertune.cli import main
-from usertune.commands.data import JOB_OPTIONS
-from usertune.commands.source_options import SOURCE_OPTIONS
+from usertune.commands.preparing.data import JOB_OPTIONS
+from usertune.commands.preparing.source_options import SOURCE_OPTIONS
 from usertune.planning import draft, recipes
 
 SMALL = ("execution.mesh.data=1", "execution.buckets=1", "execution.microbatch_size=16", "model.sequence_length=16")

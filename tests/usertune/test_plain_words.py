@@ -5,7 +5,6 @@ import types
 import pytest
 from markdown_it import MarkdownIt
 from selectolax.lexbor import LexborHTMLParser
-from trainer.training.model_card import model_card
 from upath import UPath
 
 import usertune
@@ -16,9 +15,9 @@ from trainer.config import PrivacyConfig
 from trainer.files import write_json
 from trainer.privacy.charges import Charge, total_cost
 from trainer.privacy.disclosures import not_covered_by
-from trainer.privacy.risk import risk_of
+from trainer.privacy.risk import as_percent, risk_of
 from trainer.runs.statement import Statement, read_statement
-from trainer.runs.wording.opening import percent_up
+from trainer.training.model_card import model_card
 from usertune.reports import facts, run_charts
 from usertune.reports.names import names_of
 
@@ -79,7 +78,7 @@ def rows(table):
     [(0.06401, "6.5%"), (0.065, "6.5%"), (0.00101, "0.11%"), (0.0999, "10%"), (0.20601, "20.7%"), (0.9991, "100%")],
 )
 def test_a_percentage_is_rounded_up(share, shown):
-    assert percent_up(share) == shown
+    assert as_percent(share) == shown
 
 
 def test_both_open_with_the_same_plain_sentences_and_the_gaussian_mechanisms_risk(tmp_path):
@@ -164,7 +163,7 @@ def test_a_comparison_names_its_runs_and_no_other_part_of_their_paths(tmp_path):
         release(tmp_path / "alice/trial", charge("c", fixed_seed=True)),
     ]
     page = page_of(tmp_path, *folders)
-    together = percent_up(risk_of([first, second])["0.01"])
+    together = as_percent(risk_of([first, second])["0.01"])
     assert [row[:3] for row in rows(page.css("table")[1])] == [
         ["_march<b>", "Each user", "3.4%"],
         ["april", "Each user", together],
@@ -189,4 +188,4 @@ def test_an_old_release_gets_its_risk_and_no_invented_date(tmp_path):
     folder = V1 / "files/runs/finished"
     text = words(page_of(tmp_path, folder).body)
     assert "Training began: not recorded. Version of usertune: not recorded." in text
-    assert f"at most {percent_up(risk_of(read_statement(UPath(folder / 'release')).charges)['0.01'])} of" in text
+    assert f"at most {as_percent(risk_of(read_statement(UPath(folder / 'release')).charges)['0.01'])} of" in text

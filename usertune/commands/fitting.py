@@ -6,10 +6,10 @@ import re
 
 from usertune import api
 from usertune.commands import AddCommand, Result, add_experiment_flag, given_options
-from usertune.commands.data import JOB_OPTIONS
 from usertune.commands.phrases import describe_guarantee, describe_ledger, risk_lines
+from usertune.commands.preparing.data import JOB_OPTIONS
+from usertune.commands.preparing.source_options import SOURCE_OPTIONS
 from usertune.commands.scoring import show_evaluation
-from usertune.commands.source_options import SOURCE_OPTIONS
 
 _OWN_OPTIONS = (
     "epsilon",
@@ -66,7 +66,13 @@ def _show(result: Result) -> str:
         return "\n".join(
             [f"The run would take about {result['estimated_minutes']:.1f} minutes. Nothing was spent.", *estimate]
         )
-    lines = [show_evaluation(result["scores"]), "", describe_guarantee(result), *risk_lines(result), *describe_ledger(result)]
+    lines = [
+        show_evaluation(result["scores"]),
+        "",
+        describe_guarantee(result),
+        *risk_lines(result),
+        *describe_ledger(result),
+    ]
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     publishing = " Only that folder is safe to publish." if result["guarantee"] else ""
     return "\n".join([*lines, f"The model is in {result['release']}.{publishing}", f"The report is {result['report']}"])

@@ -75,7 +75,9 @@ def plan_whole_run(
         padding = draft.speed.padded if budget.minutes else None
         seed = draft.config.privacy.seed
         owner = PlanOwner(str(plan_file.path), experiment)
-        history = ensure_census(history, draft.dataset, draft.setup.task, padding, draft.nominal_epsilon, seed, again, owner)
+        history = ensure_census(
+            history, draft.dataset, draft.setup.task, padding, draft.nominal_epsilon, seed, again, owner
+        )
         # The charge is stored before anything that depends on the answers is written or shown, even in an error.
         history = plan_file.save_history(history)
         assert history.census

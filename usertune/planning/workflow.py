@@ -212,7 +212,9 @@ def _check_and_estimate_risk(
     return planned_risk.estimated_risk(likely_charges, config.privacy.level)
 
 
-def _gather_facts(history: SurveyHistory, options: PlanOptions, config: SurveyConfig, owner: PlanOwner) -> tuple[SurveyHistory, Facts]:
+def _gather_facts(
+    history: SurveyHistory, options: PlanOptions, config: SurveyConfig, owner: PlanOwner
+) -> tuple[SurveyHistory, Facts]:
     """Returns the history with the cost of the facts added, and the facts. The caller must store that history."""
     if options.users:
         history = history.with_charges(PlanningConfig(uncharged=("counts",)))

@@ -14,7 +14,7 @@ from pipelines.dataset.file_operations import make_folder
 from trainer.audit.results import read_audit_results
 from trainer.errors import TrainingError
 from trainer.files import PathLike, as_path, is_local, write_atomically
-from trainer.privacy.risk import privacy_curve
+from trainer.privacy.risk import as_percent, privacy_curve
 from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
@@ -195,7 +195,7 @@ def _render(content: PageContent, public: bool) -> str:
     )
     environment.filters |= {
         "round_up": lambda value: f"{round_up(value):g}",
-        "percent_up": opening.percent_up,
+        "percent_up": as_percent,
         "formatted": lambda value, format_spec: "" if value is None else format(value, format_spec),
     }
     charts = {name: as_chart(panels) for name, panels in content["charts"].items() if panels}

@@ -8,7 +8,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from accounting import round_up
 from accounting.risk import FALSE_ACCUSATION_RATES, curve_of_point
-from trainer.runs.wording.opening import HEADLINE_RATE, percent_up
+from trainer.privacy.risk import as_percent
+from trainer.runs.wording.opening import HEADLINE_RATE
 from usertune.reports.drawing import COLOURS, REFERENCE_LINE, Panels, legend_label, line_styles, panels
 from usertune.reports.facts import ReportedModel
 
@@ -50,7 +51,7 @@ def risk_curves(models: Sequence[ReportedModel]) -> Panels | None:
 def _point_out(axes: Axes, detection: float) -> None:
     """Marks the point that the opening sentences quote, with its label clear of the curve."""
     axes.plot([HEADLINE_RATE], [detection], "o", color="black", markersize=4, clip_on=False)
-    text = f"at most {percent_up(detection)} at {percent_up(HEADLINE_RATE)}"
+    text = f"at most {as_percent(detection)} at {as_percent(HEADLINE_RATE)}"
     place = (2 * HEADLINE_RATE, detection + 0.45 if detection < 0.25 else detection - 0.12)
     axes.annotate(text, (HEADLINE_RATE, detection), place, arrowprops=_POINTER)
 

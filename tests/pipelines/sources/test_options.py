@@ -7,7 +7,7 @@ import pytest
 
 from pipelines.sources import SOURCES
 from usertune.cli import main
-from usertune.commands.source_options import SOURCE_OPTIONS
+from usertune.commands.preparing.source_options import SOURCE_OPTIONS
 
 
 def flags_of(source):

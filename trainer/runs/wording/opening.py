@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from accounting import round_up
 from accounting.risk import FALSE_ACCUSATION_RATES, PrivacyCurve
 from trainer.config import Level
 from trainer.privacy.disclosures import reveals_a_count
+from trainer.privacy.risk import as_percent
 from trainer.runs.statement import Statement
 
 # The share of false accusations at which the sentences state the risk.
@@ -75,11 +75,6 @@ class Opening:
     standing: str | None = None
 
 
-def percent_up(share: float) -> str:
-    """Returns a share as a percentage that is never below it: 0.0641 is 6.5%, and 0.2061 is 20.7%."""
-    return f"{100 * round_up(share, 2 if share < 0.1 else 3):.3g}%"
-
-
 def opening_of(statements: Sequence[Statement], curves: Sequence[PrivacyCurve]) -> Opening:
     """Returns the sentences that hold for each of some releases, whose figures are those of the least protected.
 
@@ -98,7 +93,7 @@ def opening_of(statements: Sequence[Statement], curves: Sequence[PrivacyCurve]) 
         headline=_headline(subject, first.level, is_weak),
         is_warning=is_weak or first.level == "example",
         answers=(_who(first), _from_what(first.level), _how_strongly(first.level, detection[HEADLINE_RATE], is_one)),
-        risk=tuple((percent_up(rate), percent_up(rate), percent_up(most)) for rate, most in detection.items()),
+        risk=tuple((as_percent(rate), as_percent(rate), as_percent(most)) for rate, most in detection.items()),
         left_out=(
             *_LEFT_OUT_AT_LEVEL[first.level],
             *([_EXACT_COUNTS.format(level=first.level)] if shows_counts else []),
@@ -170,16 +165,16 @@ def _from_what(level: Level) -> Answer:
 
 def _how_strongly(level: Level, detection: float, is_one_model: bool) -> Answer:
     given = "a given user's data" if level == "user" else "a given example"
-    rate = percent_up(HEADLINE_RATE)
+    rate = as_percent(HEADLINE_RATE)
     alone = "" if is_one_model else " The figures are for the least protected of these models, taken alone."
     in_short = "The risk may be high." if detection > WEAK_DETECTION else "The risk is limited, but it is not zero."
     return Answer(
         "How strongly?",
         f"{in_short} Suppose that an attacker tests whether {given} was used, and that "
         f"the test wrongly says yes {rate} of the time when it was not (a false accusation). Then the test can rightly "
-        f"say yes at most {percent_up(detection)} of the time when it was (a detection). Blind guessing would get "
+        f"say yes at most {as_percent(detection)} of the time when it was (a detection). Blind guessing would get "
         f"{rate}, and with no protection it could be 100%. Apart from what is left out below, this limit holds for "
         f"every attack, known today or not, even by someone who has a full copy of the model. It covers what the data "
         f"says too: something that an attacker would guess {rate} of the time without that data, they can guess "
-        f"at most {percent_up(detection)} of the time with it.{alone}",
+        f"at most {as_percent(detection)} of the time with it.{alone}",
     )

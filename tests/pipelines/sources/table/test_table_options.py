@@ -8,8 +8,8 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.sources import open_source
 from usertune.cli import main
-from usertune.commands.data import JOB_OPTIONS
-from usertune.commands.source_options import SOURCE_OPTIONS
+from usertune.commands.preparing.data import JOB_OPTIONS
+from usertune.commands.preparing.source_options import SOURCE_OPTIONS
 
 ALL_OPTIONS = [*JOB_OPTIONS, *(option for options in SOURCE_OPTIONS.values() for option in options)]
 SINGLE_FLAGS = [flag for flag, details in ALL_OPTIONS if details.get("action") not in ("append", "store_true")]

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from usertune.commands import AddCommand, Result, given_options
-from usertune.commands.source_options import SOURCE_OPTIONS, switch, value
+from usertune.commands.preparing.source_options import SOURCE_OPTIONS, switch, value
 
 _MALFORMED_SHOWN = 10
 _NAMES_SHOWN = 10  # of labels, and of roles

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from usertune.commands import AddCommand, Result, given_options
-from usertune.commands.data import show_dataset
+from usertune.commands.preparing.data import show_dataset
 
 # Each is a flag, the type and the placeholder of its value, and its help.
 _DECONTAMINATE_OPTIONS = [

@@ -3,7 +3,7 @@
 import argparse
 
 from usertune.commands import AddCommand, Result
-from usertune.commands.data import show_dataset
+from usertune.commands.preparing.data import show_dataset
 
 _DATASET_NAMES = ("c4", "stackoverflow", "ccnews")
 

@@ -1,0 +1,1 @@
+"""The commands that make datasets: from private text, from a public corpus, and from downloads."""
