@@ -47,6 +47,7 @@ setup(
         "scipy>=1.13",
         "selectolax==1.0.2",  # its HTML parser decides the text of posts and mail
         "sentencex==1.0.32",  # its rules decide where sentences end
+        "threadpoolctl>=3.1",
         "tokenizers==0.23.3",  # its trainer decides the files that `vocab` writes
         "tqdm>=4.66",
         "universal-pathlib>=0.3.11",

@@ -33,20 +33,25 @@ class HeldOut:
 
     def load_base(self) -> Model:
         """Loads the model that the run started from, and refuses it if it has changed since."""
-        config, base = self.spec.config, self.spec.base
-        # The config may hold a relative path. The spec's reference works from any folder.
-        location_key = "name" if config.model.name else "tokenizer"
-        under = base.under_adapter
-        paths = {location_key: base.reference, "base": under.reference if under else None}
-        config = config.model_copy(update={"model": config.model.model_copy(update=paths)})
-        model, _ = load_base_model(config, base.revision, under.revision if under else None)
-        if model.digest() != base.digest:
-            raise TrainingError(f"{base.reference} has changed since training, so it gives no base score. Restore it.")
-        return model
+        return load_starting_model(self.spec)
 
     def save(self, kind: HeldOutResult, result: dict[str, Any]) -> str:
         """Stores a result with the run's other private files, and returns its path."""
         return str(self.run.write_held_out(kind, self.split_name, result, self.dataset.fingerprint))
+
+
+def load_starting_model(spec: RunSpec) -> Model:
+    """Loads the model that a run started from, and refuses it if it has changed since."""
+    config, base = spec.config, spec.base
+    # The config may hold a relative path. The spec's reference works from any folder.
+    location_key = "name" if config.model.name else "tokenizer"
+    under = base.under_adapter
+    paths = {location_key: base.reference, "base": under.reference if under else None}
+    config = config.model_copy(update={"model": config.model.model_copy(update=paths)})
+    model, _ = load_base_model(config, base.revision, under.revision if under else None)
+    if model.digest() != base.digest:
+        raise TrainingError(f"{base.reference} has changed since training, so it gives no base score. Restore it.")
+    return model
 
 
 def open_held_out(
