@@ -13,6 +13,13 @@ Path = str | os.PathLike[str]
 Table = Any  # a pandas DataFrame, an Arrow table, a Hugging Face Dataset or a list of dicts
 
 
+class _DefaultSplit(str):
+    """A split's name that the caller did not give, so that synthetic data can have another default than a run."""
+
+
+_VALIDATION = _DefaultSplit("validation")
+
+
 def fit(
     inputs: Path | Sequence[Path] | Table,
     *overrides: str,
@@ -182,12 +189,29 @@ def ledger(
 
 
 def evaluate(
-    run: Path, *, split: str = "validation", data: Path | None = None, max_examples: int | None = None
+    run: Path,
+    *,
+    split: str = _VALIDATION,
+    data: Path | None = None,
+    max_examples: int | None = None,
+    embedder: Path | None = None,
 ) -> dict[str, Any]:
-    """Scores a finished run and its starting model. `max_examples=0` scores the whole split."""
-    from trainer.evaluation import loss
+    """Scores a finished run and its starting model. `max_examples=0` scores the whole split.
 
-    return loss.evaluate(run, split, data, max_examples)
+    Given the `out` of `synthesize`, it scores the synthetic texts, by default on the test split if there is one.
+    """
+    from trainer.errors import TrainingError
+    from trainer.evaluation import loss
+    from trainer.synthesis.quality.job import QualityOptions, holds_synthetic_data
+
+    if holds_synthetic_data(run):
+        from trainer.synthesis.quality import workflow
+
+        chosen_split = None if split is _VALIDATION else split
+        return workflow.evaluate(run, QualityOptions(data, max_examples, embedder, chosen_split))
+    if embedder is not None:
+        raise TrainingError("--embedder is for scoring synthetic data. Leave it out.")
+    return loss.evaluate(run, str(split), data, max_examples)
 
 
 def generate(
@@ -341,11 +365,23 @@ def sweep(
     return workflow.run_sweep(grid, str(out), follow_ups, experiment, only_copy)
 
 
-def report(path: Path, *more_runs: Path, out: Path | None = None, public: bool = False) -> dict[str, Any]:
-    """Writes one self-contained HTML page about a sweep, a run, or several runs side by side."""
+def report(
+    path: Path,
+    *more_runs: Path,
+    out: Path | None = None,
+    public: bool = False,
+    data: Path | None = None,
+    max_examples: int | None = None,
+    embedder: Path | None = None,
+) -> dict[str, Any]:
+    """Writes one self-contained HTML page about a sweep, a run, several runs side by side, or synthetic data.
+
+    The last three options are those of `evaluate`, for the scores on a private page about synthetic data.
+    """
+    from trainer.synthesis.quality.job import QualityOptions
     from usertune.reports import page
 
-    return page.write_report([path, *more_runs], out, public)
+    return page.write_report([path, *more_runs], out, public, QualityOptions(data, max_examples, embedder))
 
 
 def describe(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from usertune import api
 from usertune.commands import AddCommand, Result, RunCommand, given_options
 from usertune.commands.phrases import escape_control_characters
+from usertune.reports import quality_tables
 
 _NOT_PRIVATE = "Scores are outside the guarantee: keep them as private as the data."
 _METRIC_TITLES = {
@@ -47,6 +48,8 @@ def register(add_command: AddCommand) -> None:
         parser.add_argument("--data", metavar="DIR", help="another dataset than the run's own")
     for parser in (evaluate, score):
         parser.add_argument("--max-examples", type=int, metavar="N", help="default 2,000; 0 scores them all")
+    evaluate.add_argument("--embedder", metavar="NAME", help="for synthetic data; default the job's own, or MiniLM")
+    evaluate.epilog = "RUN may be the --out of `synthesize`. The defaults are then the test split, and 1,000 texts."
     score.add_argument("--max-new-tokens", type=int, metavar="N", help="default 96")
     personalize.add_argument("--users", type=int, metavar="N", help="default 100; 0 takes them all")
     personalize.add_argument("--examples-per-user", type=int, metavar="N", help="in both halves; default at most 32")
@@ -86,6 +89,8 @@ def _metric_cells(result: Result, prefix: str) -> str:
 
 def show_evaluation(result: Result) -> str:
     """Returns the scores as a table, and the verdict."""
+    if result.get("kind") == "synthetic":
+        return escape_control_characters(f"{quality_tables.as_text(result)}\n{_NOT_PRIVATE}")
     is_classifier = "accuracy" in result
     tokens = "" if is_classifier else f" ({result['tokens']:,} tokens)"
     lines = [

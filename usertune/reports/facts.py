@@ -16,7 +16,7 @@ from trainer.description import Description
 from trainer.errors import TrainingError
 from trainer.files import PathLike
 from trainer.models.locate import ADAPTER_WEIGHTS, WEIGHTS
-from trainer.privacy.charges import cost_after
+from trainer.privacy.charges import Charge, cost_after
 from trainer.privacy.risk import privacy_curve
 from trainer.run_paths import HeldOutResult
 from trainer.runs.description_file import read_description
@@ -51,9 +51,15 @@ class ReportedModel:
         return self.statement.settings["privacy"]["method"]
 
     @property
+    def model_charges(self) -> list[Charge]:
+        """Its charges up to that of the model's own training. Votes on synthetic texts come after."""
+        charges = self.statement.charges
+        return charges[:-1] if charges[-1].kind == "votes" else charges
+
+    @property
     def mechanism(self) -> Mechanism | None:
         """The mechanism of the run's own training, or None if that was not private."""
-        return self.statement.charges[-1].mechanism
+        return self.model_charges[-1].mechanism
 
     @functools.cached_property
     def curve(self) -> PrivacyCurve | None:
@@ -68,7 +74,7 @@ class ReportedModel:
     @property
     def is_prepaid(self) -> bool:
         """Whether a sweep paid for its training beforehand."""
-        return is_prepaid(self.statement.charges)
+        return is_prepaid(self.model_charges)
 
     @property
     def provenance(self) -> dict[str, str]:

@@ -20,7 +20,8 @@ from trainer.runs.run_folder import RunFolder
 from trainer.runs.verification import WHAT_IS_CHECKED, verify
 from trainer.runs.wording import opening
 from trainer.runs.wording.technical import GLOSSARY
-from usertune.reports import facts, run_charts, sweep_charts
+from trainer.synthesis.quality.job import QualityOptions, holds_synthetic_data
+from usertune.reports import facts, run_charts, sweep_charts, synthetic
 from usertune.reports.drawing import NAMES, STYLE, as_chart
 from usertune.sweeps import table
 from usertune.sweeps.state import SweepFolder, SweepState
@@ -31,6 +32,7 @@ _GENERATOR_TAGS = {
     False: '<meta name="generator" content="usertune report, private">',
 }
 _BYTES_SEARCHED_FOR_TAG = 1024
+_NO_OPTIONS = QualityOptions()
 _UNRELEASED_RUNS_NOT_COVERED = (
     "Any run of the sweep that did not finish is neither shown nor counted here, "
     "though a gap in the grid can show that there was one."
@@ -40,15 +42,31 @@ _UNRELEASED_RUNS_NOT_COVERED = (
 PageContent = dict[str, Any]
 
 
-def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) -> dict[str, Any]:
-    """Writes the page about one sweep, or about one or more runs. With `public` it shows only what they released."""
+def write_report(
+    paths: Sequence[PathLike], out: PathLike | None, public: bool, scoring: QualityOptions = _NO_OPTIONS
+) -> dict[str, Any]:
+    """Writes the page about a sweep, synthetic data, or some runs. With `public` it shows only what they released."""
+    is_synthetic = any(map(holds_synthetic_data, paths))
+    if is_synthetic and len(paths) > 1:
+        raise TrainingError(
+            "A report on synthetic data takes that one folder alone. Write a report for each, and use "
+            "`usertune verify` on them all for their joint cost."
+        )
+    if scoring != _NO_OPTIONS and (public or not is_synthetic):
+        raise TrainingError(
+            "--data, --max-examples and --embedder are for a private report on synthetic data. Leave them out."
+        )
     sweep_states = [SweepFolder(path).read() if as_path(path).is_dir() else None for path in paths]
     if len(paths) > 1 and (any(sweep_states) or out is None):
         raise TrainingError("A report on several paths takes runs alone, and needs --out FILE.")
     sweep_state = sweep_states[0]
     target = as_path(out) if out else RunFolder(paths[0]).report_file(public)
     with matplotlib.rc_context(STYLE):
-        if sweep_state is None:
+        if is_synthetic:
+            if out:
+                _check_target(target, public)  # before the minutes that scoring takes
+            content = synthetic.content_of_synthetic_data(paths[0], public, scoring)
+        elif sweep_state is None:
             content = _content_of_runs(paths, public)
         elif public:
             content = _content_of_runs(_publishable_runs(SweepFolder(paths[0]), sweep_state), public)
@@ -61,7 +79,8 @@ def write_report(paths: Sequence[PathLike], out: PathLike | None, public: bool) 
     write_atomically(target, _render(content, public).encode(), mode=0o666 if public else 0o600)
     models = content["models"]
     names = [model.label for model in models] if len(models) > 1 else []
-    return {"report": str(target), "public": public, "models": len(models), "names": names}
+    result = {"report": str(target), "public": public, "models": len(models), "names": names}
+    return result | ({"scores": content.get("scores")} if is_synthetic else {})
 
 
 def _check_target(target: UPath, public: bool) -> None:
@@ -207,7 +226,7 @@ def _render(content: PageContent, public: bool) -> str:
             provenance[title].add(fact)
     not_covered = [sentence for model in content["models"] for sentence in model.statement.not_covered]
     not_covered += content.get("not_covered", [])  # A sweep adds the sentences of the runs that are not shown.
-    return environment.get_template("page.html.jinja").render(
+    return environment.get_template(content.get("template", "page.html.jinja")).render(
         content | {"charts": charts},
         public=public,
         generator_tag=_GENERATOR_TAGS[public],
