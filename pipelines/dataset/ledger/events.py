@@ -24,10 +24,10 @@ class Cap(_Stored):
     delta: float | None = None
 
 
-class Opening(_Stored):
+class Creation(_Stored):
     """The first event of every ledger."""
 
-    kind: Literal["opening"] = "opening"
+    kind: Literal["creation"] = "creation"
     # A random value, by which a dataset tells its ledger from a later one at the same path.
     id: str
 
@@ -67,8 +67,8 @@ class ExperimentMark(_Stored):
     entry: int
 
 
-Event = Annotated[Opening | CapChange | Spend | ExperimentMark, Field(discriminator="kind")]
-_Event = TypeVar("_Event", Opening, CapChange, Spend, ExperimentMark)
+Event = Annotated[Creation | CapChange | Spend | ExperimentMark, Field(discriminator="kind")]
+_Event = TypeVar("_Event", Creation, CapChange, Spend, ExperimentMark)
 
 
 class LedgerRecord(_Stored):
@@ -90,7 +90,7 @@ class History:
     @property
     def id(self) -> str:
         """The value that tells this ledger from any other."""
-        return self.events(Opening)[0][1].id
+        return self.events(Creation)[0][1].id
 
     @property
     def cap(self) -> Cap | None:

@@ -22,7 +22,7 @@ from upath import UPath
 
 from pipelines.dataset.errors import quoted
 from pipelines.dataset.file_operations import is_file, make_folder
-from pipelines.dataset.ledger.events import Event, History, LedgerError, LedgerRecord, Opening
+from pipelines.dataset.ledger.events import Creation, Event, History, LedgerError, LedgerRecord
 from pipelines.dataset.manifest import hash_json
 from pipelines.dataset.storage import CONCURRENT_REQUESTS, is_local
 
@@ -60,7 +60,7 @@ class LedgerLog:
         """Returns the ledger's history, after making an empty ledger if there is none."""
         while (history := self.read()) is None:
             make_folder(self.folder)
-            self._write_next(None, Opening(id=secrets.token_hex(16)))
+            self._write_next(None, Creation(id=secrets.token_hex(16)))
         return history
 
     def append(self, decide: Callable[[History], Event | None]) -> History:
