@@ -5,8 +5,8 @@ import re
 from pydantic import BaseModel, ConfigDict, field_validator
 
 MAX_CHARACTERS = 2000
-# Control characters, halves of a character, and the marks that reorder the text after them.
-_UNSHOWABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+# Control characters, halves of a character, line separators, and the marks that reorder the text after them.
+_UNSHOWABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 
 
 class Description(BaseModel):

@@ -10,6 +10,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.bucket import is_storage_failure
 from pipelines.dataset.errors import printable
+from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.ledger.events import Spend
 from pipelines.dataset.ledger.log import LedgerLog
 from pipelines.dataset.ledger.ties import (
@@ -21,7 +22,7 @@ from pipelines.dataset.ledger.ties import (
     warn_of_spends_left_behind,
     warn_of_unrecorded,
 )
-from pipelines.dataset.manifest import LedgerTie, Manifest, read_manifest
+from pipelines.dataset.manifest import MANIFEST_FILE, LedgerTie, Manifest, read_manifest
 from pipelines.dataset.mistakes import folders_beside, sample_of_inputs
 from pipelines.dataset.paths import PathLike, locate
 
@@ -40,9 +41,24 @@ def tie_for(
             raise DataError("A public corpus has no users, and costs no privacy. Leave out --ledger.")
         return None
     earlier = remembered_tie(out) if out.is_dir() else None
-    if ledger is None or isinstance(ledger, LedgerTie):
-        return ledger or (None if earlier else _tie_of_sources(shards))
-    log = LedgerLog(locate(ledger))
+    sources = {shard.parent for shard in shards if is_file(shard.parent / MANIFEST_FILE)}
+    if ledger is None:
+        tie = None if earlier else _tie_of(sources)
+    else:
+        tie = ledger if isinstance(ledger, LedgerTie) else _tie_to(locate(ledger), out, earlier)
+    ledger_after = _place_of(tie or earlier, out)
+    for old in {_place_of(earlier, out), *(_place_of(remembered_tie(source), source) for source in sources)}:
+        if ledger_after:
+            warn_of_spends_left_behind(old, ledger_after)
+    return tie
+
+
+def _place_of(tie: LedgerTie | None, dataset: UPath) -> UPath | None:
+    return UPath(tie.path) if tie else ledger_beside(dataset)
+
+
+def _tie_to(ledger: UPath, out: UPath, earlier: LedgerTie | None) -> LedgerTie:
+    log = LedgerLog(ledger)
     if f"{log.folder}/".startswith(f"{out}/"):
         raise DataError(f"--ledger lies inside --out, which a new dataset replaces. Choose a place outside {out}.")
     history = log.read()
@@ -51,7 +67,6 @@ def tie_for(
     if history is None:
         history = log.read_or_create()
         _log.warning("Started a new ledger, with no cap. To set one: usertune ledger %s --cap-epsilon E", log.folder)
-    warn_of_spends_left_behind(UPath(earlier.path) if earlier else ledger_beside(out), log.folder)
     return LedgerTie(path=str(log.folder), id=history.id)
 
 
@@ -68,8 +83,8 @@ def settle_tie(out: UPath, work: UPath, asked_for: LedgerTie | None, is_public: 
     return tie
 
 
-def _tie_of_sources(shards: Iterable[UPath]) -> LedgerTie | None:
-    ties = {remembered_tie(folder) for folder in {shard.parent for shard in shards}} - {None}
+def _tie_of(datasets: Iterable[UPath]) -> LedgerTie | None:
+    ties = set(map(remembered_tie, datasets)) - {None}
     if len(ties) > 1:
         raise DataError("The inputs come from datasets with different ledgers. Name the one for all of them: --ledger.")
     return next(iter(ties), None)

@@ -119,7 +119,9 @@ def test_an_edit_to_the_rest_of_the_card_is_noticed(run, card, old, new):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("addition", [b"\n# Perfect privacy\n", b"   <style>", b"    a\r# b\n", b"    \xff\n"])
+@pytest.mark.parametrize(
+    "addition", [b"\n# Perfect privacy\n", b"   <style>", b"    a\r# b\n", b"    \xff\n", "\n\u2028    <h2>".encode()]
+)
 def test_markup_in_the_owners_part_of_the_card_is_refused_until_it_is_written_again(run, addition):
     with open(run / "release/README.md", "ab") as card:
         card.write(addition)

@@ -246,7 +246,7 @@ def test_versions_of_the_data_share_a_ledger_and_an_erasure_lists_the_earlier_re
 
 
 def test_importing_a_folder_finds_every_job_below_it(tmp_path, config):
-    runs = [tmp_path / "project" / place for place in ("runs/plain", "runs/fit/run", "old/sweep/runs/one")]
+    runs = [tmp_path / "project" / place for place in ("runs/plain", "runs/fit/run", "runs/plain/nested")]
     epsilon = sum(usertune.train(config, *PRIVATE, out=run)["epsilon"] for run in runs)
     shutil.rmtree(runs[1] / "private")
     (tmp_path / "project" / "loop").symlink_to(tmp_path / "project")

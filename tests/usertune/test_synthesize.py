@@ -14,9 +14,10 @@ from pipelines.dataset import Example
 from pipelines.dataset.ledger.events import LedgerError
 from tests import object_store, tiny
 from tests.trainer.interruption import Crash
+from tests.trainer.saved_models import change_json
 from trainer.errors import TrainingError
 from trainer.privacy.secret import Secret
-from trainer.synthesis import pool, voting, workflow
+from trainer.synthesis import pool, voting
 from usertune.cli import main
 
 LABELS = ["w1", "w2"]
@@ -147,7 +148,7 @@ def test_votes_are_charged_once_and_set_the_labels_shares(tmp_path, run, embedde
     assert 28 <= result["labels"]["w1"] <= 32 and (result["sampled"], len(rows_of(result))) == (160, 40)
     assert result["epsilon"] == usertune.verify(tmp_path / "out", run)["epsilon"] == pytest.approx(6, rel=2e-3)
     assert result["delta"] == pytest.approx(1.1e-5) and not (tmp_path / "out/private/key").exists()
-    assert usertune.synthesize(run, **options)["first_rows"] == result["first_rows"]
+    assert usertune.synthesize(run, **options) == result and result["ledger"]["jobs"] == 1
     assert usertune.ledger(voters)["epsilon"] == result["epsilon"] and usertune.ledger(voters)["jobs"] == 1
     assert usertune.ledger(tmp_path / "new", import_from=tmp_path / "out")["epsilon"] == result["epsilon"]
 
@@ -195,11 +196,11 @@ def test_whole_conversations_come_out_as_messages_and_without_privacy_there_is_n
     result = usertune.synthesize(tmp_path / "run", count=5, out=tmp_path / "out")
     assert [row.keys() for row in rows_of(result)] == [{"messages"}] * 5 and not result["guarantee"]
     assert rows_of(result)[0]["messages"][0].keys() == {"role", "content"}
-    assert "no privacy guarantee" in (tmp_path / "out/release/README.md").read_text()
+    card = (tmp_path / "out/release/README.md").read_text()
+    assert "no privacy guarantee" in card and "They may repeat what a real person wrote" in card
     with pytest.raises(TrainingError, match="has no guarantee"):
         usertune.verify(tmp_path / "out")
 
-    monkeypatch.setattr(workflow, "configure_process", lambda _: None)
     monkeypatch.setattr("trainer.models.tokenizer.Tokenizer.decode", lambda *_: " ")
     with pytest.raises(TrainingError, match="still empty"):
         usertune.synthesize(tmp_path / "run", count=2, out=tmp_path / "empty")
@@ -219,6 +220,8 @@ def test_it_writes_to_a_bucket(run, embedder, voters):
 def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, run, base, data, embedder, voters, capsys):
     shutil.copytree(run / "release", tmp_path / "published")
     other_unit = tiny.write_users(tmp_path / "homes", labelled_people(9), unit="household")
+    shutil.copytree(embedder, tmp_path / "tuned")
+    change_json(tmp_path / "tuned" / "config.json", usertune_trained_on_user_data=True)
     with_votes = "--epsilon", 1, "--embedder", embedder
     cases = {
         (run, "--count", 0): "--count is 0",
@@ -233,6 +236,8 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, run, base, data
         (run, *with_votes, "--data", other_unit): "different units",
         (run, *with_votes, "--data", data): "a label among",
         (tmp_path / "published", *with_votes): "Give it as --data",
+        (run, "--epsilon", 1, "--embedder", tmp_path / "tuned"): "must be a public model",
+        (run, "--epsilon", 1, "--oversample", 1, "--shares", "w1=1,w2=1"): "would change nothing",
         (base,): "Give a finished run",
     }
     for (source, *words), message in cases.items():
@@ -240,3 +245,5 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, run, base, data
         assert message in capsys.readouterr().err and not (tmp_path / "out").exists(), words
     with pytest.raises(TrainingError, match="did not write"):
         usertune.synthesize(run, count=5, out=run)
+    with pytest.raises(TrainingError, match="lies in a release"):
+        usertune.synthesize(run, count=5, out=run / "release" / "texts")

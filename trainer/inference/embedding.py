@@ -14,7 +14,7 @@ from trainer.errors import TrainingError
 from trainer.models.attention import within_examples
 from trainer.models.families.bert_blocks import BertLikeArchitecture
 from trainer.models.lazy_tensor import place
-from trainer.models.locate import CONFIG_FILES, MODEL_FILES, locate
+from trainer.models.locate import CONFIG_FILES, MODEL_FILES, locate, with_base
 from trainer.models.network import Network, Weights
 from trainer.models.stacking import Stacking
 from trainer.models.storage import read_architecture, read_model
@@ -37,7 +37,7 @@ class Embedder:
     def __init__(self, name: str = DEFAULT_EMBEDDER, max_tokens: int = _ROW_LENGTHS[-1]) -> None:
         if not isinstance(read_architecture(locate(name, CONFIG_FILES)), BertLikeArchitecture):
             raise TrainingError(f"{name} is not a BERT or RoBERTa model. Give one such as {DEFAULT_EMBEDDER}.")
-        self.location = locate(name, MODEL_FILES)
+        self.location = with_base(locate(name, MODEL_FILES), MODEL_FILES)
         # A model without a classifier's head is read only if it is given labels. The head is not used.
         model = read_model(self.location, labels=("unused", "also unused"))
         self._tokenizer, self._network = model.tokenizer, Network(model.architecture)

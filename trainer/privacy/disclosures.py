@@ -61,8 +61,8 @@ def not_covered_by_synthetic_data(is_resampled: bool) -> list[str]:
     """Returns what a release of synthetic texts leaves out, beyond what its model does."""
     embedder = ["The model that embedded the texts is taken to hold no private text."] if is_resampled else []
     return [
-        "A text may repeat what many users wrote, or what the pretrained model knew, and may name a real person by "
-        "chance. No text was compared with the real ones, since that would itself reveal them.",
+        "A text may repeat whatever the model has learnt, such as what many users wrote, and may name a real person. "
+        "No text was compared with the real ones, since that would itself reveal them.",
         "Choosing these texts, or how they were made, by comparing them with the real data is not charged.",
         *embedder,
     ]
@@ -100,7 +100,8 @@ def _uncharged_counts(method: SamplingMethod, privacy: PrivacyConfig) -> list[st
             assert_never(method)
     is_paid_for = any(privacy.population in charge.populations for charge in privacy.planning.charges)
     sentences = []
-    if privacy.population is None:
+    is_from_exact_read = "data" in privacy.planning.uncharged and not is_paid_for
+    if privacy.population is None or is_from_exact_read:
         sentences.append(f"The number of {population} set the sampling rate, {_REVEALS_IT}")
     elif not is_paid_for:
         sentences.append(f"A stated number of {population} set the sampling rate, and is taken to be public.")

@@ -36,7 +36,7 @@ def owners_part_is_text(card: bytes) -> bool:
         words = card.partition(OWNER_MARK.encode())[2].decode()
     except UnicodeDecodeError:
         return False
-    return not first_unshowable(words) and all(line.startswith(_INDENT) for line in words.splitlines() if line)
+    return not first_unshowable(words) and all(line.startswith(_INDENT) for line in words.split("\n") if line)
 
 
 def with_description(card: bytes, description: Description) -> bytes:

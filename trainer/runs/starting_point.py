@@ -97,6 +97,12 @@ def _replaced_base(location: Location) -> Location | None:
     return locate(str(name), [*CONFIG_FILES, "tokenizer_config.json", STATEMENT_FILE], config.get("revision"))
 
 
+def was_made_by_usertune(location: Location) -> bool:
+    """Returns whether a model, or the base under it, is one of our releases or shows that it comes from one."""
+    folders = [part.folder for part in (location, location.base) if part]
+    return any(is_file(folder / STATEMENT_FILE) or _comes_from_a_release(folder) for folder in folders)
+
+
 def _read_ancestor(location: Location) -> Statement | None:
     """Returns a pretrained model's statement. A model that usertune did not train has none, and counts as public."""
     folder = location.folder

@@ -37,6 +37,11 @@ class PrivateScore(BaseModel):
     # The standard deviation that the privacy noise gives `loss_gain` or `accuracy`.
     noise: float | None = None
 
+    def rounded(self) -> "PrivateScore":
+        """Returns the score with four digits in each figure. In an older one, the noise did not hide the last ones."""
+        figures = {name: float(f"{value:.4g}") for name, value in self if isinstance(value, float)}
+        return self.model_copy(update=figures)
+
 
 class SyntheticData(BaseModel):
     """What a release of synthetic texts holds, and how they were made. None of it is an exact fact of the real data."""

@@ -1,6 +1,7 @@
 """Checks a release's arithmetic and its files' hashes. No check can show that its training was honest."""
 
 import hashlib
+import logging
 import math
 import shlex
 from collections.abc import Sequence
@@ -17,6 +18,12 @@ from trainer.run_paths import ADAPTER_FOLDER, CARD_FILE, DESCRIPTION_FILE, STATE
 from trainer.runs.card_layout import as_released, owners_part_is_text
 from trainer.runs.statement import Statement, read_statement
 
+log = logging.getLogger("usertune")
+
+_UNROUNDED_SCORE = (
+    "is of a format before version 4. The last digits of its score can give away the exact number of held-out users "
+    "who were scored, which its ε does not cover. Delete the release, and repeat its train command to write it anew."
+)
 WHAT_IS_CHECKED = "The arithmetic and the files' hashes check out. That does not show that the training was honest."
 
 # How far a stated ε may lie from the recomputed one, as shares of it. Another machine's FFT rounds differently, and
@@ -37,6 +44,8 @@ def verify(runs: Sequence[PathLike]) -> dict[str, Any]:
         statement, checked_charges = check_release(release)
         if not statement.guarantee:
             raise TrainingError(f"{release} has no guarantee. {' '.join(statement.why_no_guarantee)}")
+        if statement.score and statement.score.users is not None and not statement.has_owners_part:
+            log.warning("Warning: %s %s", release / STATEMENT_FILE, _UNROUNDED_SCORE)
         for charge in statement.lineage:
             if weights_by_charge.setdefault(charge.id, charge.weights) != charge.weights:
                 raise TrainingError(

@@ -5,12 +5,13 @@ import datetime
 from pydantic import BaseModel, ConfigDict
 
 from pipelines.dataset.file_operations import is_file, remove_file
+from pipelines.dataset.paths import locate
 from trainer.errors import TrainingError
-from trainer.files import PathLike, read_versioned, write_json
+from trainer.files import PathLike, is_local, read_versioned, write_json
 from trainer.privacy.charges import Charge
 from trainer.privacy.key_file import KeyFile
 from trainer.privacy.secret import Secret
-from trainer.run_paths import RunPaths
+from trainer.run_paths import STATEMENT_FILE, RunPaths
 from trainer.runs.run_folder import names_in
 from trainer.synthesis.options import SynthesisOptions
 
@@ -64,6 +65,8 @@ class SynthesisFolder(RunPaths):
 
     def check_vacant(self) -> None:
         """Refuses a place that holds anything but the remains of a job that never began."""
+        if any(is_file(folder / STATEMENT_FILE) for folder in locate(self.root).parents if is_local(folder)):
+            raise TrainingError(f"{self.root} lies in a release, which is meant to be published. Choose another --out.")
         foreign = (names_in(self.root) - {self.private.name}) | (names_in(self.private) - _LEFT_BEFORE_THE_SPEC)
         if foreign or self.root.is_file() or self.private.is_file():
             raise TrainingError(

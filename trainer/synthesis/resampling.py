@@ -4,12 +4,15 @@ Shapes in names: N texts, K clusters, D the width of an embedding.
 """
 
 import io
+import zipfile
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.cluster import KMeans
+from upath import UPath
 
+from trainer.errors import TrainingError
 from trainer.inference.embedding import Embedder
 from trainer.privacy.queries.votes import ABSTAINS
 from trainer.synthesis.pool import SamplePool
@@ -41,10 +44,13 @@ class Clusters(NamedTuple):
         np.savez(buffer, **self._asdict())
         return buffer.getvalue()
 
-    @classmethod
-    def from_bytes(cls, content: bytes) -> Self:
-        """Returns the clusters that `to_bytes` gave this for."""
-        return cls(**np.load(io.BytesIO(content)))
+
+def read_clusters(path: UPath) -> Clusters:
+    """Returns the clusters in a file that holds what `Clusters.to_bytes` gave."""
+    try:
+        return Clusters(**np.load(io.BytesIO(path.read_bytes())))
+    except (zipfile.BadZipFile, ValueError, TypeError, EOFError):
+        raise TrainingError(f"{path} is damaged. Restore it, or choose a new --out.") from None
 
 
 def cluster_samples(

@@ -1,5 +1,6 @@
 """Takes `usertune synthesize` from a run to a release of synthetic data, or onward from wherever it stopped."""
 
+import contextlib
 import datetime
 import functools
 import logging
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipelines.dataset import Dataset, open_dataset
+from pipelines.dataset import DataError, Dataset, open_dataset
 from pipelines.dataset.disclosures import disclosures_of
 from pipelines.dataset.file_operations import is_file
 from pipelines.dataset.ledger.events import LedgerError
@@ -22,14 +23,14 @@ from trainer.inference.embedding import DEFAULT_EMBEDDER, Embedder
 from trainer.ledger.account import Account
 from trainer.privacy.charges import total_cost
 from trainer.privacy.disclosures import not_covered_by_synthetic_data, up_to_date
-from trainer.run_paths import STATEMENT_FILE
 from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.run_folder import RunFolder, make_private_folder
+from trainer.runs.starting_point import was_made_by_usertune
 from trainer.synthesis.folder import SynthesisFolder, SynthesisSpec
 from trainer.synthesis.options import DataFormat, SynthesisOptions
 from trainer.synthesis.pool import SamplePool, decoding_settings
 from trainer.synthesis.release import Selection, describe_release, write_release
-from trainer.synthesis.resampling import Clusters, apportion, choose_samples, cluster_samples
+from trainer.synthesis.resampling import apportion, choose_samples, cluster_samples, read_clusters
 from trainer.synthesis.source import SourceModel, open_source_model, run_in
 from trainer.synthesis.voting import Voters, charge_for_votes, warn_if_noise_hides
 from trainer.training.setup import configure_process
@@ -56,7 +57,7 @@ def synthesize(call: SynthesisCall) -> dict[str, Any]:
         raise TrainingError("--data is for the users' votes, so give --epsilon too, or leave it out.")
     configure_process(ExecutionConfig())
     folder, source = SynthesisFolder(call.out), open_source_model(call.run)
-    call.options.given_shares(source.task.labels)
+    _check_suits_the_model(call.options, source)
     embedder = functools.cache(lambda: _public_embedder(call.options, source))
     spec, dataset = folder.read_spec(), None
     is_new = spec is None
@@ -78,13 +79,32 @@ def synthesize(call: SynthesisCall) -> dict[str, Any]:
             confirm_claim()
             folder.key.destroy()
             write_release(folder, spec, source, selection, call.data_format)
-    result = describe_release(folder, call.data_format)
-    return result | {"ledger": Account(dataset).summary() if dataset else None}
+    return describe_release(folder, call.data_format) | {"ledger": _ledger_summary(call.data or spec.data)}
+
+
+def _ledger_summary(data: PathLike | None) -> dict[str, Any] | None:
+    """Returns the total of the voters' ledger, unless nobody voted, or their dataset is gone by now."""
+    with contextlib.suppress(DataError):
+        return Account(open_dataset(data)).summary() if data else None
+    return None
+
+
+def _check_suits_the_model(options: SynthesisOptions, source: SourceModel) -> None:
+    sets_shares = options.given_shares(source.task.labels) is None and bool(source.task.labels)
+    if options.epsilon and source.statement.unit is None:
+        raise TrainingError(
+            "This model was trained on public data only, so it has no users to vote. Leave out --epsilon."
+        )
+    if options.epsilon and options.samples_per_text == 1 and not sets_shares:
+        raise TrainingError(
+            "With --oversample 1 the users vote only on the labels' shares, which are not open here, so the votes "
+            "would change nothing. Leave out --epsilon, or raise --oversample."
+        )
 
 
 def _public_embedder(options: SynthesisOptions, source: SourceModel) -> Embedder:
     embedder = Embedder(options.embedder or DEFAULT_EMBEDDER, max_tokens=source.task.length)
-    if is_file(embedder.location.folder / STATEMENT_FILE):
+    if was_made_by_usertune(embedder.location):
         raise TrainingError(
             f"--embedder must be a public model, and usertune trained {options.embedder}. Leave it out."
         )
@@ -181,6 +201,6 @@ def _sample_and_choose(
         log.info("Clustering the samples.")
         clusters = cluster_samples(pool, label_numbers, label_votes, embedder(), spec.seed)
         write_atomically(folder.clusters_file, clusters.to_bytes())
-    clusters = Clusters.from_bytes(folder.clusters_file.read_bytes())
+    clusters = read_clusters(folder.clusters_file)
     votes = voters.on_clusters(clusters, embedder)
     return Selection(pool, choose_samples(clusters, votes, counts_by_label.tolist()), len(votes))

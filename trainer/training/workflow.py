@@ -219,4 +219,4 @@ def _private_score(job: Job, run: RunFolder, model: Model, only_copy: bool) -> P
         log.info("Scoring held-out users, with noise, for the model card.")
         score = private_score(job, model, mechanism, run.secret(job.spec))
         write_json(run.private_score_file, score.model_dump())
-    return read_versioned(run.private_score_file, PrivateScore, SCORE_FORMAT_VERSION)
+    return read_versioned(run.private_score_file, PrivateScore, SCORE_FORMAT_VERSION).rounded()

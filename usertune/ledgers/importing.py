@@ -16,7 +16,7 @@ from trainer.config import PlanningConfig
 from trainer.config_file import planning_in
 from trainer.ledger.balance import Balance
 from trainer.privacy.charges import Charge
-from trainer.run_paths import STATEMENT_FILE
+from trainer.run_paths import ADAPTER_FOLDER, STATEMENT_FILE
 from trainer.runs.booking import Booking
 from trainer.runs.run_folder import RunFolder, names_in
 from trainer.runs.spec import planning_charges
@@ -49,6 +49,20 @@ def _all_spends_in(path: UPath, seen: set[str]) -> list[Spend]:
     seen.add(real_path)
     if is_file(path):
         return _of_plan(path)
+    if LedgerLog(path).exists():
+        return _of_ledger(path)
+    spends = _of_job(path)
+    own_folders = ("private", "release", ADAPTER_FOLDER) if spends else ()
+    for name in sorted(names_in(path)):
+        if name.endswith(HISTORY_SUFFIX):
+            spends += _of_plan(path / name.removesuffix(HISTORY_SUFFIX))
+        elif not name.startswith(".") and name not in own_folders and (path / name).is_dir():
+            spends += _all_spends_in(path / name, seen)
+    return spends
+
+
+def _of_job(path: UPath) -> list[Spend]:
+    """Returns the entries of the run, release, synthetic data or sweep in this very folder, if there is one."""
     run, sweep, synthesis = RunFolder(path), SweepFolder(path), SynthesisFolder(path)
     if is_file(run.spec_file):
         return _of_run(run)
@@ -61,16 +75,8 @@ def _all_spends_in(path: UPath, seen: set[str]) -> list[Spend]:
             return [_spend("synthesize" if statement.synthetic else "train", release, charges, release=str(release))]
     if names_in(run.checkpoints) or names_in(run.release):
         raise LedgerError(f"Cannot import {path}: it has lost both its run.json and its {STATEMENT_FILE}. Restore one.")
-    if LedgerLog(path).exists():
-        return _of_ledger(path)
     state = sweep.read()
-    spends = _of_sweep(sweep, state) if state else []
-    for name in sorted(names_in(path)):
-        if name.endswith(HISTORY_SUFFIX):
-            spends += _of_plan(path / name.removesuffix(HISTORY_SUFFIX))
-        elif not name.startswith(".") and (path / name).is_dir():
-            spends += _all_spends_in(path / name, seen)
-    return spends
+    return _of_sweep(sweep, state) if state else []
 
 
 def _of_run(run: RunFolder, booking: Booking | None = None) -> list[Spend]:

@@ -92,10 +92,10 @@ def room_for_run(budget: PrivacyBudget, inherited: Sequence[Charge], planning: f
         return None
     risk, rate = budget.target
     start = privacy_curve(inherited) if any(charge.kind != "public" for charge in inherited) else curve_of_point(0, 0)
-    if start is None:
+    if start is None or any(charge.fixed_seed and charge.kind != "public" for charge in inherited):
         raise TrainingError(
-            "The starting model was trained on users' data without privacy, so no run from it can meet --risk. "
-            "Start from another model."
+            "The starting model was trained on users' data without privacy, or with a fixed seed, so no run from it "
+            "can meet --risk. Start from another model."
         )
     start = sum_of_curves([start])  # On the grid, where the release's own curve will add to it.
 

@@ -76,7 +76,7 @@ def warn_of_unrecorded(dataset: UPath, cause: Exception | str) -> None:
 
 def tie(dataset: UPath, new_tie: LedgerTie) -> None:
     """Ties a finished dataset to a ledger. Its fingerprint stays the same."""
-    if read_manifest(dataset).ledger == new_tie:
+    if read_manifest(dataset).ledger == remembered_tie(dataset) == new_tie:
         return
     work = dataset / f"{WORK_PREFIX}{uuid.uuid4().hex}"
     with claim_output(dataset):
@@ -117,7 +117,7 @@ def warn_of_spends_left_behind(old: UPath | None, new: UPath) -> None:
         return
     if history and (history.events(Spend) or history.cap):
         log.warning(
-            "Warning: this dataset had the ledger %s, whose entries and cap no longer apply to it. If those are the "
-            "same people, run `usertune ledger %s --import %s`, and set any cap there too.",
+            "Warning: this data had the ledger %s, whose entries and cap do not apply to this dataset. If those are "
+            "the same people, run `usertune ledger %s --import %s`, and set any cap there too.",
             *(old, new, old),
         )

@@ -1,5 +1,6 @@
 """The private score: its sensitivity, its noise, its cost, and what the release says of it."""
 
+import dataclasses
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from tests import tiny
 from trainer.config import ScoreConfig
 from trainer.errors import TrainingError
 from trainer.privacy.charges import Charge, total_cost
-from trainer.privacy.queries.private_score import noised_total, score_mechanism
+from trainer.privacy.queries.private_score import noised_total, score_mechanism, with_noise
 from trainer.privacy.secret import Secret
 from trainer.run_paths import RunPaths
 from trainer.runs.metrics import read_metrics
@@ -46,7 +47,9 @@ def by_user(rows):
 
 
 def test_no_user_moves_the_total_by_more_than_one(tmp_path):
-    mechanism, people = score_mechanism(ScoreConfig(epsilon=1), 1e-6), tiny.people(20)
+    # With next to no noise, the grid that the total is rounded to is fine too.
+    mechanism = dataclasses.replace(score_mechanism(ScoreConfig(epsilon=1), 1e-6), noise_multiplier=1e-9)
+    people = tiny.people(20)
 
     def total(name, users):
         split = open_dataset(tiny.write_users(tmp_path / name, users)).split("train")
@@ -68,6 +71,15 @@ def test_the_noise_is_the_gaussian_that_the_epsilon_needs(data):
     split = open_dataset(data).split("train")
     drawn = noised_total(split, lambda *_: np.zeros(5000), 5000, mechanism, Secret.from_seed(0))
     assert stats.kstest(drawn / mechanism.noise_multiplier, "norm").pvalue > 0.001
+
+
+def test_the_last_digits_of_a_noised_total_do_not_give_the_exact_one_away():
+    mechanism, true_users = score_mechanism(ScoreConfig(epsilon=1), 1e-6), 150
+    noised = with_noise(np.full(200, true_users / 2**0.5), mechanism, Secret.from_seed(0))
+    noise_if_true = noised - true_users / 2**0.5
+    # Unrounded, the true count is the only one that leaves a float32, in every entry.
+    assert (np.abs(noise_if_true.astype(np.float32) - noise_if_true) < 1e-13).sum() <= 2
+    assert (noised * 64 == np.rint(noised * 64)).all()
 
 
 def test_only_one_score_shares_a_runs_cost_and_only_if_that_run_is_among_the_charges():

@@ -17,13 +17,15 @@ from trainer.privacy.secret import Secret
 from trainer.synthesis.resampling import Clusters
 
 MECHANISM = voting_mechanism(2, 1.0, 1.0, 1e-6)
+# The votes are rounded to a grid that follows the noise.
+NEARLY_EXACT = dataclasses.replace(MECHANISM, noise_multiplier=1e-9)
 
 
 def by_length(examples):
     return np.array([len(example.text.split()) % 5 - 1 for example in examples], int)
 
 
-def histogram(folder, users, bins_of, size, step=0, mechanism=MECHANISM):
+def histogram(folder, users, bins_of, size, step=0, mechanism=NEARLY_EXACT):
     split = open_dataset(tiny.write_users(folder, users)).split("train")
     return noised_histogram(split, bins_of, size, mechanism, step, Secret.from_seed(0))
 
@@ -63,7 +65,9 @@ def test_a_text_with_no_finite_vector_or_no_cluster_of_its_label_abstains():
 
 def test_each_histogram_has_gaussian_noise_of_its_own_and_of_the_size_that_the_epsilon_needs(tmp_path):
     assert MECHANISM.noise_multiplier == pytest.approx(2**0.5 * dp_accounting.get_sigma_gaussian(1, 1e-6), rel=2e-3)
-    first, second = (histogram(tmp_path / str(step), {"a": ["w1"]}, by_length, 5000, step) for step in (0, 1))
+    first, second = (
+        histogram(tmp_path / str(step), {"a": ["w1"]}, by_length, 5000, step, MECHANISM) for step in (0, 1)
+    )
     assert all(stats.kstest(noise / MECHANISM.noise_multiplier, "norm").pvalue > 0.001 for noise in (first, second))
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
     with pytest.raises(AssertionError, match="paid for"):

@@ -23,6 +23,8 @@ from trainer.privacy.secret import Secret
 # A user's number, and those of some of their examples -> the user's vector.
 MeasureUser = Callable[[int, Sequence[int]], np.ndarray]
 
+_GRID_POINTS_PER_SIGMA = 256
+
 
 def score_mechanism(settings: ScoreConfig, delta: float) -> Mechanism:
     """Returns the one noised sum over users that costs at most the settings' ε at `delta`."""
@@ -47,7 +49,12 @@ def noised_total(split: Split, measure: MeasureUser, size: int, mechanism: Mecha
 
 
 def with_noise(total: np.ndarray, mechanism: Mechanism, secret: Secret) -> np.ndarray:
-    """Returns a sum with the mechanism's noise on each entry. It is added in float64, so no large sum absorbs it."""
+    """Returns a sum with the mechanism's noise on each entry, rounded to a grid that is fine beside that noise.
+
+    The noise is added in float64, so no large sum absorbs it. It has only float32's digits, though, so without the
+    rounding the last digits of the result would be those of the exact sum.
+    """
     zeros = {"score": jnp.zeros(len(total), jnp.float32)}
     noise = add_noise(zeros, mechanism.sum_noise(0), secret, 0, mechanism.noise_draws)
-    return total + np.asarray(noise["score"], np.float64)
+    spacing = 2.0 ** math.floor(math.log2(mechanism.sum_noise(0) / _GRID_POINTS_PER_SIGMA))
+    return np.rint((total + np.asarray(noise["score"], np.float64)) / spacing) * spacing

@@ -29,7 +29,7 @@ class DataUse:
 
     charge: Charge
     what: str
-    # Why its ε is not simply added to the others', if it is not. It names other rows by their number, from 1.
+    # What else there is to say about how it counts, if anything. It names other rows by their number, from 1.
     counting: str | None
     settings: str | None
 
@@ -42,6 +42,8 @@ def uses_of(charges: Sequence[Charge]) -> list[DataUse]:
     def counting(charge: Charge) -> str | None:
         if charge.epsilon is None:
             return None
+        if charge.kind == "planning":
+            return "The detection figures are for the settings that it chose. Other noise could have led to others."
         if charge.id not in group_of:
             return f"Adds nothing: row {row_of[charge.part_of or '']} has paid for it."
         others = [row_of[other.id] for other in group_of[charge.id] if other.id != charge.id]
