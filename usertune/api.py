@@ -192,19 +192,31 @@ def evaluate(
 
 def generate(
     run: Path,
-    prompt: str = "",
+    prompt: str | Sequence[str] = "",
     *,
+    prompts: Path | Sequence[str] | None = None,
     max_new_tokens: int = 64,
     temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    repetition_penalty: float = 1.0,
     samples: int = 1,
     seed: int | None = None,
     beams: int = 1,
     chat: bool | None = None,
 ) -> dict[str, Any]:
-    """Continues a prompt with a run, a release or a hub model. A chat model answers it, and a classifier labels it."""
-    from trainer.evaluation import generation
+    """Continues prompts with a run, a release or a hub model. A chat model answers them, and a classifier labels them.
 
-    return {"texts": generation.generate(run, prompt, max_new_tokens, temperature, samples, seed, beams, chat)}
+    `prompt` is a text or a list of them. `prompts` takes its place, with a list or the path of a file. The result's
+    `texts` has each prompt's samples in turn, and `prompt_indices` says which of its `prompts` each text belongs to.
+    """
+    from trainer.evaluation import generation
+    from trainer.inference.settings import DecodingSettings
+
+    all_prompts = generation.gather_prompts(prompt, prompts)
+    settings = DecodingSettings(max_new_tokens, (), beams, temperature, seed, top_p, top_k, repetition_penalty)
+    texts = generation.generate(run, all_prompts, settings, samples, chat)
+    return {"texts": texts, "prompts": all_prompts, "prompt_indices": [index // samples for index in range(len(texts))]}
 
 
 def score(

@@ -1,15 +1,20 @@
-"""`usertune generate`: continues a prompt, answers it or classifies it, as suits the model's task."""
+"""`usertune generate`: continues prompts, answers them or classifies them, as suits the model's task."""
 
 import math
-from collections.abc import Sequence
-from typing import assert_never
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar, assert_never
 
 import numpy as np
+from upath import UPath
 
 from pipelines.dataset import Example, Message
 from trainer.data.tasks import ChatTask, ClassificationTask, Task, TextTask, with_label
 from trainer.errors import TrainingError
-from trainer.files import PathLike
+from trainer.evaluation.prompts_file import read_prompts
+from trainer.files import PathLike, as_path
 from trainer.inference.decoding import MAX_BEAMS, DecodingSettings, decode
 from trainer.inference.scoring import Scorer
 from trainer.models.chat_template import USER
@@ -18,49 +23,89 @@ from trainer.models.network import Network
 from trainer.models.storage import Model, read_model
 from trainer.training.release import TASK_MARK
 
+_Item = TypeVar("_Item")
+
 _MAX_SAMPLES = 10_000
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def generate(
-    run: PathLike,
-    prompt: str = "",
-    max_new_tokens: int = 64,
-    temperature: float = 0.0,
-    samples: int = 1,
-    seed: int | None = None,
-    beams: int = 1,
-    chat: bool | None = None,
+    run: PathLike, prompts: Sequence[str], settings: DecodingSettings, samples: int = 1, chat: bool | None = None
 ) -> list[str]:
-    """Returns `samples` continuations, answers or labels. A continuation includes its prompt.
+    """Returns `samples` continuations, answers or labels for each prompt in turn. A continuation includes its prompt.
 
-    Each text ends at the end token, after `max_new_tokens`, or at the model's last position.
+    Each text ends at the end token, after `settings.max_new_tokens`, or at the model's last position. The model's task
+    decides the stop tokens, whatever `settings.stops` holds.
     """
-    check_decoding_settings(max_new_tokens, beams)
-    if not 1 <= samples <= _MAX_SAMPLES or not 0 <= temperature < math.inf or (seed or 0) < 0:
-        raise TrainingError(f"--samples runs from 1 to {_MAX_SAMPLES:,}, and --temperature and --seed start at 0.")
-    if beams > 1 and temperature:
-        raise TrainingError("--beams searches for the likeliest text, and --temperature samples. Give one of them.")
+    check_decoding_settings(settings.max_new_tokens, settings.beams)
+    check_sampling_settings(settings)
+    if not 1 <= samples <= _MAX_SAMPLES:
+        raise TrainingError(f"--samples runs from 1 to {_MAX_SAMPLES:,}.")
     model = read_model(locate(str(run), MODEL_FILES))
     task, tokenizer = _task_of(model, chat), model.tokenizer
 
-    def complete(tokens: np.ndarray, stops: set[int]) -> list[list[int]]:
-        if len(tokens) > task.length:
-            raise TrainingError(
-                f"The prompt has {len(tokens):,} tokens, and the model allows {task.length:,}. Shorten it."
-            )
-        return decode(model, [tokens] * samples, DecodingSettings(max_new_tokens, stops, beams, temperature, seed))
+    def for_each_sample(items: Sequence[_Item]) -> list[_Item]:
+        return [item for item in items for _ in range(samples)]
+
+    def complete(encoded: Sequence[np.ndarray], stops: set[int]) -> list[list[int]]:
+        _check_lengths(encoded, task.length)
+        return decode(model, for_each_sample(encoded), settings._replace(stops=stops))
 
     match task.kind:
         case "text":
-            without_end = tokenizer.encode([prompt])[0][:-1]
-            return [tokenizer.decode([*without_end[1:], *new]) for new in complete(without_end, {tokenizer.end})]
+            without_end = [tokens[:-1] for tokens in tokenizer.encode(prompts)]
+            pairs = zip(for_each_sample(without_end), complete(without_end, {tokenizer.end}), strict=True)
+            return [tokenizer.decode([*start[1:], *new]) for start, new in pairs]
         case "chat":
-            (question,) = task.prompts([[Message(USER, prompt)]])
-            return [tokenizer.decode(answer).strip() for answer in complete(question, task.stops)]
+            questions = task.prompts([[Message(USER, prompt)] for prompt in prompts])
+            return [tokenizer.decode(answer).strip() for answer in complete(questions, task.stops)]
         case "classification":
-            return classify(model, task, [Example(prompt)]) * samples
+            return for_each_sample(classify(model, task, [Example(prompt) for prompt in prompts]))
         case _:
             assert_never(task)
+
+
+def gather_prompts(prompt: str | Iterable[str], prompts: PathLike | Iterable[str] | None) -> list[str]:
+    """Returns the prompts as a list. `prompt` is one or several, and `prompts` is several or the path of their file."""
+    if prompts is None:
+        given = [prompt] if isinstance(prompt, str) else prompt
+    elif not isinstance(prompt, str) or prompt:
+        raise TrainingError("Give either --prompt or --prompts, and not both.")
+    else:
+        given = read_prompts(as_path(prompts)) if isinstance(prompts, str | os.PathLike | UPath) else prompts
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else []
+    if not texts:
+        raise TrainingError("There are no prompts. Give a text or a list of texts, or their file as `prompts`.")
+    for number, text in enumerate(texts, start=1):
+        if not isinstance(text, str):
+            raise TrainingError(f"Prompt {number:,} is of type {type(text).__name__}. Give each prompt as a string.")
+        if _LONE_SURROGATE.search(text):
+            raise TrainingError(
+                f"Prompt {number:,} has half of a Unicode surrogate pair, as in a cut emoji. Remove it."
+            )
+    return texts
+
+
+def check_sampling_settings(settings: DecodingSettings) -> None:
+    """Refuses sampling options that are out of range, or that the others would leave without effect."""
+    if not 0 <= settings.temperature < math.inf or (settings.seed or 0) < 0:
+        raise TrainingError("--temperature and --seed start at 0, and must be finite.")
+    if not 0 < settings.top_p <= 1:
+        raise TrainingError(f"--top-p is {settings.top_p:g}. Give a share above 0 and up to 1, such as 0.95.")
+    if not isinstance(settings.top_k, numbers.Integral) or settings.top_k < 0:
+        raise TrainingError(f"--top-k is {settings.top_k}. Give a whole number of tokens, or 0 for no limit.")
+    if not 0 < settings.repetition_penalty < math.inf:
+        raise TrainingError(
+            f"--repetition-penalty is {settings.repetition_penalty:g}. Give a number above 0: 1 is no penalty, and "
+            "more discourages repeats."
+        )
+    limits_the_tokens = settings.top_p < 1 or settings.top_k > 0
+    if settings.beams > 1 and settings.temperature:
+        raise TrainingError("--beams searches for the likeliest text, and --temperature samples. Give one of them.")
+    if settings.beams > 1 and (limits_the_tokens or settings.repetition_penalty != 1):
+        raise TrainingError("--beams takes no --top-p, --top-k or --repetition-penalty. Leave out one or the other.")
+    if limits_the_tokens and not settings.temperature:
+        raise TrainingError("--top-p and --top-k apply only when sampling. Add a temperature, as in --temperature 1.")
 
 
 def check_decoding_settings(max_new_tokens: int, beams: int) -> None:
@@ -75,6 +120,15 @@ def classify(model: Model, task: ClassificationTask, examples: Sequence[Example]
     # Scoring needs a label, but its prediction does not depend on it.
     encoded = [with_label(tokens, 0) for tokens in task.inputs(examples)]
     return [task.labels[score.last_prediction] for score in scorer(scorer.place(model.weights), encoded)]
+
+
+def _check_lengths(prompts: Sequence[np.ndarray], limit: int) -> None:
+    for number, tokens in enumerate(prompts, start=1):
+        which = "The prompt" if len(prompts) == 1 else f"Prompt {number:,}"
+        if not len(tokens):
+            raise TrainingError(f"{which} is refused by the model's chat template. Change it, or add --no-chat.")
+        if len(tokens) > limit:
+            raise TrainingError(f"{which} has {len(tokens):,} tokens, and the model allows {limit:,}. Shorten it.")
 
 
 def _task_of(model: Model, chat: bool | None) -> Task:

@@ -54,12 +54,22 @@ def register(add_command: AddCommand) -> None:
     personalize.add_argument("--tuning", choices=("lora", "full"), help="default lora")
     personalize.add_argument("--learning-rate", type=float, metavar="RATE", help="default 2e-3, or 2e-5 for full")
 
-    generate = add_command("generate", "continue, answer or classify a prompt", _command_for(api.generate), _show_texts)
+    generate = add_command("generate", "continue, answer or classify prompts", _command_for(api.generate), _show_texts)
     generate.add_argument("path", metavar="RUN", help="a run, a release or a hub name")
     generate.add_argument("--prompt")
+    generate.add_argument(
+        "--prompts", metavar="FILE", help='one on each line, or a .jsonl file of {"prompt": ...}; skips blank lines'
+    )
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="default 64")
     generate.add_argument("--temperature", type=float, help="default 0: the likeliest tokens")
-    generate.add_argument("--samples", type=int, metavar="N")
+    generate.add_argument(
+        "--top-p", type=float, metavar="P", help="sample among the likeliest tokens that add up to P; default 1: all"
+    )
+    generate.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens; default 0: all")
+    generate.add_argument(
+        "--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens seen so far; default 1"
+    )
+    generate.add_argument("--samples", type=int, metavar="N", help="for each prompt; default 1")
     generate.add_argument("--seed", type=int)
     generate.add_argument(
         "--chat", action=argparse.BooleanOptionalAction, help="take the prompt as a user's turn; default as trained"
@@ -147,4 +157,12 @@ def _table_row(title: str, cells: Iterable[str]) -> str:
 
 
 def _show_texts(result: Result) -> str:
-    return "\n---\n".join(map(escape_control_characters, result["texts"]))
+    """Returns the texts with a rule between them. If there are several prompts, each stands above its texts."""
+    texts_by_prompt: list[list[str]] = [[] for _ in result["prompts"]]
+    for index, text in zip(result["prompt_indices"], result["texts"], strict=True):
+        texts_by_prompt[index].append(text)
+    blocks = ["\n---\n".join(texts) for texts in texts_by_prompt]
+    if len(blocks) > 1:
+        titled = enumerate(zip(result["prompts"], blocks, strict=True), start=1)
+        blocks = [f"=== Prompt {number}: {' '.join(prompt.split())}\n{block}" for number, (prompt, block) in titled]
+    return escape_control_characters("\n\n".join(blocks))

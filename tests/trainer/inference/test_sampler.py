@@ -51,17 +51,18 @@ def their_greedy_completions(folder, prompts, **options):
 
 
 @pytest.mark.parametrize(
-    "family",
-    [name if name in ("gpt2", "gemma3_text") else pytest.param(name, marks=pytest.mark.slow) for name in DECODERS],
+    "family", [name if name == "gemma3_text" else pytest.param(name, marks=pytest.mark.slow) for name in DECODERS]
 )
 def test_greedy_text_with_a_penalty_equals_transformers_in_refilled_rows(tmp_path, family):
     folder = tiny.write_base(tmp_path, family)
     settings = DecodingSettings(10, STOPS, repetition_penalty=1.6)
     ours = in_order(Sampler(read_model(UPath(folder)), settings, LONGEST, rows=3)(enumerate(PROMPTS)))
     assert ours == list(their_greedy_completions(folder, PROMPTS, max_new_tokens=10, repetition_penalty=1.6))
-    assert ours != list(their_greedy_completions(folder, PROMPTS, max_new_tokens=10))
+    unpenalised = their_greedy_completions(folder, PROMPTS, max_new_tokens=10)
+    assert any(completion not in ours for completion in unpenalised)
 
 
+@pytest.mark.slow
 def test_a_prompt_that_takes_several_passes_is_read_in_large_pieces(tmp_path, base):
     torch.manual_seed(0)
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
