@@ -121,6 +121,21 @@ def test_a_stopped_job_resumes_to_the_same_texts_and_another_format_costs_nothin
     )
 
 
+def test_generate_writes_to_a_label_as_transformers_does_from_the_cards_prompt(run, base):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(run / "release")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "release")
+    prompt = tokenizer(f"{tokenizer.bos_token} Label: w2\n w5", return_tensors="pt", add_special_tokens=False)
+    written = model.generate(**prompt, max_new_tokens=6, do_sample=False)[0, prompt.input_ids.shape[1] - 1 :].tolist()
+    expected = tokenizer.decode([token for token in written if token != tokenizer.eos_token_id])
+    assert usertune.generate(run, "w5", label="W2", max_new_tokens=6)["texts"] == [expected]
+    with pytest.raises(TrainingError, match="--label one of: w1, w2"):
+        usertune.generate(run, "w5")
+    with pytest.raises(TrainingError, match="Leave it out"):
+        usertune.generate(base, "w5", label="w1")
+
+
 def test_votes_are_charged_once_and_set_the_labels_shares(tmp_path, run, embedder, voters, monkeypatch):
     options = {"count": 40, "epsilon": 2, "embedder": embedder, "data": voters, "out": tmp_path / "out"}
     usertune.ledger(voters, cap_epsilon=5.9)

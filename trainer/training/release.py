@@ -87,7 +87,9 @@ def _write_adapter_folder(
 def _marks(job: Job) -> dict[str, Any]:
     """Returns our own keys for the release's config."""
     has_used_private_data = any(charge.kind != "public" for charge in job.spec.charges)
-    labels = {LABELS_MARK: job.task.labels} if job.task.kind == "text" and job.task.labels else {}
+    # A starting model's labels would otherwise show through an adapter's notes.
+    has_labels = job.task.kind == "text" and (job.task.labels or job.base.notes.get(LABELS_MARK))
+    labels = {LABELS_MARK: job.config.task.labels} if has_labels else {}
     return {TASK_MARK: job.task.kind} | labels | ({LINEAGE_MARK: True} if has_used_private_data else {})
 
 
