@@ -6,40 +6,61 @@ those flips any attacker can guess, so too many right guesses refute it.
 
 from typing import Any
 
-import numpy as np
-
-from trainer.audit import statistics
+from trainer.audit import curve_audit, guessing, statistics
+from trainer.audit.curve_audit import Guesses
 from trainer.audit.gradient_canaries import gradient_evidence
-from trainer.audit.retraining import retrain_with
+from trainer.audit.guessing import PrivacyClaim
 from trainer.audit.target import Target
+from trainer.audit.text_canaries import text_evidence
 
-_TOKENS_IN_A_TEXT = 12
 _MIN_EXAMPLES_PER_CANARY = 8
 
 
 def audit_canaries(target: Target, kind: str, count: int, guesses: int | None) -> dict[str, Any]:
-    """Returns the bound that `count` canaries give. The number of guesses is fixed before the coins are flipped."""
+    """Returns the bounds that `count` canaries give. The number of guesses is fixed before the coins are flipped."""
     charge = target.spec.charge
     delta = charge.delta or 0.0
-    guesses = guesses or statistics.enough_guesses(count, charge.epsilon or 0.0, delta)
+    claim = (
+        PrivacyClaim(charge.mechanism, charge.epsilon, delta)
+        if charge.mechanism and charge.epsilon is not None
+        else None
+    )
+    if guesses is None:
+        guesses = guessing.guesses_with_most_power(claim, count) if claim else count // 10
     included = target.secret("coins").stream("canaries").words(count) % 2 == 1
-    gather_evidence = gradient_evidence if kind == "gradient" else _text_evidence
-    evidence = gather_evidence(target, included, _examples_per_canary(target))
-    surest = np.argsort(-np.abs(evidence), kind="stable")[:guesses]
-    right = int(np.sum((evidence[surest] > 0) == included[surest]))
-    bound = statistics.one_run_bound(count, guesses, right, delta)
+    if kind == "gradient":
+        scores, noise_share = gradient_evidence(target, included, _examples_per_canary(target))
+    else:
+        scores, noise_share = text_evidence(target, included, _examples_per_canary(target)), None
+    right = int(guessing.right_among_surest(scores, included)[:guesses].sum())
+    right_to_refute = guessing.right_to_refute(claim, count, guesses) if claim else None
     return {
         "kind": kind,
         "canaries": count,
         "guesses": guesses,
         "right": right,
-        "epsilon_lower_bound": bound,
+        "epsilon_lower_bound": statistics.one_run_bound(count, guesses, right, delta),
         "epsilon_claimed": charge.epsilon,
         "guarantee": target.spec.cost.guarantee,
         "delta": delta,
         "confidence": statistics.CONFIDENCE,
         "ceiling": statistics.one_run_bound(count, guesses, guesses, delta),
-        "refuted": charge.epsilon is not None and bound > charge.epsilon,
+        "right_to_refute": right_to_refute,
+        "refuted": right_to_refute is not None and right >= right_to_refute,
+        "noise_share_measured": noise_share,
+        "assuming": _bounds_with_assumptions(claim, Guesses(count, guesses, right)) if claim else None,
+    }
+
+
+def _bounds_with_assumptions(claim: PrivacyClaim, guesses: Guesses) -> dict[str, Any]:
+    """Returns the higher bounds on ε that follow if the trainer's true curve has a known shape. They refute nothing."""
+    noise = curve_audit.noise_bound(claim.mechanism, claim.delta, guesses)
+    return {
+        "own_sampling": {
+            "epsilon_lower_bound": noise.epsilon if noise else 0.0,
+            "noise_share_upper_bound": noise.share if noise else None,
+        },
+        "gaussian_curve": {"epsilon_lower_bound": curve_audit.gaussian_epsilon_bound(guesses, claim.delta)},
     }
 
 
@@ -49,18 +70,3 @@ def _examples_per_canary(target: Target) -> int:
         return 1
     mechanism = target.spec.charge.mechanism
     return max(_MIN_EXAMPLES_PER_CANARY, 2 * mechanism.group_size if mechanism else 0)
-
-
-def _text_evidence(target: Target, included: np.ndarray, examples_each: int) -> np.ndarray:
-    """Returns how much more likely than the others each canary's text became in training.
-
-    Each canary repeats some random tokens, among the real users, and the attacker sees only the final model.
-    """
-    tokenizer = target.task.tokenizer
-    ordinary_tokens = sorted(set(range(tokenizer.size)) - tokenizer.special_token_ids)
-    drawn = target.generator("canary texts").choice(ordinary_tokens, (len(included), _TOKENS_IN_A_TEXT))
-    texts = [tokenizer.decode(tokens.tolist()) for tokens in drawn]
-    planted = [[target.example_with(texts[number])] * examples_each for number in np.flatnonzero(included)]
-    model = retrain_with(target, planted, "canaries")
-    gains = target.gains(model, [target.task.window(example) for example in target.encode(texts)])
-    return gains - np.median(gains)

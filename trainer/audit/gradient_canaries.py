@@ -5,17 +5,17 @@ them as they treat any other. The attacker reads them after each step, which the
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import signal, special, stats
 
-from accounting import Mechanism
 from pipelines.dataset import Example
+from trainer.audit import likelihood
 from trainer.audit.retraining import PlantedSplit, Retraining
 from trainer.audit.target import Target
-from trainer.config import Config, TrainingConfig
+from trainer.config import MAX_CLIP_NORM, Config, TrainingConfig
 from trainer.data.tasks import TextTask
 from trainer.hardware import devices
 from trainer.models.encoded import EncodedExample
@@ -24,28 +24,50 @@ from trainer.models.network import Network, Rows, Tactics, Weights
 from trainer.privacy.clipping import ClipRule
 from trainer.training.setup import Setup
 
-_CANARY_WEIGHTS = "canaries.weight"
 _PUSH_IN_CLIP_NORMS = 1e4
+# Further weights that no canary pushes. They get nothing but the noise, and so show how much of it there is.
+_IDLE_WEIGHTS = 1024
 # A power of two, which rounds nothing, and so small that the model's own weights stay put.
 _LEARNING_RATE = 2.0**-30
+
+
+class GradientEvidence(NamedTuple):
+    """What the attacker makes of the steps."""
+
+    # For each canary, how strongly they suggest that it was included.
+    scores: np.ndarray
+    # The noise that they had, as a share of the mechanism's. A run without privacy has no mechanism.
+    noise_share: float | None
 
 
 class _CanaryNetwork(Network):
     """The run's network with one more weight for each canary. A row's tokens are canaries' numbers.
 
-    The model itself reads them too, so that all of its gradients are computed and clipped as usual.
+    Per-layer clipping gives each layer only a part of a unit's norm, so there a canary has a weight in every layer.
+    The model itself reads the tokens too, so that all of its gradients are computed and clipped as usual.
     """
 
     def __init__(self, architecture: Architecture, config: Config, count: int) -> None:
         super().__init__(architecture, config.tuning)
-        self._push = _PUSH_IN_CLIP_NORMS * max(config.privacy.clip_norm, 1.0)
-        self.shapes[_CANARY_WEIGHTS] = (count,)
-        self.uses[_CANARY_WEIGHTS] = ()
-        self.trainable_names += (_CANARY_WEIGHTS,)
-        self.optimized_names += (_CANARY_WEIGHTS,)
+        privacy = config.privacy
+        # Adaptive clipping raises the clip norm while units are clipped, and a canary always is.
+        largest_clip_norm = MAX_CLIP_NORM if privacy.clipping == "adaptive" else max(privacy.clip_norm, 1.0)
+        self._push = _PUSH_IN_CLIP_NORMS * largest_clip_norm
+        clip = ClipRule(1.0, per_layer=privacy.clipping == "per_layer")
+        blocks = dict.fromkeys(clip.block_of(name) for name in self.trainable_names)
+        self.canary_names = tuple(f"{block or 'audit'}.canaries" for block in blocks)
+        self.shapes |= dict.fromkeys(self.canary_names, (count + _IDLE_WEIGHTS,))
+        self.uses |= dict.fromkeys(self.canary_names, ())
+        self.trainable_names += self.canary_names
+        self.optimized_names += self.canary_names
 
     def zero_canary_weights(self) -> Weights:
-        return {_CANARY_WEIGHTS: np.zeros(self.shapes[_CANARY_WEIGHTS], np.float32)}
+        return {name: np.zeros(self.shapes[name], np.float32) for name in self.canary_names}
+
+    def read_canary_weights(self, weights: Weights) -> np.ndarray:
+        """Returns one value for each canary. Its layers are added up so that the noise keeps its size."""
+        layers = [np.asarray(weights[name], np.float64) for name in self.canary_names]
+        return np.sum(layers, axis=0) / np.sqrt(len(layers))
 
     def initial_weights(self, names: Iterable[str], seed: int) -> Weights:
         return super().initial_weights(names, seed) | self.zero_canary_weights()
@@ -53,7 +75,8 @@ class _CanaryNetwork(Network):
     def row_loss(self, weights: Weights, row: Rows, tactics: Tactics = Tactics()) -> jax.Array:  # noqa: B008
         valid_tokens = row.tokens % self.architecture.vocab_size
         model_loss = super().row_loss(weights, row._replace(tokens=valid_tokens), tactics)
-        return model_loss + self._push * jnp.sum(row.loss_weights * weights[_CANARY_WEIGHTS][row.tokens])
+        pushed = sum(weights[name][row.tokens] for name in self.canary_names)
+        return model_loss + self._push * jnp.sum(row.loss_weights * pushed)
 
 
 class _CanaryTask(TextTask):
@@ -63,8 +86,8 @@ class _CanaryTask(TextTask):
         return [EncodedExample.all_in_loss(np.array([int(example.text), 0], np.int32)) for example in examples]
 
 
-def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) -> np.ndarray:
-    """Returns, for each canary, how strongly the steps suggest that it was included.
+def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) -> GradientEvidence:
+    """Takes the run's steps with the included canaries, and returns what their weights show.
 
     It trains on the canaries alone. The run's real users would not touch their weights, and would only cost time.
     """
@@ -74,17 +97,19 @@ def gradient_evidence(target: Target, included: np.ndarray, examples_each: int) 
     retraining = Retraining(setup, config, mechanism)
     loop, step = retraining.loop, retraining.step
     split = PlantedSplit(None, [[Example(str(number))] * examples_each for number in np.flatnonzero(included)])
-    clip = ClipRule(1.0, per_layer=config.privacy.clipping == "per_layer")
-    clipped_push = len({clip.block_of(name) for name in network.trainable_names}) ** -0.5
     sums_by_step = []
     for _ in retraining.run(split, target.secret("canaries"), "Training with canaries"):
         # The weights start each step at zero, so undoing SGD and the divisor gives the step's noised sum.
-        weights = np.asarray(loop.state.weights[_CANARY_WEIGHTS], np.float64)
+        weights = network.read_canary_weights(loop.state.weights)
         sums_by_step.append(weights * step.averaging.divisor / -_LEARNING_RATE)
         zeros = devices.copy_to_mesh(step.mesh, network.zero_canary_weights())
         loop.state = loop.state._replace(weights=loop.state.weights | zeros)
-    sums_TxC = np.array(sums_by_step)
-    return _log_likelihood_ratios(sums_TxC, mechanism, clipped_push) if mechanism else sums_TxC.sum(axis=0)
+    sums_TxC, idle_TxC = np.hsplit(np.array(sums_by_step), [len(included)])
+    if mechanism is None:
+        return GradientEvidence(sums_TxC.sum(axis=0), None)
+    # Odds for the claimed noise would misjudge which guesses are the surest against a trainer that adds less.
+    noise_share = likelihood.measured_noise_share(idle_TxC, mechanism)
+    return GradientEvidence(likelihood.log_likelihood_ratios(sums_TxC, mechanism, noise_share), noise_share)
 
 
 def _config_with_readable_steps(config: Config) -> Config:
@@ -95,24 +120,3 @@ def _config_with_readable_steps(config: Config) -> Config:
     training = TrainingConfig(steps=config.training.steps, optimizer="sgd", learning_rate=_LEARNING_RATE)
     privacy = config.privacy.model_copy(update={"selection": "random"})
     return config.model_copy(update={"training": training, "privacy": privacy})
-
-
-def _log_likelihood_ratios(sums_TxC: np.ndarray, mechanism: Mechanism, clipped_push: float) -> np.ndarray:
-    """Returns each canary's log-odds of included against left out, if the trainer is as it claims.
-
-    They rise with the sums, so a canary that a broken trainer lets through more strongly scores higher.
-    """
-    units_drawn = np.arange(mechanism.units_per_user + 1)
-    log_chances = stats.binom.logpmf(units_drawn, mechanism.units_per_user, mechanism.rate_in_turn)
-    shifts = clipped_push * units_drawn
-    # Filtering makes the noise independent, and spreads a step's push over the next steps. Plain noise stays as it is.
-    coefficients = np.array(mechanism.band_coefficients or (1.0,))
-    filtered_TxC = signal.lfilter(coefficients, [1.0], sums_TxC, axis=0)
-    # The attacker does not know a canary's turn, so the odds are averaged over them.
-    by_turn = np.zeros((mechanism.bands, sums_TxC.shape[1]))
-    for step in range(len(sums_TxC)):
-        spread = coefficients[: len(sums_TxC) - step]
-        matched_C = spread @ filtered_TxC[step : step + len(spread)]
-        exponents = (np.outer(matched_C, shifts) - spread @ spread * shifts**2 / 2) / mechanism.sum_noise(step) ** 2
-        by_turn[step % mechanism.bands] += special.logsumexp(log_chances + exponents, axis=1)
-    return special.logsumexp(by_turn, axis=0) - np.log(mechanism.bands)

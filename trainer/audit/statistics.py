@@ -75,15 +75,3 @@ def one_run_bound(canaries: int, guesses: int, right: int, delta: float) -> floa
         return one_run_p_value(canaries, guesses, right, epsilon, delta) - (1 - CONFIDENCE)
 
     return float(optimize.brentq(margin, 0, _MAX_EPSILON)) if margin(0) < 0 else 0.0
-
-
-def enough_guesses(canaries: int, epsilon: float, delta: float) -> int:
-    """Returns the fewest guesses, from a tenth to half of the canaries, that would refute ε if all were right.
-
-    A few sure guesses give the best bound. If even half could not refute ε, it returns a tenth.
-    """
-    options = [canaries * tenths // 10 for tenths in range(1, 6)]
-    for guesses in options:
-        if one_run_bound(canaries, guesses, guesses, delta) > epsilon:
-            return guesses
-    return options[0]

@@ -11,7 +11,7 @@ _INTEGER_FLAGS = {
     "users": "inference: users on each side; default 200",
     "examples-per-user": "inference: default at most 4",
     "canaries": "canaries: default 1,000",
-    "guesses": "canaries: default a tenth of them, or what it takes to test ε",
+    "guesses": "canaries: default the number that best catches half the noise",
     "candidates": "extraction: secrets of the same form to rank among; default 256",
     "repeats": "extraction: how often a planted user writes their secret; default 100",
     "seed": "fixes the audit's own randomness",
@@ -56,24 +56,33 @@ def _show_inference(result: Result) -> str:
 
 
 def _show_canaries(result: Result) -> str:
+    lines = [
+        f"Canaries: {result['right']:,} of {result['guesses']:,} guesses were right, so ε ≥ "
+        f"{result['epsilon_lower_bound']:.2f} at 95%."
+    ]
+    if result["epsilon_claimed"] is None:
+        return f"{lines[0]} This audit can show at most {result['ceiling']:.2f}. The run claims no bound."
+    if own_sampling_bound := result["assuming"]["own_sampling"]["epsilon_lower_bound"]:
+        lines.append(
+            f"Assuming that the trainer samples and clips as it claims, they show ε ≥ {own_sampling_bound:.2f}."
+        )
+    if result["noise_share_measured"] is not None:
+        lines.append(f"The noise measured {result['noise_share_measured']:.0%} of its claimed size.")
+    return "\n  ".join([*lines, _show_verdict(result)])
+
+
+def _show_verdict(result: Result) -> str:
     from accounting import round_up
 
-    finding = (
-        f"Canaries: {result['right']:,} of {result['guesses']:,} guesses were right, so ε ≥ "
-        f"{result['epsilon_lower_bound']:.2f} at 95%. This audit can show at most {result['ceiling']:.2f}."
-    )
-    claimed_epsilon = result["epsilon_claimed"]
-    if claimed_epsilon is None:
-        return f"{finding} The run claims no bound."
-    if result["refuted"]:
-        verdict = "THAT IS REFUTED: do not release this model."
-    elif result["ceiling"] > claimed_epsilon:
-        verdict = "Not refuted."
-    else:
+    claim = f"This training alone is accounted at ε ≤ {round_up(result['epsilon_claimed']):g}."
+    needed = result["right_to_refute"]
+    if needed is None:
         verdict = "That is more than so few guesses could refute."
-    if not result["guarantee"]:
-        verdict += " Either way, the run has no guarantee."
-    return f"{finding} This training alone is accounted at ε ≤ {round_up(claimed_epsilon):g}. {verdict}"
+    elif result["refuted"]:
+        verdict = f"THAT IS REFUTED, as by any {needed:,} right guesses or more: do not release this model."
+    else:
+        verdict = f"Not refuted: that would take {needed:,} right guesses."
+    return f"{claim} {verdict}" + ("" if result["guarantee"] else " Either way, the run has no guarantee.")
 
 
 def _show_extraction(result: Result) -> str:

@@ -51,8 +51,3 @@ def test_a_perfect_attack_on_few_users_leaves_doubt():
     low, high = statistics.area_interval(1.0, 10, 10)
     assert 0.7 < low < 0.9 and high == 1
     assert statistics.area_interval(0.0, 10, 10) == pytest.approx((0, 1 - low))
-
-
-@pytest.mark.parametrize(("epsilon", "guesses"), [(1, 100), (4, 300), (8, 100)])
-def test_the_default_guesses_can_refute_a_claim_that_is_within_reach(epsilon, guesses):
-    assert statistics.enough_guesses(1000, epsilon, 1e-4) == guesses
