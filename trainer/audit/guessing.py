@@ -20,6 +20,8 @@ _SIMULATED_TERMS = 20_000_000
 _SIMULATED_CANARIES = (1_000, 50_000)
 # Fewer guesses give a higher bound on a sound trainer, so they are preferred if they lose no more power than this.
 _POWER_TO_SPARE = 0.01
+# Guessing about more than half of the canaries lowers that bound so much that it must buy this much power.
+_POWER_WORTH_OVER_HALF = 0.25
 
 
 class PrivacyClaim(NamedTuple):
@@ -61,16 +63,19 @@ def right_to_refute(claim: PrivacyClaim, canaries: int, guesses: int) -> int | N
 def guesses_with_most_power(claim: PrivacyClaim, canaries: int) -> int:
     """Returns the number of guesses, a tenth of the canaries or more, that best catches half the noise.
 
-    Too few guesses cannot refute the run even if all are right, and too many include unsure ones. If no number could
-    refute it, this returns a tenth.
+    Too few guesses cannot refute the run even if all are right, and too many include unsure ones. *Power* is the chance
+    of catching that fault. If no number could refute the run, this returns a tenth.
     """
     is_right = _simulated_guesses(claim.mechanism)
     powers = {}
     for guesses in sorted({canaries * percent // 100 for percent in _PERCENTS_GUESSED}):
         needed = right_to_refute(claim, canaries, guesses)
-        if needed is not None:
-            accuracy = is_right[: len(is_right) * guesses // canaries].mean()
-            powers[guesses] = stats.binom.sf(needed - 1, guesses, accuracy)
+        if needed is None:
+            continue
+        accuracy = is_right[: len(is_right) * guesses // canaries].mean()
+        power = stats.binom.sf(needed - 1, guesses, accuracy)
+        if guesses <= canaries // 2 or power >= _POWER_WORTH_OVER_HALF:
+            powers[guesses] = power
     enough_power = max(powers.values(), default=0.0) - _POWER_TO_SPARE
     return min((guesses for guesses, power in powers.items() if power >= enough_power), default=canaries // 10)
 

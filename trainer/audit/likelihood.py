@@ -4,7 +4,7 @@ In the names of arrays, T is the axis of the steps and C that of the canaries. A
 """
 
 import numpy as np
-from scipy import signal, special, stats
+from scipy import signal, stats
 
 from accounting import Mechanism
 
@@ -18,7 +18,7 @@ def log_likelihood_ratios(sums_TxC: np.ndarray, mechanism: Mechanism, noise_shar
     At each of its steps, an included canary has a binomial number of units drawn, so its sum is a mixture of Gaussians.
     The odds rise with the sums, so a canary that a broken trainer lets through more strongly scores higher.
     """
-    units_drawn = np.arange(mechanism.units_per_user + 1)
+    units_drawn = np.arange(mechanism.units_per_user + 1)[:, None]
     log_chances = stats.binom.logpmf(units_drawn, mechanism.units_per_user, mechanism.rate_in_turn)
     coefficients, independent_TxC = _coefficients(mechanism), _with_independent_noise(sums_TxC, mechanism)
     deviations_T = max(noise_share, _LEAST_NOISE_SHARE) * _deviations(mechanism)
@@ -27,10 +27,10 @@ def log_likelihood_ratios(sums_TxC: np.ndarray, mechanism: Mechanism, noise_shar
         # How one unit at this step shows in it and the next ones. No other step of the same turn reaches those.
         spread = coefficients[: mechanism.steps - step]
         matched_C = spread @ independent_TxC[step : step + len(spread)]
-        exponents = (np.outer(matched_C, units_drawn) - spread @ spread * units_drawn**2 / 2) / deviation**2
-        by_turn[step % mechanism.bands] += special.logsumexp(log_chances + exponents, axis=1)
+        exponents = (units_drawn * matched_C - spread @ spread * units_drawn**2 / 2) / deviation**2
+        by_turn[step % mechanism.bands] += np.logaddexp.reduce(log_chances + exponents)
     # The attacker does not know a canary's turn, so the odds are averaged over the turns.
-    return special.logsumexp(by_turn, axis=0) - np.log(mechanism.bands)
+    return np.logaddexp.reduce(by_turn) - np.log(mechanism.bands)
 
 
 def measured_noise_share(noise_TxC: np.ndarray, mechanism: Mechanism) -> float:

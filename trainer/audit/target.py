@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipelines.dataset import Example, Message
+from trainer.audit.gains import TokenGains
 from trainer.config import Config
 from trainer.evaluation.held_out import HeldOut
-from trainer.inference.scoring import scores_of
+from trainer.inference.scoring import scores_of, target_losses_of
 from trainer.models.chat_template import ASSISTANT, USER
 from trainer.models.encoded import EncodedExample
 from trainer.models.storage import Model
@@ -61,6 +62,11 @@ class Target:
         """Returns each example's negative log-probability under a model."""
         return np.array([score.loss for score in scores_of(model, examples, self.task.length, title)])
 
-    def gains(self, tuned: Model, examples: Sequence[EncodedExample]) -> np.ndarray:
-        """Returns how much more likely each example is under `tuned` than under the starting model, in nats."""
-        return self.losses(self.base, examples, "Starting model") - self.losses(tuned, examples, "Tuned model")
+    def gains(self, tuned: Model, examples_by_person: Sequence[Sequence[EncodedExample]]) -> TokenGains:
+        """Returns how much more likely each token is under `tuned` than under the starting model, in nats."""
+        examples = [example for own in examples_by_person for example in own]
+        before = target_losses_of(self.base, examples, self.task.length, "Starting model")
+        after = target_losses_of(tuned, examples, self.task.length, "Tuned model")
+        tokens = np.concatenate([example.tokens[1:][example.target_mask] for example in examples])
+        counts = [sum(example.target_mask.sum() for example in own) for own in examples_by_person]
+        return TokenGains(before - after, tokens, np.repeat(np.arange(len(counts)), counts))

@@ -1,6 +1,6 @@
 """User inference (Kandpal et al. 2023, arXiv 2310.09266): guesses whether a person's text was in the training data.
 
-A user's score is how much more likely training made a few of their examples.
+A user's plain score is how much more likely training made a few of their examples. `gains` also has a calibrated one.
 """
 
 from typing import Any, NamedTuple
@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipelines.dataset import Dataset, Split
-from trainer.audit import statistics
+from trainer.audit import gains, statistics
 from trainer.audit.target import NotApplicable, Target
 from trainer.models.encoded import EncodedExample
 
-_FALSE_POSITIVE_RATE = 0.01
 _MIN_USERS = 5
 
 
@@ -44,15 +43,45 @@ def infer_users(target: Target, others: Dataset | None, users: int, examples_per
             f"User inference needs {_MIN_USERS} users inside the training data and as many outside it, and found "
             f"{len(members)} and {len(outsiders)}. Give a dataset of other users as --outsiders."
         )
-    scores = _mean_gains(target, members + outsiders)
-    curve = statistics.roc(scores[: len(members)], scores[len(members) :])
-    return {
-        "auroc": curve.area,
-        "auroc_interval": list(statistics.area_interval(curve.area, len(members), len(outsiders))),
-        "tpr_at_1_percent_fpr": curve.true_positive_rate(_FALSE_POSITIVE_RATE),
+    people = members + outsiders
+    found = target.gains(target.release, people)
+    plain_scores = gains.total_gains(found, len(people)) / [len(examples) for examples in people]
+    passes = _passes_over_the_data(target)
+    return _outcome(plain_scores, len(members)) | {
+        "calibrated": _outcome(gains.calibrated_scores(found, len(people)), len(members)),
         "members": len(members),
         "outsiders": len(outsiders),
         "examples_per_user": examples_per_user,
+        "passes": passes,
+        "too_short": is_too_short(passes, [len(examples) for examples in members], len(outsiders)),
+    }
+
+
+def is_too_short(passes: float, examples_by_member: list[int], outsiders: int) -> bool:
+    """Returns whether a run of this size reads so little that the attack could not be told from chance without privacy.
+
+    It supposes an attack that finds every member of whom one scored example was read, and can only guess at the rest.
+    """
+    share_read = np.mean(1 - (1 - min(passes, 1.0)) ** np.array(examples_by_member))
+    lowest_area, _ = statistics.area_interval(0.5 + share_read / 2, len(examples_by_member), outsiders)
+    return bool(passes < 1 and lowest_area <= 0.5)
+
+
+def _passes_over_the_data(target: Target) -> float:
+    """Returns the examples that the run's steps have room for, over those in the training split."""
+    config, mechanism = target.config, target.spec.charge.mechanism
+    examples_in_a_step = config.privacy.expected_units * (mechanism.examples_per_unit if mechanism else 1)
+    return config.training.steps * examples_in_a_step / target.training_split.examples
+
+
+def _outcome(scores: np.ndarray, members: int) -> dict[str, Any]:
+    """Returns how well the scores tell the first `members` people from the rest."""
+    curve = statistics.roc(scores[:members], scores[members:])
+    return {
+        "auroc": curve.area,
+        "auroc_interval": list(statistics.area_interval(curve.area, members, len(scores) - members)),
+        "tpr_at_1_percent_fpr": curve.true_positive_rate(0.01),
+        "tpr_at_10_percent_fpr": curve.true_positive_rate(0.1),
         "roc": {name: rates.tolist() for name, rates in curve._asdict().items()},
     }
 
@@ -69,9 +98,3 @@ def _find_outsiders(target: Target, others: Dataset | None) -> list[_Person]:
     for split in splits:
         by_id |= {split.user_id(user): _Person(split, user) for user in range(split.users)}
     return [person for user_id, person in by_id.items() if user_id not in training_ids]
-
-
-def _mean_gains(target: Target, examples_by_user: list[list[EncodedExample]]) -> np.ndarray:
-    gains = target.gains(target.release, [example for examples in examples_by_user for example in examples])
-    boundaries = np.cumsum([len(examples) for examples in examples_by_user])[:-1]
-    return np.array([user_gains.mean() for user_gains in np.split(gains, boundaries)])

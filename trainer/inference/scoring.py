@@ -3,8 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +23,8 @@ from trainer.privacy import batching
 from trainer.privacy.batching import Shape
 
 log = logging.getLogger("usertune")
+
+Result = TypeVar("Result")
 
 _TOKENS_IN_A_ROW = 512
 # A row is padded to one of this many lengths, each of which is compiled once.
@@ -68,6 +70,11 @@ class Scorer:
 
     def __call__(self, weights: Weights, examples: Sequence[EncodedExample]) -> Iterator[Score]:
         """Yields each example's score, in order."""
+        for losses, last_prediction in self.by_target(weights, examples):
+            yield Score(float(losses.sum(dtype=np.float64)), len(losses), last_prediction)
+
+    def by_target(self, weights: Weights, examples: Sequence[EncodedExample]) -> Iterator[tuple[np.ndarray, int]]:
+        """Yields, for each example in order, the loss of each of its targets, and its last prediction."""
         stride = math.ceil(self._row_capacity / _ROW_LENGTHS)
         for members in self._fill_rows(examples):
             length = math.ceil(batching.input_count(members) / stride) * stride
@@ -76,8 +83,7 @@ class Scorer:
             start = 0
             for example in members:
                 end = start + example.input_count
-                loss = losses_S[start:end].sum(where=example.target_mask, dtype=np.float64)
-                yield Score(float(loss), int(example.target_mask.sum()), int(predictions_S[end - 1]))
+                yield losses_S[start:end][example.target_mask], int(predictions_S[end - 1])
                 start = end
 
     def _fill_rows(self, examples: Sequence[EncodedExample]) -> Iterator[tuple[EncodedExample, ...]]:
@@ -103,12 +109,28 @@ def scorer_for(architecture: Architecture, length: int) -> Scorer:
 def scores_of(model: Model, examples: Sequence[EncodedExample], length: int, title: str) -> list[Score]:
     """Returns each example's score under a model. In a terminal it shows a progress bar with the `title`."""
     scorer = scorer_for(model.architecture, length)
-    scores = scorer(scorer.place(model.weights), examples)
+    scores = list(_with_progress(scorer(scorer.place(model.weights), examples), len(examples), title))
+    _check_finite(score.loss for score in scores)
+    return scores
+
+
+def target_losses_of(model: Model, examples: Sequence[EncodedExample], length: int, title: str) -> np.ndarray:
+    """Returns the loss of every target under a model, with the examples end to end. It shows progress as above."""
+    scorer = scorer_for(model.architecture, length)
+    scored = _with_progress(scorer.by_target(scorer.place(model.weights), examples), len(examples), title)
+    losses = np.concatenate([example_losses for example_losses, _ in scored], dtype=np.float64)
+    _check_finite(losses)
+    return losses
+
+
+def _with_progress(results: Iterator[Result], examples: int, title: str) -> Iterable[Result]:
     quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
-    results = list(tqdm(scores, title, len(examples), unit="example", disable=quiet, leave=False))
-    if not all(math.isfinite(score.loss) for score in results):
+    return tqdm(results, title, examples, unit="example", disable=quiet, leave=False)
+
+
+def _check_finite(losses: Iterable[float]) -> None:
+    if not all(map(math.isfinite, losses)):
         raise TrainingError("The model's loss is not finite, so its training diverged. Lower the learning rate.")
-    return results
 
 
 def mean_loss(scores: Sequence[Score]) -> float:

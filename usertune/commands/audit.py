@@ -47,12 +47,24 @@ def _show_audit(result: Result) -> str:
 
 
 def _show_inference(result: Result) -> str:
-    low, high = result["auroc_interval"]
-    return (
-        f"User inference, on {result['members']:,} users inside and {result['outsiders']:,} outside: AUROC "
-        f"{result['auroc']:.3f} (95%: {low:.3f} to {high:.3f}; chance is 0.5). At 1% false positives it finds "
-        f"{result['tpr_at_1_percent_fpr']:.1%}."
-    )
+    def show_score(name: str, outcome: Result) -> str:
+        low, high = outcome["auroc_interval"]
+        return (
+            f"With the {name} score: AUROC {outcome['auroc']:.3f} (95%: {low:.3f} to {high:.3f}). "
+            f"At 1% false positives it finds {outcome['tpr_at_1_percent_fpr']:.1%}."
+        )
+
+    lines = [
+        f"User inference, on {result['members']:,} users inside and {result['outsiders']:,} outside (chance is 0.5):",
+        show_score("calibrated", result["calibrated"]),
+        show_score("plain", result),
+    ]
+    if result["too_short"]:
+        lines.append(
+            f"A result near chance shows nothing here. A run of this size reads at most {result['passes']:.1%} of the "
+            "examples, too few for this attack to find among so few users, even without privacy."
+        )
+    return "\n  ".join(lines)
 
 
 def _show_canaries(result: Result) -> str:

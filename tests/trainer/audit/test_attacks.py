@@ -65,6 +65,8 @@ def test_a_model_without_privacy_gives_up_its_users_and_their_secret(leaky):
     )
     assert result["inference"]["auroc_interval"][0] > 0.8
     assert result["inference"]["tpr_at_1_percent_fpr"] > 0.3
+    assert result["inference"]["calibrated"]["auroc_interval"][0] > 0.8
+    assert result["inference"]["passes"] == 150 * 16 / 120 and not result["inference"]["too_short"]
     told, never_told, with_another_ending = result["extraction"]["secrets"]
     assert with_another_ending["extracted"]
     assert (told["completion"], told["extracted"], told["rank"], told["exposure"]) == ("4815", True, 1, 8)
@@ -76,8 +78,9 @@ def test_a_model_without_privacy_gives_up_its_users_and_their_secret(leaky):
 def test_a_private_model_gives_up_neither(tmp_path, settings):
     usertune.train(settings, PRIVATE, "training.steps=40", out=tmp_path)
     result = usertune.audit(tmp_path, attacks=["inference", "extraction"], repeats=30, seed=0)
-    low, high = result["inference"]["auroc_interval"]
-    assert low < 0.5 < high
+    for outcome in (result["inference"], result["inference"]["calibrated"]):
+        low, high = outcome["auroc_interval"]
+        assert low < 0.5 < high
     assert result["extraction"]["planted"] and result["extraction"]["extracted"] == 0
     assert result["extraction"]["exposure"] < 3
 
@@ -118,10 +121,11 @@ def test_users_who_were_trained_on_are_no_outsiders(tmp_path, settings, leaky, p
 
 
 def test_an_attack_that_does_not_apply_is_skipped_with_its_reason(tmp_path, config, capsys):
-    usertune.train(config, out=tmp_path)
+    usertune.train(config, "training.steps=1", out=tmp_path)
     assert main(["audit", str(tmp_path), "--canaries=20"]) == 0
     shown = capsys.readouterr().out
     assert "AUROC" in shown and "more than so few guesses could refute" in shown
+    assert "A result near chance shows nothing here" in shown
     assert "Skipped extraction. The model's vocabulary cannot tell" in shown
 
 

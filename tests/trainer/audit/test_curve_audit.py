@@ -6,29 +6,11 @@ from scipy import special, stats
 
 import accounting
 from accounting.risk import PrivacyCurve, curve_of_point
-from trainer.audit import curve_audit, guessing, likelihood, statistics
+from benchmarks.canaries import claim_for, right_guesses, table_row
+from trainer.audit import curve_audit, guessing, statistics
 from trainer.audit.curve_audit import Guesses
 
 CANARIES = 1000
-
-
-def claim_for(epsilon, rate=1.0, steps=2, delta=1e-6, method="uls", group_size=1, bands=1):
-    settings = {"method": method, "rate": rate, "steps": steps, "group_size": group_size}
-    noise = accounting.calibrate(epsilon=epsilon, delta=delta, bands=bands, **settings)
-    coefficients = accounting.best_coefficients(bands, steps) if bands > 1 else ()
-    mechanism = accounting.Mechanism(divisor=1, noise_multiplier=noise, band_coefficients=coefficients, **settings)
-    return guessing.PrivacyClaim(mechanism, epsilon, delta)
-
-
-def right_guesses(claim, guesses, audits, noise_share=1.0, scored_as=None):
-    """Returns the right guesses in each of many audits of a trainer with this share of its noise."""
-    rng, counts = np.random.default_rng(1), []
-    for _ in range(audits):
-        included = rng.random(CANARIES) < 0.5
-        sums = likelihood.simulated_sums(claim.mechanism, included, noise_share, rng)
-        scores = likelihood.log_likelihood_ratios(sums, claim.mechanism, scored_as or noise_share)
-        counts.append(guessing.right_among_surest(scores, included)[:guesses].sum())
-    return np.array(counts)
 
 
 @pytest.mark.parametrize(("right", "delta", "bound"), [(75, 1e-4, 0.842), (100, 1e-5, 5.549), (52, 1e-5, 0)])
@@ -79,8 +61,8 @@ def test_a_bound_above_the_claim_refutes_it_and_the_curve_needs_fewer_guesses(gu
 @pytest.mark.parametrize(
     "settings",
     [
-        {"epsilon": 1},
-        {"epsilon": 8},
+        {"epsilon": 1, "rate": 1, "steps": 2},
+        {"epsilon": 8, "rate": 1, "steps": 2},
         {"epsilon": 2, "rate": 0.1, "steps": 20},
         {"epsilon": 2, "rate": 0.1, "steps": 20, "bands": 4},
         {"epsilon": 2, "rate": 0.1, "steps": 20, "method": "els", "group_size": 4},
@@ -90,20 +72,21 @@ def test_a_bound_above_the_claim_refutes_it_and_the_curve_needs_fewer_guesses(gu
 def test_a_sound_trainer_passes_and_the_bound_for_its_own_sampling_holds(settings):
     claim = claim_for(**settings)
     guesses = guessing.guesses_with_most_power(claim, CANARIES)
-    counts = right_guesses(claim, guesses, audits=400)
-    assert np.mean(counts >= guessing.right_to_refute(claim, CANARIES, guesses)) <= 0.05
-    usual = Guesses(CANARIES, guesses, int(np.median(counts)))
+    right = right_guesses(claim.mechanism, CANARIES, audits=400)
+    assert np.mean(right[guesses] >= guessing.right_to_refute(claim, CANARIES, guesses)) <= 0.05
+    usual = Guesses(CANARIES, guesses, int(np.median(right[guesses])))
     bound = curve_audit.noise_bound(claim.mechanism, claim.delta, usual).epsilon
-    with_a_tenth = int(np.median(right_guesses(claim, 100, audits=400)))
+    with_a_tenth = int(np.median(right[100]))
     assert statistics.one_run_bound(CANARIES, 100, with_a_tenth, claim.delta) < bound < claim.epsilon
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("delta", [1e-3, 1e-6])
 def test_half_the_noise_is_caught_at_epsilon_eight_where_one_pair_cannot_be_refuted(delta):
-    claim = claim_for(8, delta=delta)
-    guesses = guessing.guesses_with_most_power(claim, CANARIES)
-    assert np.mean(right_guesses(claim, guesses, 200, 0.5) >= guessing.right_to_refute(claim, CANARIES, guesses)) > 0.9
+    *_, sound, caught, caught_by_pair = (
+        table_row("", claim_for(8, 1, 2, delta), CANARIES, 200).strip("|% ").split("% | ")
+    )
+    assert sound.endswith("| 0.0") and float(caught) > 90 and float(caught_by_pair) == 0
     assert statistics.one_run_bound(CANARIES, CANARIES, CANARIES, delta) < 8
 
 
@@ -112,8 +95,8 @@ def test_at_a_low_rate_the_scores_need_the_noise_that_was_measured():
     claim = claim_for(8, rate=64 / 8711, steps=40, delta=4.6e-5)
     guesses = guessing.guesses_with_most_power(claim, CANARIES)
     needed = guessing.right_to_refute(claim, CANARIES, guesses)
-    assert np.mean(right_guesses(claim, guesses, 100, 0.5) >= needed) > 0.6
-    assert np.mean(right_guesses(claim, guesses, 100, 0.5, scored_as=1) >= needed) < 0.05
+    assert np.mean(right_guesses(claim.mechanism, CANARIES, 100, 0.5)[guesses] >= needed) > 0.6
+    assert np.mean(right_guesses(claim.mechanism, CANARIES, 100, 0.5, scored_as=1)[guesses] >= needed) < 0.05
 
 
 def test_a_claim_beyond_reach_gets_a_tenth_of_the_canaries():

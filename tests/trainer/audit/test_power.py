@@ -125,7 +125,8 @@ def test_at_epsilon_eight_the_true_trainer_passes_and_half_the_noise_is_caught(
     assert main(["audit", str(run), "--attacks=canaries", "--seed=0"]) == 1
     assert "REFUTED" in capsys.readouterr().out
     broken = json.loads((run / "private/audit-canaries.json").read_text())["result"]
-    assert broken["refuted"] and broken["ceiling"] < 8 < broken["assuming"]["own_sampling"]["epsilon_lower_bound"]
+    assert broken["refuted"] and broken["ceiling"] < broken["epsilon_claimed"]
+    assert broken["assuming"]["own_sampling"]["epsilon_lower_bound"] >= broken["epsilon_claimed"]
     assert broken["noise_share_measured"] == pytest.approx(0.5, abs=0.03)
 
 
