@@ -13,6 +13,8 @@ from trainer.audit.target import NotApplicable, Target
 from trainer.models.encoded import EncodedExample
 
 _MIN_USERS = 5
+# About the best that the attack has reached after one pass without privacy (docs/results.md).
+_AUROC_IF_READ_ONCE = 0.75
 
 
 class _Person(NamedTuple):
@@ -60,10 +62,11 @@ def infer_users(target: Target, others: Dataset | None, users: int, examples_per
 def is_too_short(passes: float, examples_by_member: list[int], outsiders: int) -> bool:
     """Returns whether a run of this size reads so little that the attack could not be told from chance without privacy.
 
-    It supposes an attack that finds every member of whom one scored example was read, and can only guess at the rest.
+    The attack can only guess at a member of whom no scored example was read.
     """
     share_read = np.mean(1 - (1 - min(passes, 1.0)) ** np.array(examples_by_member))
-    lowest_area, _ = statistics.area_interval(0.5 + share_read / 2, len(examples_by_member), outsiders)
+    expected_area = share_read * _AUROC_IF_READ_ONCE + (1 - share_read) * 0.5
+    lowest_area, _ = statistics.area_interval(expected_area, len(examples_by_member), outsiders)
     return bool(passes < 1 and lowest_area <= 0.5)
 
 

@@ -62,7 +62,7 @@ def _show_inference(result: Result) -> str:
     if result["too_short"]:
         lines.append(
             f"A result near chance shows nothing here. A run of this size reads at most {result['passes']:.1%} of the "
-            "examples, too few for this attack to find among so few users, even without privacy."
+            "examples, so with this many users the attack would likely fail without privacy too."
         )
     return "\n  ".join(lines)
 

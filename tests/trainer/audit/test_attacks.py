@@ -121,7 +121,7 @@ def test_users_who_were_trained_on_are_no_outsiders(tmp_path, settings, leaky, p
 
 
 def test_an_attack_that_does_not_apply_is_skipped_with_its_reason(tmp_path, config, capsys):
-    usertune.train(config, "training.steps=1", out=tmp_path)
+    usertune.train(config, out=tmp_path)
     assert main(["audit", str(tmp_path), "--canaries=20"]) == 0
     shown = capsys.readouterr().out
     assert "AUROC" in shown and "more than so few guesses could refute" in shown
