@@ -52,4 +52,5 @@ def test_an_installed_package_runs_the_demo_from_another_folder(tmp_path, source
         assert result[method]["epsilon"] <= 4
         assert not result[method]["audit"]["extraction"]["extracted"]
     assert result["none"]["audit"]["extraction"]["extracted"]
+    assert len(result["synthesized"]["texts"]) == 5
     assert "leaked" in (tmp_path / result["report"]).read_text()

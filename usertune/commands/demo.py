@@ -61,7 +61,7 @@ def _model_row(method: str, model: Result) -> str:
 
     title = method.upper() if model["epsilon"] else "not private"
     epsilon = f"{round_up(model['epsilon']):g}" if model["epsilon"] else "∞"
-    inference = model["audit"]["inference"]
+    inference = model["audit"]["inference"]["calibrated"]
     low, high = inference["auroc_interval"]
     auroc = f"{inference['auroc']:.2f} ({low:.2f} to {high:.2f})"
     (secret,) = model["audit"]["extraction"]["secrets"]

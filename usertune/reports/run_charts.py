@@ -118,7 +118,8 @@ def roc_curves(models: Sequence[ReportedModel]) -> Panels | None:
     for axes, limit, title in ((whole, 1.0, "All thresholds"), (corner, 0.1, "Few false positives")):
         axes.plot([0, limit], [0, limit], label="Chance", **REFERENCE_LINE)
         for model, style in zip(attacked, line_styles(model.method for model in attacked), strict=True):
-            curve = model.audits["inference"]["roc"]
+            attack = model.audits["inference"]
+            curve = attack.get("calibrated", attack)["roc"]
             false_positives = np.array(curve["false_positive_rates"])
             true_positives = np.array(curve["true_positive_rates"])
             # One point past the limit, so that the line reaches the panel's edge.
