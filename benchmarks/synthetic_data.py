@@ -52,10 +52,11 @@ def run_arm(name: str, data: Path, out: Path, gradients: int, count: int) -> Non
     overrides = ["task.kind=text", *([] if is_private else ["privacy.method=none"])]
     options = {"labels": LABELS, "epsilon": TRAINING_EPSILON, "gradients": gradients, "out": out / "fit"}
     fitted = timed(f"{name}: fit", lambda: usertune.fit(data, *overrides, **options), "epsilon", "verdict")
-    texts = out / "texts"
+    # Without privacy the users vote on the labels alone, as for the private texts before their resampling.
+    texts, votes = out / "texts", {"epsilon": VOTES_EPSILON, "oversample": None if is_private else 1}
     timed(
         f"{name}: synthesize",
-        lambda: usertune.synthesize(fitted["run"], count=count, epsilon=VOTES_EPSILON, out=texts),
+        lambda: usertune.synthesize(fitted["run"], count=count, out=texts, **votes),
         *("epsilon", "delta", "risk", "labels", "cut", "clusters"),
     )
     print(json.dumps({"stage": f"{name}: secret", **secrets_in(texts)}), flush=True)
