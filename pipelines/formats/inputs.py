@@ -16,6 +16,7 @@ from upath import UPath
 from pipelines.dataset import DataError
 from pipelines.dataset.bucket import is_storage_failure
 from pipelines.dataset.errors import printable
+from pipelines.dataset.ledger.log import is_ledger_file
 from pipelines.dataset.paths import PathLike, check_name_is_text, locate
 from pipelines.dataset.storage import is_local
 from pipelines.formats.containers.compression import COMPRESSION_BY_SUFFIX, DAMAGE_ERRORS, Compression
@@ -168,7 +169,10 @@ def _match_in_zip(pattern: UPath) -> list[UPath]:
 
 
 def _walk_visible_files(paths: list[UPath], out: UPath) -> Iterator[UPath]:
-    """Yields the files among and below the paths, outside `out`. It warns of hidden ones that are not a tool's own."""
+    """Yields the files among and below the paths, outside `out` and any ledger.
+
+    It warns of hidden ones that are not a tool's own.
+    """
     hidden = []
     while paths:
         path = paths.pop()
@@ -177,7 +181,7 @@ def _walk_visible_files(paths: list[UPath], out: UPath) -> Iterator[UPath]:
                 hidden.append(printable(str(path)))
         elif path.is_dir():
             paths += path.iterdir()
-        elif not isinstance(path, PathInZip) and path.is_relative_to(out):
+        elif not isinstance(path, PathInZip) and (path.is_relative_to(out) or is_ledger_file(path)):
             continue
         elif is_zip(path) and not _is_inner_zip(path) and path.is_file():
             paths += enter_zip(path).iterdir()

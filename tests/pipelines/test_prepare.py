@@ -81,12 +81,13 @@ def test_the_bytes_do_not_depend_on_order_files_format_path_or_workers(save, tmp
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
     workers = ["--runner=DirectRunner", "--direct_num_workers=3", "--direct_running_mode=multi_threading"]
     second = prepare("table", files, tmp_path / "second", beam_options=workers, **options)
-    assert first | {"path": ""} == second | {"path": ""}
+    assert first | {"path": "", "ledger": ""} == second | {"path": "", "ledger": ""}
     one, other = (snapshot(tmp_path / name) | {"manifest.json": ""} for name in ("first", "second"))
     assert len(one) > 12
     assert one == other
 
 
+@pytest.mark.slow
 def test_separate_worker_processes_give_the_same_dataset(save, tmp_path):
     rows = random_rows(0)
     files = [str(save(f"{n}.jsonl", rows[n::2])) for n in range(2)]

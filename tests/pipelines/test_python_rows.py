@@ -97,7 +97,8 @@ def test_a_table_gives_the_files_dataset_and_leaves_no_copy(rows_file, tmp_path,
     memory = UPath("memory://").fs
     files_before = set(memory.store)
     result = usertune.prepare(source="table", inputs=TABLES[kind](), out=tmp_path / "out", **OPTIONS)
-    assert result | {"path": "", "warnings": []} == expected | {"path": "", "warnings": []}
+    places = {"path": "", "ledger": "", "warnings": []}
+    assert result | places == expected | places
     with pytest.raises(DataError, match="has no field 'author'"):
         usertune.prepare("table", TABLES[kind](), tmp_path / "failed", user_field="author")
     assert set(memory.store) == files_before and not list(temporary.iterdir())

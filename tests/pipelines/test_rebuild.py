@@ -34,7 +34,7 @@ def test_the_command_repeats_every_setting_and_changes_nothing(made, tmp_path, c
     assert main(["rebuild", str(tmp_path / "data"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == made | {"identical": True}
     assert files(tmp_path / "data") == before
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "in"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "data.ledger", "in"]
 
 
 def test_a_manifest_alone_rebuilds_the_same_bytes_from_moved_inputs(made, tmp_path):

@@ -62,6 +62,7 @@ def test_prepare_on_a_full_disk(tmp_path, refusal_of, beam):
     assert "no room" in message and not (tmp_path / "data").exists()
 
 
+@pytest.mark.slow
 def test_train_and_sweep_on_a_full_disk_stop_and_later_go_on(tmp_path, config_file, sweep_settings, refusal_of):
     sweep_file = tmp_path / "sweep.yaml"
     sweep_file.write_text(json.dumps(sweep_settings | {"sweep": sweep_settings["sweep"] | {"methods": ["uls"]}}))

@@ -107,6 +107,7 @@ def test_a_table_becomes_a_release_with_a_verdict_and_the_same_command_resumes(
     assert main([*command, "--epsilon", "4"]) == 2 and "began with another `epsilon`" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_adapter_alone_is_fitted_and_scored_and_a_date_is_stored(tmp_path, families, known_speed):
     model, data = (override.partition("=")[2] for override in families["llama"][:2])
     overrides = *SMALL, "release.weights=adapter", "task.date=2026-01-31", "privacy.score.split=validation"
@@ -136,7 +137,7 @@ def test_few_users_get_a_warning_before_anything_is_spent(tmp_path, base, known_
     result = usertune.fit(write_rows(tmp_path / "few.jsonl", 32), *SMALL, out=tmp_path / "fit", dry_run=True, **options)
     (warning,) = result["warnings"]
     assert "users are too few for ε = 1" in warning and "it takes about 900 users" in warning and warning in caplog.text
-    assert {path.name for path in (tmp_path / "fit").iterdir()} == {"data", "private"}
+    assert {path.name for path in (tmp_path / "fit").iterdir()} == {"data", "data.ledger", "private"}
 
 
 def test_rows_in_memory_are_fitted_as_their_file_is_and_other_rows_are_refused(tmp_path, base, known_speed):
@@ -218,6 +219,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, dataset):
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
 
 
+@pytest.mark.slow
 def test_a_plan_asks_only_what_can_change_it_and_asks_nothing_twice(tmp_path, plan):
     def questions():
         history = json.loads((tmp_path / "plan.yaml.survey.json").read_text())

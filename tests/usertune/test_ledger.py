@@ -139,6 +139,7 @@ def test_a_run_without_a_guarantee_is_listed_and_a_cap_takes_it_only_as_an_exper
     assert (ledger["guarantee"], ledger["epsilon"]) == (True, 0)
 
 
+@pytest.mark.slow
 def test_a_scaling_grid_is_an_experiment(tmp_path, config, data, base):
     models = [{"name": None, "tokenizer": str(base), "layers": 1, "width": width, "heads": 1} for width in (8, 16)]
     grid = {"models": models, "noise_batch_ratios": [0.01, 0.1], "batch_size": 4}

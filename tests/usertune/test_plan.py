@@ -41,7 +41,7 @@ def test_a_plan_trains_within_its_epsilon_and_takes_no_true_count(tmp_path, plan
     assert not any(
         "reveals" in sentence or "stated number" in sentence for sentence in statement(tmp_path / "run")["not_covered"]
     )
-    assert "private planning" in (tmp_path / "run" / "release" / "README.md").read_text()
+    assert "Private planning" in (tmp_path / "run" / "release" / "README.md").read_text()
 
     others = tiny.write_users(tmp_path / "others", tiny.people(31))
     usertune.train(planned["config"], f"data={others}", f"model.name={tmp_path / 'run'}", out=tmp_path / "child")
@@ -131,6 +131,7 @@ def test_planning_outside_the_budget_is_disclosed(tmp_path, plan, reading):
     assert reading in disclosed and "sampling rate" in disclosed
 
 
+@pytest.mark.slow
 def test_counts_alone_give_a_table_and_what_ifs(tmp_path, capsys):
     counts = "--users 20000 --examples 900000 --median-examples 16"
     command = f"plan {counts} --epsilon 1 --steps 50 --budget 256 --out {tmp_path}/p"

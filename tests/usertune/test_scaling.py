@@ -50,6 +50,7 @@ def test_the_error_is_measured_on_runs_that_the_fit_did_not_see(curves):
     )
 
 
+@pytest.mark.slow
 def test_a_query_picks_the_least_loss_that_spends_the_compute(grid):
     best = usertune.scaling_query(grid, compute=2e10, epsilon=4, users=5000)
     assert 0.95 * 2e10 < 6 * best["parameters"] * best["batch_size"] * 16 * best["steps"] <= 2e10

@@ -128,6 +128,7 @@ def test_a_run_that_was_killed_at_work_and_then_deleted_costs_again(tmp_path, sw
     assert usertune.sweep(sweep_settings, ONE_RUN, out=tmp_path)["spent"]["epsilon"] == 2 * first["epsilon"]
 
 
+@pytest.mark.slow
 def test_a_private_starting_model_is_charged_once_and_a_fixed_seed_voids_all(tmp_path, sweep_settings):
     settings = {key: value for key, value in sweep_settings.items() if key != "sweep"}
     start = usertune.train(

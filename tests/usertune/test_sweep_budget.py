@@ -76,6 +76,7 @@ def test_it_states_its_cost_first_and_the_ledger_counts_its_runs_together(tmp_pa
     assert total == pytest.approx(stated["epsilon"] + 1, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_booked_sweep_pays_again_in_the_ledger(tmp_path, settings, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(job, "train", stop)
@@ -155,6 +156,7 @@ def test_a_private_choice_ignores_exact_losses_and_its_winner_states_the_whole_c
         usertune.verify(winner["release"])
 
 
+@pytest.mark.slow
 def test_a_closed_sweep_that_is_killed_while_it_loads_loses_no_run(tmp_path, settings, monkeypatch):
     state_file, states = tmp_path / "sweep/private/sweep.json", []
 
@@ -190,6 +192,7 @@ def test_a_sweep_with_a_private_choice_finishes_in_one_folder_and_trains_no_run_
     assert result["spent"]["epsilon"] == usertune.verify(result["chosen"][0]["release"])["epsilon"]
 
 
+@pytest.mark.slow
 def test_a_sweep_from_before_its_ledger_is_recorded_in_full_when_it_is_widened(tmp_path, settings):
     usertune.sweep(settings, "sweep.methods=[uls, none]", "sweep.learning_rates=[0.01]", out=tmp_path / "sweep")
     shutil.rmtree(settings["data"] + ".ledger")

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import accounting
+from accounting import SamplingMethod
 from accounting.planner import Guarantee, noise_for_both
 from accounting.risk import GRID_SPACING, curve_of_point, sum_of_curves
 from trainer.config import Config, RiskTarget
@@ -139,9 +140,8 @@ def check_suits_a_target(privacy: dict[str, Any]) -> None:
         key = "noise_multiplier" if privacy.get("noise_multiplier") else "population_factor"
         raise TrainingError(f"`privacy.{key}` sets the noise, and so does --risk. {remedy}")
     group_size = privacy.get("group_size") or 1
-    if privacy.get("method") == "els" and (
-        group_size == "median" or (group_size != 1 and not privacy.get("population"))
-    ):
+    samples_examples = any(each.unit_name == "example" for each in SamplingMethod if each == privacy.get("method"))
+    if samples_examples and (group_size == "median" or (group_size != 1 and not privacy.get("population"))):
         raise TrainingError(
             "With this `privacy.group_size`, ELS would take its noise from an exact count of the data, which --risk "
             "may not use. Leave it out, or plan with --steps and --budget."

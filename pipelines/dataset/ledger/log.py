@@ -152,6 +152,19 @@ class LedgerLog:
         )
 
 
+def is_ledger_file(file: UPath) -> bool:
+    """Returns whether a file is one of a ledger's own, and so holds nobody's text."""
+    if not (_RECORD_NAME.fullmatch(file.name) or file.name == _COUNT_FILE):
+        return False
+    if not is_file(file.parent / _COUNT_FILE):
+        return False
+    with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+        match json.loads(file.fs.cat_file((file.parent / "000001.json").path, 0, 1024)):
+            case {"event": {"kind": "creation"}, "checksum": _}:
+                return True
+    return False
+
+
 def _as_json(fields: dict[str, object]) -> bytes:
     return json.dumps(fields, indent=2).encode() + b"\n"
 

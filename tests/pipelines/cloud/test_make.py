@@ -108,6 +108,7 @@ def test_the_targets_build_all_three_on_the_stand_in_for_dataflow(publisher, ser
     check_built("gs://bucket/data")
 
 
+@pytest.mark.slow
 def test_the_papers_dry_run_shows_the_whole_chain_and_does_none_of_it(tmp_path):
     done = make("paper", "DRY_RUN=1", f"DATA={tmp_path}/data", f"RUNS={tmp_path}/runs")
     assert done.returncode == 0, done.stderr

@@ -37,7 +37,9 @@ def flow(publisher, capsys):
             assert usertune("rebuild", root / name, "--", *beam_options)["fingerprint"] == result["fingerprint"]
         root.fs.invalidate_cache()
         files = {path.removeprefix(root.path): root.fs.cat_file(path) for path in root.fs.find(root.path)}
-        assert {name.split("/")[1] for name in files} == {"raw", "so", "news", "c4", "c4.private", "vocab"}
+        ledgers = {"so.ledger", "news.ledger"}
+        assert {name.split("/")[1] for name in files} == {"raw", "so", "news", "c4", "c4.private", "vocab", *ledgers}
+        files = {name: data for name, data in files.items() if name.split("/")[1] not in ledgers}
         assert not [name for name in files if "/." in name and not name.endswith(".receipt")]
         return {name: data for name, data in files.items() if "manifest" not in name and ".private" not in name}
 

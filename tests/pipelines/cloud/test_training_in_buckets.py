@@ -60,6 +60,7 @@ def test_brackets_in_a_buckets_path_lose_no_file_and_leave_no_key(store, tmp_pat
     assert {name.split("/")[3] for name in store.names("run[1]/private/checkpoints/")} == {"4"}
 
 
+@pytest.mark.slow
 def test_a_large_model_in_a_bucket_is_read_by_the_tensor_and_released_there(store, tmp_path, config, base, monkeypatch):
     monkeypatch.setattr(reading, "MAX_KEPT_BYTES", 0)
     copy_folder(UPath(base), UPath("gs://bucket/base"))

@@ -138,7 +138,7 @@ def test_altered_text_is_caught_on_reading_when_opening_skipped_the_shards(folde
     [
         ({"unit": None, "public": True}, "checksum"),
         ({"read": 99}, "checksum"),
-        ({"format_version": 3}, "Upgrade usertune"),
+        ({"format_version": 4}, "Upgrade usertune"),
         ({"format": "other"}, "not describe a usertune dataset"),
     ],
 )

@@ -153,6 +153,7 @@ def test_separate_worker_processes_change_no_byte(world, tmp_path, monkeypatch):
     assert plain.removed(tmp_path / "out.private") == plain.removed(world.folder / "out.private")
 
 
+@pytest.mark.slow
 def test_the_manifest_alone_rebuilds_the_corpus_from_moved_inputs(world, tmp_path):
     moved = shutil.copytree(world.folder, tmp_path / "moved", ignore=shutil.ignore_patterns("out*"))
     (tmp_path / "recipe").mkdir()
@@ -273,6 +274,7 @@ def test_mistakes_are_refused_before_anything_is_written(world, tmp_path, save):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_failed_job_leaves_the_corpus_and_its_record_alone(world, tmp_path, caplog):
     web, out = tmp_path / "web.jsonl", tmp_path / "out"
     web.write_text('{"text": "twice"}\n' * 2)

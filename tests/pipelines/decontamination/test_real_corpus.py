@@ -21,6 +21,7 @@ def c4_samples(real_data):
     return first, {row["url"][0].decode(): row["text"][0].decode() for row in map(parse_example, records)}
 
 
+@pytest.mark.slow
 def test_each_sample_is_read_whole_with_its_urls(real_data, tmp_path):
     for name, count, sample in zip(("jsonl", "tfds"), (1000, 1200), c4_samples(real_data), strict=True):
         result = decontaminate(real_data / "c4" / name, tmp_path / name)

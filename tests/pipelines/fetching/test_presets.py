@@ -80,6 +80,7 @@ def test_a_sample_is_not_taken_for_the_whole(built, publisher):
         preset("c4", built[0], mirror=publisher.url)
 
 
+@pytest.mark.slow
 def test_c4_is_stale_once_what_it_was_filtered_against_changes(built, publisher, tmp_path):
     shutil.copytree(built[0] / "stackoverflow", tmp_path / "stackoverflow")
 

@@ -46,6 +46,7 @@ def test_dumps_of_21_sites(run):
     assert result["examples_per_user"]["median"] == 2
 
 
+@pytest.mark.slow
 def test_a_dump_as_downloaded(run, real_data, tmp_path, texts):
     py7zr.unpack_7zarchive(real_data / ARCHIVE, tmp_path / "unpacked")
     tables = [file for name in ("Posts.xml", "Comments.xml") for file in (tmp_path / "unpacked").rglob(name)]

@@ -120,6 +120,7 @@ def test_users_who_were_trained_on_are_no_outsiders(tmp_path, settings, leaky, p
         usertune.audit(leaky, attacks=["inference"], outsiders=tmp_path / "same")
 
 
+@pytest.mark.slow
 def test_an_attack_that_does_not_apply_is_skipped_with_its_reason(tmp_path, config, capsys):
     usertune.train(config, out=tmp_path)
     assert main(["audit", str(tmp_path), "--canaries=20"]) == 0

@@ -91,6 +91,7 @@ def test_els_passes_and_is_flagged_if_it_samples_more_of_a_user_than_it_accounts
         pytest.param(("privacy.clipping=per_layer", "execution.mesh={data: 2, fsdp: 2}"), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_with_little_noise_and_a_rate_below_one_the_attack_is_near_perfect(tmp_path, base, data, overrides):
     run = trained(tmp_path, base, data, "privacy.noise_multiplier=0.04", "privacy.cohort_size=30", *overrides)
     found = usertune.audit(run, **AUDIT)["canaries"]

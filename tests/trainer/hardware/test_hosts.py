@@ -49,6 +49,7 @@ def test_two_hosts_resume_after_one_is_killed_and_end_as_one_host_does(tmp_path,
     assert usertune.verify(run)["guarantee"]
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_all_and_one_host_can_go_on(tmp_path, lengthy):
     run = tmp_path / "run"
     pretraining = f"data={tiny.write_public(tmp_path / 'public')}", "privacy={method: none, batch_size: 5}"

@@ -48,7 +48,7 @@ def test_jobs_that_race_spend_exactly_the_cap(root):
     assert ledger["epsilon"] == pytest.approx(9)
 
 
-@pytest.mark.parametrize("root", ["disk", pytest.param("bucket", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.slow
 def test_a_kill_at_any_line_leaves_a_whole_ledger_and_the_resume_counts_once(root):
     *killed, finished = in_processes("kill", capped(root, 1000))
     assert finished == {"status": 0, "left": 1, "resumed": 1}

@@ -108,6 +108,7 @@ def test_a_banded_run_resumes_on_another_mesh_and_verify_checks_its_coefficients
             usertune.verify(run)
 
 
+@pytest.mark.slow
 def test_the_audit_passes_banded_noise_and_catches_a_sampler_that_ignores_the_turns(tmp_path, config, monkeypatch):
     settings = "privacy.bands=8", "training.steps=8", "privacy.cohort_size=7", "privacy.delta=1e-6"
     usertune.train(config, *settings, "privacy.noise_multiplier=null", "privacy.epsilon=1", out=tmp_path)

@@ -97,6 +97,7 @@ def test_the_devices_and_the_survey_keep_frozen_matrices_narrow(config, twins):
     assert balance[0] == pytest.approx(balance[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_every_kind_of_scoring_gives_the_same_figures(tmp_path, config, twins):
     # This learning rate moves a weight by more than 1, so the divergence check runs the model.
     overrides = (
