@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
+from trainer.version import installed_version
 from usertune import terminal
 from usertune.commands import (
     RunCommand,
@@ -34,11 +36,21 @@ REFUTED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
-# In the order in which --help lists their commands.
-_COMMAND_MODULES = (
-    *(fitting, data, corpus, fetch, accounting, planning, training, ledger, scoring),
-    *(synthesis, audit, sweeps, reports, scaling, demo),
-)
+_INTRODUCTION = """\
+Fine-tune language models with user-level differential privacy.
+
+To see it work on generated data:  usertune demo
+To go from your table to a model:  usertune fit chats.csv --user-field customer --text-field message \\
+                                       --epsilon 8 --minutes 20 --out runs/chats"""
+# The modules whose commands --help lists under each title.
+_MODULES_BY_GROUP = {
+    "Start here": (fitting, demo),
+    "Prepare data": (data, corpus, fetch),
+    "Choose a budget": (planning, accounting),
+    "Train": (training, sweeps, scaling),
+    "Use a model": (scoring, synthesis),
+    "Pass a review": (reports, ledger, audit),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,20 +66,32 @@ class _Parser(argparse.ArgumentParser):
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     """Returns the parser of `usertune` itself, and that of each command by its name."""
-    root = _Parser(prog="usertune", description="Fine-tune language models with user-level privacy.")
-    commands = root.add_subparsers(metavar="COMMAND", required=True)
+    root = _Parser(prog="usertune", description=_INTRODUCTION, formatter_class=argparse.RawDescriptionHelpFormatter)
+    root.add_argument("--version", action="version", version=f"usertune {installed_version() or 'from a checkout'}")
+    commands = root.add_subparsers(metavar="COMMAND", required=True, help="one of those below")
 
     def add_command(name: str, summary: str, run: RunCommand, show: ShowResult) -> argparse.ArgumentParser:
-        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser = commands.add_parser(name, description=summary, allow_abbrev=False)
         if name == "prepare":
             parser.register("action", None, StoreOnce)  # the default for all its flags, --out included
         parser.add_argument("--json", action="store_true", help="print one JSON object")
         parser.set_defaults(run=run, show=show)
         return parser
 
-    for module in _COMMAND_MODULES:
-        module.register(add_command)
+    listing = []
+    for title, modules in _MODULES_BY_GROUP.items():
+        earlier = set(commands.choices)
+        for module in modules:
+            module.register(add_command)
+        added = {name: str(parser.description) for name, parser in commands.choices.items() if name not in earlier}
+        listing += [f"{title}:", *(_listed(name, summary) for name, summary in added.items()), ""]
+    root.epilog = "\n".join([*listing, "`usertune COMMAND --help` describes a command's options."])
     return root, commands.choices
+
+
+def _listed(name: str, summary: str) -> str:
+    phrase = summary[0].lower() + summary[1:].removesuffix(".")
+    return textwrap.fill(phrase, 100, initial_indent=f"  {name:<15}", subsequent_indent=" " * 17)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

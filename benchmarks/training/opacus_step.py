@@ -21,7 +21,7 @@ class OpacusStep:
         no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
         model: Any = transformers.GPT2LMHeadModel.from_pretrained(str(config.model.name), **no_dropout)
         if config.tuning.method == "lora":
-            lora = peft.LoraConfig(r=config.tuning.rank, target_modules=["c_attn"], fan_in_fan_out=True)
+            lora = peft.LoraConfig(r=config.tuning.in_effect["rank"], target_modules=["c_attn"], fan_in_fan_out=True)
             model = peft.get_peft_model(model, lora)
         self._model = opacus.GradSampleModule(model.train(), loss_reduction="sum")
         trainable = [weight for weight in model.parameters() if weight.requires_grad]

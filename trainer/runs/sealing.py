@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import importlib.metadata
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from trainer.run_paths import CARD_FILE, STATEMENT_FILE, RunPaths
 from trainer.runs.description_file import write_description
 from trainer.runs.statement import Statement
 from trainer.runs.verification import DESCRIPTION_FILES, hash_as_released
+from trainer.version import installed_version
 
 
 @contextlib.contextmanager
@@ -42,14 +42,6 @@ def statement_of(charges: Sequence[Charge], began: datetime.date | None, **field
         charges=list(charges),
         **fields,
     )
-
-
-def installed_version() -> str | None:
-    """Returns usertune's version, or None if it runs from a checkout that was never installed."""
-    try:
-        return importlib.metadata.version("usertune")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def seal(folder: UPath, statement: Statement, card: str, description: Description) -> None:

@@ -1,7 +1,6 @@
 """Fits the step into the devices' memory, by smaller microbatches and by recomputing activations."""
 
 import re
-from collections.abc import Iterator
 
 import jax
 from jax.sharding import Mesh
@@ -17,9 +16,13 @@ from trainer.step.step import Step
 # The rest of a device's memory is for the programs themselves, the next microbatches and fragmentation.
 USABLE_SHARE = 0.9
 
-# A TPU's compiler refuses a program that is too large, and the first figure in its message is the size.
-_TPU_REFUSAL = re.compile(r"RESOURCE_EXHAUSTED.*?hbm.*?([\d.]+)([GT])", re.IGNORECASE | re.DOTALL)
-_BYTES_IN = {"G": 2**30, "T": 2**40}
+# How a compiler refuses a program that is too large. The figure is the size of the program, or of one allocation in it.
+_REFUSALS = (
+    re.compile(r"Allocation \(size=(\d+)()\) would exceed memory"),  # a TPU, for one array
+    re.compile(r"Out of memory while trying to allocate ([\d.]+) ?([KMGT]?)"),  # a GPU
+    re.compile(r"RESOURCE_EXHAUSTED.*?hbm.*?([\d.]+)([GT])", re.IGNORECASE | re.DOTALL),  # a TPU, for the whole
+)
+_BYTES_IN = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def fitted_step(
@@ -30,7 +33,8 @@ def fitted_step(
     step = fastest_within(network, mesh, config, averaging, limit, stored_dtypes)
     if not fits(step, limit):
         raise TrainingError(
-            f"A step needs {bytes_needed(step) / 2**30:.1f} GiB on a device that has {limit / 2**30:.1f}. Raise "
+            f"A step needs at least {bytes_needed(step) / 2**30:.1f} GiB on a device that has "
+            f"{limit / 2**30:.1f}. Raise "
             "`execution.mesh.fsdp`, set `execution.dtype=bfloat16`, leave `execution.microbatch_size` and "
             "`execution.remat` unset, or use LoRA, shorter sequences, "
             "or a smaller `privacy.group_size` or `privacy.bands`."
@@ -73,19 +77,24 @@ def fastest_within(
 
 def fits(step: Step, limit: int) -> bool:
     """Returns whether each of the step's programs fits in a device of `limit` bytes."""
-    return all(size <= USABLE_SHARE * limit for size in _peak_bytes(step))
+    try:
+        return all(size <= USABLE_SHARE * limit for size in step.peak_bytes())
+    except jax.errors.JaxRuntimeError as error:
+        _refused_bytes(error)  # However small the allocation that failed, the program does not fit.
+        return False
 
 
 def bytes_needed(step: Step) -> int:
     """Returns the most bytes that a step holds on one device, or the figure at which the compiler gave up."""
-    return max(_peak_bytes(step))
-
-
-def _peak_bytes(step: Step) -> Iterator[int]:
     try:
-        yield from step.peak_bytes()
+        return max(step.peak_bytes())
     except jax.errors.JaxRuntimeError as error:
-        refusal = _TPU_REFUSAL.search(str(error))
-        if not refusal:
-            raise
-        yield int(float(refusal[1]) * _BYTES_IN[refusal[2].upper()])
+        return _refused_bytes(error)
+
+
+def _refused_bytes(error: Exception) -> int:
+    """Returns the size in a compiler's refusal for lack of memory. Any other error is raised again."""
+    for pattern in _REFUSALS:
+        if refusal := pattern.search(str(error)):
+            return int(float(refusal[1]) * _BYTES_IN[refusal[2].upper()])
+    raise error
