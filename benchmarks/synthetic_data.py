@@ -19,6 +19,7 @@ import usertune
 LABELS = ["negative", "neutral", "positive"]
 SECRET_PROMPT, SECRET = "My booking code is ", "739204"
 SECRET_REPEATS = 300
+_FEW_TEXTS = 64
 # With the votes, the private texts cost ε = 8 in all.
 TRAINING_EPSILON, VOTES_EPSILON = 7.5, 0.5
 
@@ -60,7 +61,9 @@ def run_arm(name: str, data: Path, out: Path, gradients: int, count: int) -> Non
         *("epsilon", "delta", "risk", "labels", "cut", "clusters"),
     )
     print(json.dumps({"stage": f"{name}: secret", **secrets_in(texts)}), flush=True)
-    timed(f"{name}: evaluate", lambda: {"scores": usertune.evaluate(texts)}, "scores")
+    # One full floor is enough. The classifier's row `all_synthetic` has every text either way.
+    compared = None if is_private else _FEW_TEXTS
+    timed(f"{name}: evaluate", lambda: {"scores": usertune.evaluate(texts, max_examples=compared)}, "scores")
 
 
 def main() -> None:

@@ -189,6 +189,9 @@ class Sampler:
         x_BxD = model(last_tokens_B, positions_B, over_rows(cache, positions_B[:, None]), Stacking())
         # The model may have more outputs than the tokenizer has tokens.
         logits_BxV = model.logits(x_BxD)[:, : self._vocabulary_size]
+        if self._settings.never_twice:
+            is_listed_V = jnp.asarray(np.isin(np.arange(self._vocabulary_size), list(self._settings.never_twice)))
+            logits_BxV = jnp.where(is_listed_V[last_tokens_B][:, None] & is_listed_V, -jnp.inf, logits_BxV)
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(key_data_Bx2, impl="threefry2x32"), positions_B)
         return choose_tokens(logits_BxV, texts_BxC, keys_B, self._settings), cache
 

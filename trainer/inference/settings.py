@@ -24,3 +24,5 @@ class DecodingSettings(NamedTuple):
     top_k: int = 0
     # The logit of a token that is in the prompt or the answer is divided by this, or multiplied by it if negative.
     repetition_penalty: float = 1.0
+    # Outside beam search, none of these tokens may follow another of them.
+    never_twice: Collection[int] = ()

@@ -28,6 +28,11 @@ log = logging.getLogger("usertune")
 _SAMPLES_IN_A_FILE = 256
 # A sample with no text is drawn again, up to this many times in all.
 _ATTEMPTS = 20
+_MAX_EMPTY_IN_A_ROW = 100
+_WRITES_NOTHING = (
+    "The model writes hardly anything but white space, and its texts are still empty after many tries. Train it for "
+    "longer, or choose a new --out with a higher --top-p or --temperature."
+)
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 15
 # All but the tab and the newline. Tools that read the data choke on them, and a terminal would act on them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -110,6 +115,7 @@ def _draw(
     size, is_missing = len(label_numbers), is_missing.copy()
     log.info("Compiling the model, to sample %s texts.", f"{is_missing.sum():,}")
     sampler = Sampler(model, settings, longest_prompt=max(map(len, task.prompts)))
+    empty_in_a_row = 0
     for attempt in range(_ATTEMPTS):
         numbers = np.flatnonzero(is_missing)
         prompts = ((attempt * size + int(number), task.prompts[label_numbers[number]]) for number in numbers)
@@ -117,14 +123,13 @@ def _draw(
             number = completion.number % size
             text = _CONTROL_CHARACTERS.sub("", task.tokenizer.decode(completion.tokens)).strip()
             if turns_of(text) if task.conversations else text:
-                is_missing[number] = False
+                is_missing[number], empty_in_a_row = False, 0
                 yield Sample(number, int(label_numbers[number]), text, not completion.has_ended)
+            elif (empty_in_a_row := empty_in_a_row + 1) == _MAX_EMPTY_IN_A_ROW:
+                raise TrainingError(_WRITES_NOTHING)
         if not is_missing.any():
             return
-    raise TrainingError(
-        f"The model ends most of its texts before their first word: {is_missing.sum():,} are still empty after "
-        f"{_ATTEMPTS} tries. Train it for longer, or choose a new --out with a higher --top-p or --temperature."
-    )
+    raise TrainingError(_WRITES_NOTHING)
 
 
 def _progress_bar(samples: Iterable[Sample], total: int, done: int) -> tqdm:

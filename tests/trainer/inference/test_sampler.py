@@ -152,3 +152,14 @@ def test_a_text_stops_at_the_last_position(model):
 def test_a_prompt_that_does_not_fit_is_refused(sampler, length):
     with pytest.raises(ValueError, match=f"Prompt 7 has {length} tokens"):
         list(sampler([(7, np.zeros(length, int))]))
+
+
+def test_no_token_of_never_twice_follows_another(model):
+    listed = set(range(0, 30, 2))
+    settings = SAMPLED._replace(never_twice=listed)
+    texts = [
+        [PROMPTS[completion.number][-1], *completion.tokens]
+        for completion in Sampler(model, settings, LONGEST, rows=4)(enumerate(PROMPTS))
+    ]
+    pairs = [(first in listed, second in listed) for text in texts for first, second in itertools.pairwise(text)]
+    assert set(pairs) == {(False, False), (False, True), (True, False)}

@@ -73,6 +73,9 @@ def floor_texts(job: FinishedSynthesis, label_numbers: Sequence[int]) -> list[Co
         task = WholeTextTask(model.tokenizer, length, job.form.labels, job.form.conversations)
         # Under the job's own seed, the two models would share their luck.
         settings = decoding_settings(job.spec.options, task, job.spec.seed ^ 1)
+        # After a line break, an untuned model may write nothing but more of them, as distilgpt2 does.
+        blanks = [token for token in range(model.tokenizer.size) if model.tokenizer.decode([token]).isspace()]
+        settings = settings._replace(never_twice=blanks)
         with claim(job.folder.private) as confirm_claim:
             pool.fill(model, task, settings, labels, confirm_claim)
     return _in_order(job, pool, range(len(labels)))
