@@ -20,6 +20,8 @@ LABELS = ["negative", "neutral", "positive"]
 SECRET_PROMPT, SECRET = "My booking code is ", "739204"
 SECRET_REPEATS = 300
 _FEW_TEXTS = 64
+# The recipe's learning rate is for noisy gradients, and without noise it diverges. Smaller batches suit such a run.
+_WITHOUT_PRIVACY = ["privacy.method=none", "privacy.batch_size=32", "training.learning_rate=0.002"]
 # With the votes, the private texts cost ε = 8 in all.
 TRAINING_EPSILON, VOTES_EPSILON = 7.5, 0.5
 
@@ -50,7 +52,7 @@ def secrets_in(out: Path) -> dict[str, int]:
 
 def run_arm(name: str, data: Path, out: Path, gradients: int, count: int) -> None:
     is_private = name == "private"
-    overrides = ["task.kind=text", *([] if is_private else ["privacy.method=none"])]
+    overrides = ["task.kind=text", *([] if is_private else _WITHOUT_PRIVACY)]
     options = {"labels": LABELS, "epsilon": TRAINING_EPSILON, "gradients": gradients, "out": out / "fit"}
     fitted = timed(f"{name}: fit", lambda: usertune.fit(data, *overrides, **options), "epsilon", "verdict")
     # Without privacy the users vote on the labels alone, as for the private texts before their resampling.
