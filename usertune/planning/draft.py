@@ -80,6 +80,8 @@ class Draft(NamedTuple):
         method = self.config.tuning.method
         if method != self.recipe.tuning["method"]:
             return f"`tuning.method: {method}`"
+        if not self.is_private:  # With no noise to damp Adam's steps, the recipe's rate can diverge.
+            return "`privacy.method: none`"
         return "your `tuning.scales`" if "scales" in self.settings.get("tuning", {}) else None
 
 
