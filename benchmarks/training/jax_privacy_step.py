@@ -11,22 +11,26 @@ import optax
 from benchmarks.training.padding import Padded, padded
 from trainer.config import Config
 from trainer.hardware import devices
+from trainer.models.lazy_tensor import cast, place
 from trainer.models.network import Network, Weights
 from trainer.models.starting import load_base_model
 from trainer.privacy.batching import Unit
 
-# Sorted rows are rounded up to this, or nearly every microbatch would need compiling.
-_LENGTH_MULTIPLE = 16
+# Rows are rounded up to one of this many lengths, or nearly every microbatch would need compiling.
+_ROW_LENGTHS = 8
 
 
 class JaxPrivacyStep:
-    def __init__(self, config: Config, microbatch_size: int, by_length: bool) -> None:
+    def __init__(self, config: Config, microbatch_size: int = 1) -> None:
         devices.use_compilation_cache()
         base, _ = load_base_model(config)
         network = Network(base.architecture, config.tuning)
-        self._frozen = jax.device_put(base.weights | network.initial_weights(network.added_names, 0))
+        start = base.weights | network.initial_weights(network.added_names, 0)
+        self._frozen = place({name: cast(weight, "float32") for name, weight in start.items()})
         self._weights = {name: self._frozen.pop(name) for name in network.trainable_names}
-        self._size, self._by_length, self._programs = microbatch_size, by_length, dict[Any, Any]()
+        self.microbatch_size = microbatch_size
+        self._length_multiple = config.model.sequence_length // _ROW_LENGTHS
+        self._programs: dict[tuple[int, ...], Any] = {}
 
         def loss(weights: Weights, row: Padded, frozen: Weights) -> jax.Array:
             logits = network.logits(frozen | weights, row.tokens, jnp.arange(row.tokens.size))
@@ -58,7 +62,7 @@ class JaxPrivacyStep:
         return self._run(self._padded(units)) / sum(map(len, units))
 
     def _padded(self, units: Sequence[Unit]) -> list[Padded]:
-        return padded(units, self._size, self._by_length, _LENGTH_MULTIPLE if self._by_length else 1)
+        return padded(units, self.microbatch_size, self._length_multiple)
 
     def _run(self, microbatches: list[Padded]) -> float:
         total, losses = jax.tree.map(jnp.zeros_like, self._weights), []

@@ -1,4 +1,4 @@
-"""DP-SGD in Opacus, on transformers' GPT-2 and PEFT's LoRA. Its ghost mode refuses tied embeddings, so hooks it is."""
+"""DP-SGD in Opacus, on transformers' model and PEFT's LoRA. Its ghost mode refuses tied embeddings, so it uses hooks."""
 
 import warnings
 from collections.abc import Sequence
@@ -15,14 +15,17 @@ from trainer.privacy.batching import Unit
 
 
 class OpacusStep:
-    def __init__(self, config: Config, microbatch_size: int, by_length: bool) -> None:
+    def __init__(self, config: Config, microbatch_size: int = 1) -> None:
         warnings.simplefilter("ignore")
         transformers.logging.disable_progress_bar()
-        no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-        model: Any = transformers.GPT2LMHeadModel.from_pretrained(str(config.model.name), **no_dropout)
+        settings = transformers.AutoConfig.from_pretrained(str(config.model.name))
+        settings.update({key: 0.0 for key in settings.to_dict() if key.endswith("pdrop")})
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            str(config.model.name), config=settings, dtype=torch.float32
+        )
         if config.tuning.method == "lora":
-            lora = peft.LoraConfig(r=config.tuning.in_effect["rank"], target_modules=["c_attn"], fan_in_fan_out=True)
-            model = peft.get_peft_model(model, lora)
+            # PEFT's default targets are ours too.
+            model = peft.get_peft_model(model, peft.LoraConfig(r=config.tuning.in_effect["rank"]))
         self._model = opacus.GradSampleModule(model.train(), loss_reduction="sum")
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = opacus.optimizers.DPOptimizer(
@@ -32,13 +35,13 @@ class OpacusStep:
             expected_batch_size=None,
             loss_reduction="sum",
         )
-        self._size, self._by_length = microbatch_size, by_length
+        self.microbatch_size = microbatch_size
 
     def prepare(self, units: Sequence[Unit]) -> None:
-        self([units[0][:1]])
+        self(units[: self.microbatch_size])
 
     def __call__(self, units: Sequence[Unit]) -> float:
-        microbatches, total = padded(units, self._size, self._by_length), 0.0
+        microbatches, total = padded(units, self.microbatch_size), 0.0
         for rows in microbatches:
             total += self._backward(rows)
             # What BatchMemoryManager does: clip and add up, and only noise and update after the last one.

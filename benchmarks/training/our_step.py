@@ -6,24 +6,26 @@ import jax
 
 from trainer.config import Config
 from trainer.data.feed import Batch
+from trainer.models.starting import load_base_model
 from trainer.privacy.batching import Unit
 from trainer.privacy.secret import Secret
-from trainer.training.job import open_job
+from trainer.step.averaging import averaging_for
+from trainer.step.tpu_compiler import stand_in_mechanism
 from trainer.training.loop import Loop
-from trainer.training.setup import configure_process
+from trainer.training.setup import configure_process, set_up
 
 
 class OurStep:
     def __init__(self, config: Config) -> None:
         configure_process(config.execution)
-        job = open_job(config, None)
-        self._step = job.step
-        self._loop = Loop(job, job.step)
+        setup = set_up(config, load_base_model(config)[0])
+        self.step = setup.make_step(averaging_for(config.privacy, stand_in_mechanism(config)))
+        self._loop = Loop(setup, self.step)
         self._secret = Secret.fresh()
 
     def prepare(self, units: Sequence[Unit]) -> None:
-        for shape in self._step.shapes:
-            self._step.summation.program(shape)
+        for rows in self.step.microbatches(units):
+            self.step.summation.program(self.step.summation.shape_of(rows))
         self(units[:1])
 
     def __call__(self, units: Sequence[Unit]) -> float:

@@ -1,4 +1,4 @@
-"""Microbatches as the peers' users make them: a row for each example, padded on the right."""
+"""Microbatches as the peers' careful users make them: a row for each example, sorted by length."""
 
 import math
 from collections.abc import Sequence
@@ -12,24 +12,21 @@ from trainer.privacy.batching import Unit
 class Padded(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
-    # 1 / the row's real tokens, and 0 on padding.
+    # 1 / the row's targets, and 0 on a prompt and on padding.
     weights: np.ndarray
 
 
-def padded(units: Sequence[Unit], size: int, by_length: bool, multiple: int = 1) -> list[Padded]:
-    """Rows are as long as the batch's longest or, `by_length`, sorted and as long as their microbatch's."""
-    examples = [example.tokens for unit in units for example in unit]
-    if by_length:
-        examples.sort(key=len)
+def padded(units: Sequence[Unit], size: int, multiple: int = 1) -> list[Padded]:
+    """Returns microbatches of `size` rows, each padded to its own longest row, rounded up to a `multiple`."""
+    examples = sorted((example for unit in units for example in unit), key=len, reverse=True)
     microbatches = []
     for start in range(0, len(examples), size):
         some = examples[start : start + size]
-        longest = max(map(len, some if by_length else examples)) - 1
-        shape = len(some), math.ceil(longest / multiple) * multiple
+        shape = len(some), math.ceil(some[0].input_count / multiple) * multiple
         rows = Padded(np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.float32))
         for row, example in enumerate(some):
-            place = row, slice(len(example) - 1)
-            rows.tokens[place], rows.targets[place] = example[:-1], example[1:]
-            rows.weights[place] = 1 / (len(example) - 1)
+            place = row, slice(example.input_count)
+            rows.tokens[place], rows.targets[place] = example.tokens[:-1], example.tokens[1:]
+            rows.weights[place] = example.target_mask / example.target_mask.sum()
         microbatches.append(rows)
     return microbatches

@@ -1,39 +1,47 @@
-"""Real tokens a second of a whole private step, against our own plain step, Opacus and JAX Privacy.
+"""Real tokens a second of a whole private step, against our own step without privacy, Opacus and JAX Privacy.
 
-All get the same sampled batch. Compiling is not timed. Exits 1 if a target is missed.
+All get the same batch, and the peers sort it by length. Compiling is not timed. Exits 1 if a target is missed.
 """
 
 import argparse
 import contextlib
 import functools
-import itertools
 import math
 import pkgutil
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.training.measuring import MODEL, Verdict, own_process, peak_gigabytes, report
+from benchmarks.training import machine, workloads
+from benchmarks.training.measuring import Verdict, median_at_least, own_process, peak_gigabytes, ratios, report
+from benchmarks.training.workloads import WORKLOADS, Workload
 from trainer.config import Config
-from trainer.config_file import load_config
-from trainer.data import feed
 from trainer.privacy.batching import Unit, input_count
-from trainer.privacy.sampling import private_sampler
-from trainer.privacy.secret import Secret
-from trainer.training.job import open_job
 
-UNITS = 64
-OURS = "benchmarks.training.our_step:OurStep"
+OURS, PLAIN = "usertune", "usertune without privacy"
+_OUR_STEP = "benchmarks.training.our_step:OurStep"
 PEERS = {
     "Opacus": "benchmarks.training.opacus_step:OpacusStep",
     "JAX Privacy": "benchmarks.training.jax_privacy_step:JaxPrivacyStep",
 }
-CASES = {"lora-els": "LoRA, ELS", "lora-uls": "LoRA, ULS", "full-els": "Full, ELS", "full-uls": "Full, ULS"}
-SIZES_TO_TRY = {"lora": (2, 4, 8, 16), "full": (1, 2, 4, 8)}
+# The least speed over the faster peer's. The peers have no ULS, so they clip the same examples one by one.
+_TARGET_OVER_PEER = {"lora-els": 1.3, "lora-uls": 1.3, "full-els": 2, "chats": 1.75}
+_TARGET_OVER_PLAIN = {"lora-els": 0.95, "lora-uls": 0.95, "full-els": 0.8, "full-uls": 0.9}
+_MOST_MEMORY_OVER_PEER = {"lora-els": 1.3}
+# A peer's microbatch size is chosen on this many tokens.
+_TOKENS_TO_TRY_ON = 1024
 
-_contender: Any = None
+_step: Any = None
+
+
+class Contender(NamedTuple):
+    """A step's class by name, what it is made from, and its batch."""
+
+    step_class: str
+    arguments: tuple[Any, ...]
+    units: Sequence[Unit]
 
 
 class Result(NamedTuple):
@@ -41,122 +49,113 @@ class Result(NamedTuple):
     gigabytes: float
     loss: float
 
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
 
-
-def _open(name: str, arguments: tuple[Any, ...], units: Sequence[Unit]) -> None:
-    global _contender
-    _contender = pkgutil.resolve_name(name)(*arguments)
-    _contender.prepare(units)
+def _open(contender: Contender) -> None:
+    global _step
+    _step = pkgutil.resolve_name(contender.step_class)(*contender.arguments)
+    _step.prepare(contender.units)
 
 
 def _time(units: Sequence[Unit]) -> Result:
     began = time.perf_counter()
-    loss = _contender(units)
+    loss = _step(units)
     return Result([time.perf_counter() - began], peak_gigabytes(), loss)
 
 
-def race(entries: list[tuple[str, tuple[Any, ...], Sequence[Unit]]], repeats: int = 1) -> list[Result]:
-    """Each has its own process, and they take turns, so that a slow spell of the machine falls on all."""
+def race(contenders: Mapping[str, Contender], repeats: int) -> dict[str, Result]:
+    """Times each in a process of its own. They take turns, so that a slow spell of the machine falls on all."""
     with contextlib.ExitStack() as stack:
-        runners = [(stack.enter_context(own_process()), entry) for entry in entries]
-        for process, entry in runners:
-            process.submit(_open, *entry).result()
-        rounds = [[process.submit(_time, entry[-1]).result() for process, entry in runners] for _ in range(repeats)]
-    return [own[-1]._replace(seconds=[one.median for one in own]) for own in zip(*rounds, strict=True)]
+        processes = {name: stack.enter_context(own_process()) for name in contenders}
+        for name, process in processes.items():
+            process.submit(_open, contenders[name]).result()
+        rounds = [
+            {name: process.submit(_time, contenders[name].units).result() for name, process in processes.items()}
+            for _ in range(repeats)
+        ]
+    return {name: rounds[-1][name]._replace(seconds=[one[name].seconds[0] for one in rounds]) for name in contenders}
 
 
-def config_for(data: str, tuning: str, **privacy: Any) -> Config:
-    settings = {
-        "data": data,
-        "model": {"name": MODEL, "sequence_length": 128},
-        "tuning": {"method": tuning},
-        "privacy": privacy,
-        # The weights stay put, so that all must report the same loss.
-        "training": {"steps": 1, "learning_rate": 1e-12},
-    }
-    return load_config(settings)
-
-
-def draw(config: Config) -> list[Unit]:
-    """The first draw with enough units."""
-    job, secret = open_job(config, None, fit_memory=False), Secret.from_seed(0)
-    split, mechanism = job.dataset.split("train"), job.spec.charge.mechanism
-    assert mechanism
-    draws = next(draws for draws in map(private_sampler(split, mechanism, secret), itertools.count()) if draws[UNITS:])
-    return feed.read_units(split, draws, job.task, config.model, secret, 0)
-
-
-def in_own_process(function: Any, *arguments: Any) -> Any:
+def _in_own_process(function: Any, *arguments: Any) -> Any:
     with own_process() as process:
         return process.submit(function, *arguments).result()
 
 
-@functools.cache
-def best_microbatch_size(peer: str, data: str, tuning: str) -> int:
-    """Doubles it for as long as that is faster."""
-    config, sizes = config_for(data, tuning, method="els", noise_multiplier=1, batch_size=UNITS), SIZES_TO_TRY[tuning]
-    some = sorted(in_own_process(draw, config), key=input_count)[-sizes[-1] :]
-    best, least = sizes[0], math.inf
-    for size in sizes:
-        (result,) = race([(PEERS[peer], (config, size, False), some)])
-        if result.median > least:
-            break
-        best, least = size, result.median
-    return best
+def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit]) -> int:
+    """Halves a peer's microbatch from `_TOKENS_TO_TRY_ON` tokens for as long as that is faster."""
+    typical = sorted(examples, key=input_count)[len(examples) * 3 // 4]
+    size = max(1, _TOKENS_TO_TRY_ON // config.model.sequence_length)
+    batch, step = [typical] * 2 * size, pkgutil.resolve_name(PEERS[peer])(config)
+
+    @functools.cache
+    def seconds_at(size: int) -> float:
+        step.microbatch_size = size
+        step.prepare(batch)
+        began = time.perf_counter()
+        step(batch)
+        return time.perf_counter() - began
+
+    while size > 1 and seconds_at(size // 2) < seconds_at(size):
+        size //= 2
+    if size == len(batch) // 2 and seconds_at(len(batch)) < seconds_at(size):
+        return len(batch)
+    return size
 
 
-def run_case(case: str, data: str, repeats: int, with_peers: bool) -> list[Verdict]:
-    tuning, method = case.split("-")
-    sizes = {"batch_size": UNITS} if method == "els" else {"cohort_size": UNITS, "group_size": 8}
-    config = config_for(data, tuning, method=method, noise_multiplier=1, **sizes)
-    units = in_own_process(draw, config)
+def run_case(case: str, workload: Workload, data: str, repeats: int, peers: Sequence[str]) -> list[Verdict]:
+    """Times one workload, prints each contender's figures, and returns the ratios."""
+    config = workloads.private_config(workload, data)
+    units = _in_own_process(workloads.batch_for, config)
     examples: list[Unit] = [(example,) for unit in units for example in unit]
     tokens = sum(map(input_count, units))
-    print(f"\n{CASES[case]}: {len(units)} units, {len(examples)} examples, {tokens:,} real tokens", flush=True)
+    print(f"\n{workload.title}: {len(units)} units, {len(examples)} examples, {tokens:,} real tokens", flush=True)
 
-    def show(name: str, result: Result) -> None:
-        rates = ", ".join(f"{tokens / seconds:.0f}" for seconds in result.seconds)
-        print(f"  {name:<36} {tokens / result.median:4.0f} tokens/s ({rates})  {result.gigabytes:.1f} GB", flush=True)
+    contenders = {OURS: Contender(_OUR_STEP, (config,), units)}
+    if case in _TARGET_OVER_PLAIN:
+        contenders[PLAIN] = Contender(_OUR_STEP, (workloads.plain_config(workload, data, len(examples)),), examples)
+    peers = peers if case in _TARGET_OVER_PEER else ()
+    for peer in peers:
+        size = _in_own_process(_best_microbatch_size, peer, config, examples)
+        print(f"  {peer} is fastest with microbatches of {size}", flush=True)
+        contenders[peer] = Contender(PEERS[peer], (config, size), examples)
+    results = race(contenders, repeats)
 
-    plain_config = config_for(data, tuning, method="none", batch_size=len(examples))
-    ours, plain = race([(OURS, (config,), units), (OURS, (plain_config,), examples)], repeats)
-    show("usertune", ours)
-    show("usertune, not private", plain)
-    peers = {}
-    for peer, by_length in itertools.product(PEERS if with_peers and case != "full-uls" else (), (False, True)):
-        size = best_microbatch_size(peer, data, tuning)
-        (result,) = race([(PEERS[peer], (config, size, by_length), examples)])
-        if not math.isclose(result.loss, plain.loss, rel_tol=1e-3):
-            raise RuntimeError(f"{peer} did other work: its loss is {result.loss}, and ours {plain.loss}")
-        show(f"{peer}, microbatch {size}{', sorted' if by_length else ''}", result)
-        if not by_length:
-            peers[peer] = result.median / ours.median
-    return verdicts(case, plain.median / ours.median, ours.gigabytes / plain.gigabytes, peers)
+    reference_loss = results.get(PLAIN, results[OURS]).loss
+    operations, peak = workloads.needed_operations(config, units), _in_own_process(machine.peak_operations_per_second)
+    for name, result in results.items():
+        if name in peers and not math.isclose(result.loss, reference_loss, rel_tol=1e-3):
+            raise RuntimeError(f"{name} did other work: its loss is {result.loss}, and ours {reference_loss}")
+        seconds, rates = statistics.median(result.seconds), ", ".join(f"{tokens / one:.0f}" for one in result.seconds)
+        share = f"{operations / seconds / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+        print(f"  {name:<25} {tokens / seconds:4.0f} tokens/s ({rates}), {share}, {result.gigabytes:.2f} GB", flush=True)
+    return verdicts(case, workload.title, results)
 
 
-def verdicts(case: str, of_plain: float, memory: float, peers: dict[str, float]) -> list[Verdict]:
-    name, target = CASES[case], {"full-els": 0.8, "full-uls": 0.85}.get(case, 0.95)
-    found = [Verdict(f"{name}: speed over our non-private step's", of_plain, "at least", target)]
-    if case == "full-els":
-        found.append(Verdict(f"{name}: memory over our non-private step's", memory, "at most", 1.3))
-        targets = {"Opacus": 3, "JAX Privacy": 1.6}
-        found += [Verdict(f"{name}: speed over {peer}'s", peers[peer], "at least", targets[peer]) for peer in peers]
-    elif peers:
-        found.append(Verdict(f"{name}: speed over the faster peer's", min(peers.values()), "at least", 1.5))
+def verdicts(case: str, title: str, results: Mapping[str, Result]) -> list[Verdict]:
+    """Returns our ratios to the faster peer and to the step without privacy, for those that took part."""
+    ours, found = results[OURS], []
+    if peers := [peer for peer in PEERS if peer in results]:
+        faster = min(peers, key=lambda peer: statistics.median(results[peer].seconds))
+        speeds = ratios(results[faster].seconds, ours.seconds)
+        found.append(median_at_least(f"{title}: speed over {faster}'s", speeds, _TARGET_OVER_PEER[case]))
+        if case in _MOST_MEMORY_OVER_PEER:
+            memory = ours.gigabytes / results[faster].gigabytes
+            found.append(Verdict(f"{title}: memory over {faster}'s", memory, "at most", _MOST_MEMORY_OVER_PEER[case]))
+    if PLAIN in results:
+        speeds = ratios(results[PLAIN].seconds, ours.seconds)
+        found.append(median_at_least(f"{title}: speed over ours without privacy", speeds, _TARGET_OVER_PLAIN[case]))
     return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a prepared Stack Exchange dataset")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=3, help="of our own two steps")
+    parser.add_argument("--cases", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
-    return report([found for case in args.cases for found in run_case(case, args.data, args.repeats, args.peers)])
+    print(machine.describe_processor())
+    peers = list(PEERS) if args.peers else []
+    return report([one for case in args.cases for one in run_case(case, WORKLOADS[case], args.data, args.repeats, peers)])
 
 
 if __name__ == "__main__":

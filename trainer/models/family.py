@@ -11,7 +11,7 @@ from flax import nnx
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from trainer.models.layers import Attend
-from trainer.models.loss import capped_logits, output_loss
+from trainer.models.loss import Chunking, capped_logits, output_loss
 from trainer.models.stacking import Stacking
 
 # Arrays by parameter name, such as "h.0.attn.c_attn.weight".
@@ -52,9 +52,9 @@ class Transformer(nnx.Module):
         """Returns each token's logits, in float32."""
         return capped_logits(self.output_matrix, x_SxD, self.logit_cap)
 
-    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int) -> jax.Array:
-        """Returns the weighted sum of the tokens' cross-entropies. More `chunks` hold fewer logits in memory."""
-        return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunks, self.logit_cap)
+    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunking: Chunking) -> jax.Array:
+        """Returns the weighted sum of the tokens' cross-entropies."""
+        return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunking, self.logit_cap)
 
 
 class Architecture(BaseModel):

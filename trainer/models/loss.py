@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,38 @@ def capped_logits(matrix: Any, x_SxD: jax.Array, cap: float | None) -> jax.Array
     return logits_SxV if cap is None else cap * jnp.tanh(logits_SxV / cap)
 
 
+class Chunking(NamedTuple):
+    """How a row's logits are computed. The choice changes time and memory, and the result only by rounding."""
+
+    # Only one of this many chunks of the row has its logits in memory at a time.
+    chunks: int = 1
+    # Gather the tokens that are in the loss into the first chunks, and skip the chunks that then have none.
+    skip_prompts: bool = False
+
+
 def output_loss(
-    matrix: Any, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int, cap: float | None
+    matrix: Any,
+    x_SxD: jax.Array,
+    targets_S: jax.Array,
+    loss_weights_S: jax.Array,
+    chunking: Chunking,
+    cap: float | None,
 ) -> jax.Array:
-    """Returns the weighted sum of a row's cross-entropies, with the logits of only one chunk in memory at a time.
+    """Returns the weighted sum of a row's cross-entropies.
 
     A tapped `matrix` is never chunked: one factor of its gradient is as large as all the logits, and is kept anyway.
     """
-    if chunks == 1 or isinstance(matrix, taps.Tapped):
+    if chunking.skip_prompts:
+        # Which prompt tokens still get logits depends on the chunks' size, so they must not be able to give a NaN.
+        x_SxD = jnp.where(loss_weights_S[:, None] > 0, x_SxD, 0)
+    arrays = [x_SxD, targets_S, loss_weights_S]
+    if chunking.chunks == 1 or isinstance(matrix, taps.Tapped):
         return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S, cap)
-    chunk_size = math.ceil(len(x_SxD) / chunks)
-    chunked_arrays = [split_into_chunks(array, chunk_size) for array in (x_SxD, targets_S, loss_weights_S)]
-    return _chunked_loss(cap, matrix, *chunked_arrays)
+    if chunking.skip_prompts:
+        in_loss_first_S = jnp.argsort(loss_weights_S == 0, stable=True)
+        arrays = [array.at[in_loss_first_S].get(unique_indices=True) for array in arrays]
+    chunk_size = math.ceil(len(x_SxD) / chunking.chunks)
+    return _chunked_loss(cap, chunking.skip_prompts, matrix, *(split_into_chunks(one, chunk_size) for one in arrays))
 
 
 def _unchunked_loss(
@@ -63,29 +83,50 @@ def _cross_entropy_backward(saved: Any, output_gradient_S: jax.Array) -> tuple[j
 cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _chunked_loss(
-    cap: float | None, matrix: jax.Array, x_NxSxD: jax.Array, targets_NxS: jax.Array, loss_weights_NxS: jax.Array
+    cap: float | None,
+    stop_early: bool,
+    matrix: jax.Array,
+    x_NxSxD: jax.Array,
+    targets_NxS: jax.Array,
+    loss_weights_NxS: jax.Array,
 ) -> jax.Array:
-    """Sums the chunks' losses. It takes their gradients in the forward pass, so no logit is kept or computed twice."""
-    loss, _ = _chunked_loss_forward(cap, matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
+    """Sums the chunks' losses. It takes their gradients in the forward pass, so no logit is kept or computed twice.
+
+    With `stop_early`, the chunks that have a token in the loss must come first, and the others are skipped.
+    """
+    loss, _ = _chunked_loss_forward(cap, stop_early, matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
     return loss
 
 
-def _chunked_loss_forward(cap: float | None, matrix: jax.Array, *chunked_arrays: jax.Array) -> tuple[jax.Array, Any]:
+def _chunked_loss_forward(
+    cap: float | None,
+    stop_early: bool,
+    matrix: jax.Array,
+    x_NxSxD: jax.Array,
+    targets_NxS: jax.Array,
+    loss_weights_NxS: jax.Array,
+) -> tuple[jax.Array, Any]:
     loss_and_gradients = jax.value_and_grad(functools.partial(_unchunked_loss, cap=cap), argnums=(0, 1))
 
-    def add_chunk(total_matrix_gradient: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+    def add_chunk(number: jax.Array, totals: Any) -> Any:
+        total_loss, total_matrix_gradient, x_gradient_NxSxD = totals
+        chunk = x_NxSxD[number], targets_NxS[number], loss_weights_NxS[number]
         loss, (matrix_gradient, x_gradient_SxD) = loss_and_gradients(matrix, *chunk)
-        return total_matrix_gradient + matrix_gradient, (loss, x_gradient_SxD)
+        x_gradient_NxSxD = x_gradient_NxSxD.at[number].set(x_gradient_SxD)
+        return total_loss + loss, total_matrix_gradient + matrix_gradient, x_gradient_NxSxD
 
+    chunks = jnp.sum(jnp.any(loss_weights_NxS > 0, axis=1)) if stop_early else len(x_NxSxD)
     # When the matrix is frozen, nothing reads its gradient and the compiler drops that work.
-    zeros = jnp.zeros(matrix.shape, jnp.float32)
-    matrix_gradient, (losses_N, x_gradient_NxSxD) = jax.lax.scan(add_chunk, zeros, chunked_arrays)
-    return jnp.sum(losses_N), (matrix_gradient.astype(matrix.dtype), x_gradient_NxSxD)
+    zeros = jnp.zeros(()), jnp.zeros(matrix.shape, jnp.float32), jnp.zeros_like(x_NxSxD)
+    loss, matrix_gradient, x_gradient_NxSxD = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
+    return loss, (matrix_gradient.astype(matrix.dtype), x_gradient_NxSxD)
 
 
-def _chunked_loss_backward(cap: float | None, saved_gradients: Any, output_gradient: jax.Array) -> tuple[Any, ...]:
+def _chunked_loss_backward(
+    cap: float | None, stop_early: bool, saved_gradients: Any, output_gradient: jax.Array
+) -> tuple[Any, ...]:
     matrix_gradient, x_gradient = (gradient * output_gradient.astype(gradient.dtype) for gradient in saved_gradients)
     return matrix_gradient, x_gradient, None, None
 

@@ -13,6 +13,7 @@ from trainer.config import TuningConfig
 from trainer.models.attention import within_examples
 from trainer.models.family import Architecture, Transformer, Weights
 from trainer.models.layers import Attend
+from trainer.models.loss import Chunking
 from trainer.models.stacking import Stacking
 from trainer.models.taps import MatrixUse, Tapped
 from trainer.models.tuning import method_for
@@ -39,8 +40,9 @@ class Tactics(NamedTuple):
     # See `Stacking` for these two.
     remat: bool = False
     scan: bool = False
-    # The loss computes a row's logits in this many chunks, one at a time.
+    # See `Chunking` for these two.
     logit_chunks: int = 1
+    skip_prompts: bool = False
 
 
 _DEFAULT_TACTICS = Tactics()
@@ -141,7 +143,7 @@ class Network:
         """Returns the weighted sum of one row's cross-entropies."""
         model = self.bind(weights)
         x_SxD = self._hidden_states(model, row.tokens, row.positions, tactics)
-        return model.loss(x_SxD, row.targets, row.loss_weights, tactics.logit_chunks)
+        return model.loss(x_SxD, row.targets, row.loss_weights, Chunking(tactics.logit_chunks, tactics.skip_prompts))
 
     def _hidden_states(
         self, model: Transformer, tokens_S: jax.Array, positions_S: jax.Array, tactics: Tactics

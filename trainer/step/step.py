@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from trainer.config import CoreConfig
 from trainer.hardware import devices, hosts
 from trainer.models.lazy_tensor import cast, place
-from trainer.models.network import Network, Weights
+from trainer.models.network import Network, Rows, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Unit
 from trainer.privacy.clipping import Gradients
@@ -80,13 +80,16 @@ class Step:
         trainable, constant = self._network.split_trainable(weights | step_weights)
 
         def sum_over_units(clip_norm: jax.Array) -> Sums:
-            device_count, by_token = len(self.mesh.local_devices), self.averaging.weighs_by_token
-            rows = batching.microbatches(units, self.shapes, device_count, by_token, self.shape_groups, hosts.gather)
-            return self.summation(trainable, constant, clip_norm, rows)
+            return self.summation(trainable, constant, clip_norm, self.microbatches(units))
 
         mean = self.averaging(sum_over_units, state.clip_norm, noise_state)
         state = self.update(state._replace(clip_norm=mean.next_clip_norm), mean.gradient, step_weights)
         return state, mean.next_noise_state, mean.statistics
+
+    def microbatches(self, units: Sequence[Unit]) -> Iterator[Rows]:
+        """Yields this host's units, laid out in the step's shapes."""
+        device_count, by_token = len(self.mesh.local_devices), self.averaging.weighs_by_token
+        return batching.microbatches(units, self.shapes, device_count, by_token, self.shape_groups, hosts.gather)
 
     def first_state(self, weights: Weights) -> TrainState:
         """Returns the state before the first step, on the devices."""

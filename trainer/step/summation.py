@@ -84,10 +84,14 @@ class Summation:
         """Returns the sums over all hosts. Each host passes its own microbatches, of the same shapes in turn."""
         running = self.start()
         for rows in microbatches:
-            host_rows, pieces, length = rows.tokens.shape
-            add = self.program(Shape(host_rows // len(self._mesh.local_devices), pieces, length))
+            add = self.program(self.shape_of(rows))
             running = add(running, trainable, frozen, clip_norm, devices.shard_rows(self._mesh, rows))
         return self.finish(running)
+
+    def shape_of(self, rows: Rows) -> Shape:
+        """Returns the shape of each device's part of this host's microbatch."""
+        host_rows, pieces, length = rows.tokens.shape
+        return Shape(host_rows // len(self._mesh.local_devices), pieces, length)
 
     def program(self, shape: Shape) -> jax.stages.Compiled:
         """Returns the program that adds one microbatch to the running sums. It is compiled when first needed."""

@@ -46,7 +46,7 @@ def compile_step(config: Config, topology: str) -> dict[str, Any]:
         raise TrainingError(
             f"--topology {topology} is not a slice. Give one of {generations} and its chips, as in v3:4x4."
         )
-    averaging = averaging_for(config.privacy, _stand_in_mechanism(config))
+    averaging = averaging_for(config.privacy, stand_in_mechanism(config))
     limit = _GIB_PER_DEVICE[match[1]] << 30
     network = Network(architecture_of(config), config.tuning)
     slice_devices = _devices_of(topology)
@@ -92,7 +92,7 @@ def _devices_of(topology: str) -> list[Any]:
         raise TrainingError(f"--topology {topology}: the TPU compiler knows no such slice ({error}).") from None
 
 
-def _stand_in_mechanism(config: Config) -> Mechanism | None:
+def stand_in_mechanism(config: Config) -> Mechanism | None:
     """Returns a mechanism with the run's sizes. Its rate and σ would come from the data, but no program uses them."""
     privacy, method = config.privacy, config.privacy.sampling
     if method is None:

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trainer.models.family import Architecture, Transformer
 from trainer.models.layers import Attend, Linear
-from trainer.models.loss import cross_entropy
+from trainer.models.loss import Chunking, cross_entropy
 from trainer.models.stacking import Stacking
 
 
@@ -72,8 +72,8 @@ class Classifier(Transformer):
     def logits(self, x_SxD: jax.Array) -> jax.Array:
         return self.label_layer(x_SxD).astype(jnp.float32)
 
-    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunks: int) -> jax.Array:
-        """Returns the weighted sum of the cross-entropies. There are few labels, so it never needs `chunks`."""
+    def loss(self, x_SxD: jax.Array, targets_S: jax.Array, loss_weights_S: jax.Array, chunking: Chunking) -> jax.Array:
+        """Returns the weighted sum of the cross-entropies. There are few labels, so it needs no `chunking`."""
         return jnp.sum(loss_weights_S * cross_entropy(self.logits(x_SxD), targets_S))
 
 

@@ -1,0 +1,91 @@
+"""Whole runs of `usertune train`, from a new process and an empty compilation cache. Exits 1 if a target is missed.
+
+A short LoRA run takes turns with a plain Opacus script of the same work. Then a deep model takes two steps with all
+its weights, which is nearly all loading and compiling. The models are downloaded beforehand.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.training import opacus_script
+from benchmarks.training.measuring import MODEL, Verdict, median_at_least, ratios, report
+from pipelines.dataset import open_dataset
+from trainer.models.locate import MODEL_FILES, locate
+
+_CONFIGS = Path(__file__).parents[2] / "configs"
+_DEEP_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_GROUP_SIZE, _RANK, _PEER_MICROBATCH_SIZE = 2, 4, 8
+
+
+def seconds_of(arguments: Sequence[str], out_flag: Sequence[str] = ()) -> float:
+    """Times a Python process, which gets an empty compilation cache, and a new folder as its last argument."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+        began = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, *arguments, *out_flag, f"{folder}/out"], env=environment, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr}")
+        return time.perf_counter() - began
+
+
+def seconds_to_train(config: str, *overrides: str) -> float:
+    return seconds_of(["-m", "usertune", "train", str(_CONFIGS / config), *overrides], ["--out"])
+
+
+def race_short_run(data: str, model: str, steps: int, batch_size: int, length: int, repeats: int) -> Verdict:
+    """Returns the speed of a whole ELS run over the Opacus script's."""
+    ours = [f"data={data}", f"model.name={model}", f"model.sequence_length={length}", f"tuning.rank={_RANK}"]
+    ours += [f"privacy.batch_size={batch_size}", f"privacy.group_size={_GROUP_SIZE}", f"training.steps={steps}"]
+    sizes = {"steps": steps, "batch-size": batch_size, "microbatch-size": _PEER_MICROBATCH_SIZE, "length": length}
+    flags = [f"--{name}={value}" for name, value in (sizes | {"rank": _RANK}).items()]
+    our_seconds, their_seconds = [], []
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as texts:
+        json.dump(_capped_texts(data), texts)
+        texts.flush()
+        for _ in range(repeats):
+            our_seconds.append(seconds_to_train("els.yaml", *ours))
+            their_seconds.append(seconds_of([opacus_script.__file__, *flags, model, texts.name]))
+            print(f"{steps} steps: usertune {our_seconds[-1]:.0f} s, Opacus {their_seconds[-1]:.0f} s", flush=True)
+    what = f"A whole run of {steps} steps of {batch_size}: speed over the Opacus script's"
+    return median_at_least(what, ratios(their_seconds, our_seconds), 1.3)
+
+
+def _capped_texts(data: str) -> list[str]:
+    """Returns a pool like the one that ELS samples from: a few texts of each user."""
+    split = open_dataset(data).split("train")
+    counts = split.examples_per_user.clip(max=_GROUP_SIZE)
+    places = [(user, index) for user, count in enumerate(counts) for index in range(count)]
+    return [example.text for example in split.read(places)]
+
+
+def time_deep_model(data: str, model: str, length: int) -> Verdict:
+    """Returns the seconds of two steps of 8 users that tune all the weights."""
+    settings = [f"model.name={model}", f"model.sequence_length={length}", "tuning={method: full}"]
+    settings += ["privacy.cohort_size=8", "privacy.group_size=4", "training.steps=2", "training.learning_rate=1e-4"]
+    seconds = seconds_to_train("uls.yaml", f"data={data}", *settings)
+    return Verdict("Seconds for two steps of 8 users, with all of a deep model's weights", seconds, "at most", 120)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a prepared Stack Exchange dataset")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    for model in (MODEL, _DEEP_MODEL):
+        locate(model, MODEL_FILES)
+    short_run = race_short_run(args.data, MODEL, 40, args.batch_size, 64, args.repeats)
+    return report([short_run, time_deep_model(args.data, _DEEP_MODEL, 128)])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
