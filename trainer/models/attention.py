@@ -17,6 +17,9 @@ from trainer.models.layers import Attend, split_into_chunks
 # For each layer, the keys and the values of the tokens so far, each [C, heads, head width].
 Cache = list[tuple[jax.Array, jax.Array]]
 
+# In a shorter row, attention takes too little time to repay compiling it twice.
+_MIN_LENGTH_TO_HALVE = 128
+
 
 def within_examples(
     positions_S: jax.Array, longest: int | None = None, causal: bool = True, most_examples: int | None = None
@@ -34,6 +37,8 @@ def within_examples(
             return in_slots(positions_S, most_examples, longest, _attend_causally_in_each)
         if banded_cost < whole_row_cost:
             return _attend_in_band(positions_S, longest)
+    if causal:
+        return functools.partial(_causal_attention, visible_SxS=visible_in_row(positions_S, causal))
     return functools.partial(_masked_attention, visible_SxC=visible_in_row(positions_S, causal))
 
 
@@ -65,20 +70,36 @@ def within_window(visible_SxC: jax.Array, window: int | None) -> jax.Array:
 def _masked_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array, window: int | None = None
 ) -> jax.Array:
-    """Computes `jax.nn.dot_product_attention` with the heads as the first axis, which is a fifth faster on a CPU."""
-    _, heads, head_width = queries.shape
-    queries_per_key = heads // keys.shape[1]
-    keys = jnp.repeat(keys, queries_per_key, axis=1).swapaxes(0, 1)
-    values = jnp.repeat(values, queries_per_key, axis=1).swapaxes(0, 1)
-    queries = (queries * head_width**-0.5).swapaxes(0, 1)
-    scores_HxSxC = jnp.matmul(queries, keys.swapaxes(1, 2), preferred_element_type=jnp.float32)
-    probabilities_HxSxC = jax.nn.softmax(jnp.where(within_window(visible_SxC, window), scores_HxSxC, -jnp.inf))
-    return (probabilities_HxSxC.astype(values.dtype) @ values).swapaxes(0, 1)
+    """Computes `jax.nn.dot_product_attention`, in a form that takes a CPU half the time and half the memory.
+
+    The heads are the first axis, the queries that share a key are rows of one product, and the softmax's division
+    comes after the values are mixed, where the array is smaller.
+    """
+    length, heads, head_width = queries.shape
+    context, key_heads, _ = keys.shape
+    queries = (queries * head_width**-0.5).swapaxes(0, 1).reshape(key_heads, -1, head_width)
+    scores = jnp.matmul(queries, keys.transpose(1, 2, 0), preferred_element_type=jnp.float32)
+    scores_HxSxC = jnp.where(within_window(visible_SxC, window), scores.reshape(heads, length, context), -jnp.inf)
+    weights_HxSxC = jnp.exp(scores_HxSxC - jax.lax.stop_gradient(scores_HxSxC.max(axis=-1, keepdims=True)))
+    weights = weights_HxSxC.reshape(key_heads, -1, context).astype(values.dtype)
+    mixed = jnp.matmul(weights, values.swapaxes(0, 1), preferred_element_type=jnp.float32).reshape(heads, length, -1)
+    return (mixed / weights_HxSxC.sum(axis=-1, keepdims=True)).astype(values.dtype).swapaxes(0, 1)
+
+
+def _causal_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxS: jax.Array, window: int | None = None
+) -> jax.Array:
+    """Computes `_masked_attention` for a causal mask. In a long row, the first half skips the second half's keys."""
+    if len(queries) < _MIN_LENGTH_TO_HALVE:
+        return _masked_attention(queries, keys, values, visible_SxS, window)
+    half = len(queries) // 2
+    first = _masked_attention(queries[:half], keys[:half], values[:half], visible_SxS[:half, :half], window)
+    return jnp.concatenate([first, _masked_attention(queries[half:], keys, values, visible_SxS[half:], window)])
 
 
 def _attend_causally_in_each(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None) -> jax.Array:
     causal_LxL = jnp.tri(queries.shape[1], dtype=bool)
-    return jax.vmap(functools.partial(_masked_attention, visible_SxC=causal_LxL, window=window))(queries, keys, values)
+    return jax.vmap(functools.partial(_causal_attention, visible_SxS=causal_LxL, window=window))(queries, keys, values)
 
 
 def in_slots(

@@ -51,12 +51,12 @@ def apply(use: MatrixUse, weight: jax.Array | Tapped, inputs: jax.Array) -> jax.
 
 
 def probes_for(uses: tuple[MatrixUse, ...], matrix: jax.Array, length: int) -> Probes:
-    """Returns the probes of a matrix that is applied to a row of `length` tokens."""
-    rows, columns = matrix.shape
-    zeros_SxR = jnp.zeros((length, rows), matrix.dtype)
-    zeros_SxC = jnp.zeros((length, columns), matrix.dtype)
+    """Returns the probes of a matrix that is applied to a row of `length` tokens, or of a stack of such matrices."""
+    *layers, rows, columns = matrix.shape
+    zeros_SxR = jnp.zeros((*layers, length, rows), matrix.dtype)
+    zeros_SxC = jnp.zeros((*layers, length, columns), matrix.dtype)
     # Only floats have gradients, so ids travel as float32, which holds every id below 2²⁴ exactly.
-    ids_S = jnp.zeros(length, jnp.float32)
+    ids_S = jnp.zeros((*layers, length), jnp.float32)
     probes: Probes = {
         "project": (zeros_SxR, zeros_SxC),
         "look_up": (ids_S, zeros_SxC),

@@ -4,11 +4,12 @@ This is the book-keeping method of Bu et al. 2023 (arXiv 2210.00038). A unit's g
 the matrix's uses, of leftᵀ @ right, where both factors have a row for each token. Its squared norm is then the sum,
 over all pairs of uses, of (left leftᵀ) ∘ (right rightᵀ). The mixed pairs make that exact for tied embeddings.
 
-In the names of arrays, U is the axis of the units and S that of a row's tokens.
+In the names of arrays, U is the axis of the units, L that of the layers, and S that of a row's tokens.
 """
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,23 @@ from trainer.models.taps import Factors
 
 
 class Ghost(NamedTuple):
-    """Every unit's gradient of one matrix, as a pair of factors for each use. Units lie along the first axis."""
+    """Every unit's gradient of one matrix, as a pair of factors for each use. Units lie along the first axis.
+
+    The factors of a stack of matrices, one for each layer, have the layers as their second axis.
+    """
 
     uses: tuple[Factors, ...]
+
+    @property
+    def is_stack(self) -> bool:
+        return self.uses[0].right.ndim == 4
 
 
 def squared_norms(ghost: Ghost) -> tuple[jax.Array, jax.Array]:
     """Returns each unit's squared norm, and the most that it could be if no token's share cancelled another's."""
+    if ghost.is_stack:
+        squares_LxU, uncancelled_LxU = _for_each_layer(squared_norms, ghost)
+        return jnp.sum(squares_LxU, axis=0), jnp.sum(uncancelled_LxU, axis=0)
     squares_U, uncancelled_norms_U = jnp.zeros(()), jnp.zeros(())
     for first, second in itertools.combinations_with_replacement(ghost.uses, 2):
         lefts_UxSxS = _gram(first.left, second.left)
@@ -43,6 +54,8 @@ def squared_norms(ghost: Ghost) -> tuple[jax.Array, jax.Array]:
 
 def weighted_sum(ghost: Ghost, shape: tuple[int, ...], scales_U: jax.Array, finite_U: jax.Array) -> jax.Array:
     """Returns the sum of scale × gradient over the units that are finite."""
+    if ghost.is_stack:
+        return _for_each_layer(lambda layer: weighted_sum(layer, shape[1:], scales_U, finite_U), ghost)
 
     def token_rows(factor: jax.Array, scaled: bool) -> jax.Array:
         if scaled:
@@ -62,6 +75,10 @@ def weighted_sum(ghost: Ghost, shape: tuple[int, ...], scales_U: jax.Array, fini
         for pair in itertools.product(_exact_terms(left, right.dtype), _exact_terms(right, left.dtype)):
             total += _precise_product("tl,tr->lr", *pair)
     return total
+
+
+def _for_each_layer(compute: Callable[[Ghost], Any], stack: Ghost) -> Any:
+    return jax.lax.map(compute, jax.tree.map(lambda factor: factor.swapaxes(0, 1), stack))
 
 
 def _exact_terms(factor: jax.Array, partner_dtype: jnp.dtype) -> list[jax.Array]:

@@ -51,6 +51,7 @@ class PrivateMean:
         # How many arrays of the gradient's size the noise holds at once, beside the sum itself.
         self.noise_copies = mechanism.bands if mechanism.band_coefficients else 0
         self.first_clip_norm = settings.clip_norm
+        self.clips_per_layer = settings.clipping == "per_layer"
 
     def __call__(self, sum_over_units: SumOverUnits, clip_norm: jax.Array, noise_state: NoiseState) -> MeanGradient:
         """Returns the step's noised mean gradient. A step with no units gets its noise like any other."""
@@ -69,7 +70,7 @@ class PrivateMean:
         self, loss: RowLoss, weights: Weights, rows: Rows, clip_norm: jax.Array, ghosts: GhostMatrices
     ) -> tuple[Gradients, StepStatistics]:
         """Returns the sum of the clipped gradients of the units on one device. No gradient leaves it unclipped."""
-        clip = ClipRule(clip_norm, per_layer=self._settings.clipping == "per_layer")
+        clip = ClipRule(clip_norm, per_layer=self.clips_per_layer)
         return sum_clipped_gradients(loss, weights, rows, clip, ghosts)
 
     def init_noise(self, secret: Secret, shapes: Mapping[str, Any], step: int) -> NoiseState:

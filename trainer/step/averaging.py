@@ -22,6 +22,7 @@ class PlainMean:
     weighs_by_token = True
     examples_per_unit = 1
     noise_copies = 0
+    clips_per_layer = False
     # Every checkpoint holds a clip norm. Nothing reads this one.
     first_clip_norm = 1.0
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from trainer.config import CoreConfig
+from trainer.models.network import Network
 from trainer.privacy.batching import Shape
+from trainer.step import compile_budget
 from trainer.step.averaging import Averaging
 
 _LENGTH_MULTIPLE = 8
@@ -14,14 +16,14 @@ _LENGTH_MULTIPLE = 8
 
 class _Defaults(NamedTuple):
     tokens_per_microbatch: int
-    buckets: int
+    most_buckets: int
     # The cap on a microbatch's rows is never set below this.
     min_row_cap: int
     stretch: int
 
 
-_ON_CPUS = _Defaults(tokens_per_microbatch=512, buckets=8, min_row_cap=8, stretch=2)
-_ON_ACCELERATORS = _Defaults(tokens_per_microbatch=4096, buckets=4, min_row_cap=1, stretch=1)
+_ON_CPUS = _Defaults(tokens_per_microbatch=512, most_buckets=8, min_row_cap=8, stretch=2)
+_ON_ACCELERATORS = _Defaults(tokens_per_microbatch=4096, most_buckets=4, min_row_cap=1, stretch=1)
 
 
 class MicrobatchShapes(NamedTuple):
@@ -30,27 +32,40 @@ class MicrobatchShapes(NamedTuple):
     shapes: list[Shape]
     microbatch_size: int
     default_microbatch_size: int
+    # Whether each shape is compiled as a scan over the layers.
+    scan: bool
 
 
-def choose_shapes(config: CoreConfig, mesh: Mesh, averaging: Averaging, may_top_up: bool) -> MicrobatchShapes:
-    """Returns the shapes that suit the devices and the expected size of a step. What `execution` sets is kept."""
+def choose_shapes(
+    network: Network, config: CoreConfig, mesh: Mesh, averaging: Averaging, may_top_up: bool
+) -> MicrobatchShapes:
+    """Returns the shapes that suit the devices, a step's size and the run's length. What `execution` sets is kept."""
     length, execution = config.model.sequence_length, config.execution
-    defaults = _ON_CPUS if mesh.devices.flat[0].platform == "cpu" else _ON_ACCELERATORS
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    defaults = _ON_CPUS if on_cpu else _ON_ACCELERATORS
     units_per_device = math.ceil(averaging.divisor / mesh.size)
     examples_per_device = units_per_device * averaging.examples_per_unit
     default_size = max(1, min(defaults.tokens_per_microbatch // length, examples_per_device))
     microbatch_size = execution.microbatch_size or default_size
     # A step's last microbatch is half empty on average, so no microbatch should take a large part of the step.
     max_rows = max(microbatch_size, units_per_device // 8, defaults.min_row_cap)
-    buckets = defaults.buckets
+    most_buckets = defaults.most_buckets
     if not may_top_up:
         # Every shape then ends in a microbatch that is half empty, so a small step is better off with few shapes.
-        buckets = min(buckets, max(1, units_per_device // (2 * microbatch_size)))
+        most_buckets = min(most_buckets, max(1, units_per_device // (2 * microbatch_size)))
     stretch = 1 if execution.microbatch_size else defaults.stretch
-    shapes = shapes_for(
-        length, averaging.examples_per_unit, microbatch_size, execution.buckets or buckets, max_rows, stretch
+
+    def shapes_with(buckets: int) -> list[Shape]:
+        return shapes_for(length, averaging.examples_per_unit, microbatch_size, buckets, max_rows, stretch)
+
+    choice = compile_budget.quickest_choice(
+        compile_budget.seconds_of_arithmetic(network, config, examples_per_device, on_cpu),
+        network.architecture.sizes.layers,
+        on_cpu,
+        allowed_buckets=range(execution.buckets or 1, (execution.buckets or most_buckets) + 1),
+        count_shapes=lambda buckets: len(shapes_with(buckets)),
     )
-    return MicrobatchShapes(shapes, microbatch_size, default_size)
+    return MicrobatchShapes(shapes_with(choice.buckets), microbatch_size, default_size, choice.scan)
 
 
 def shapes_for(

@@ -4,6 +4,7 @@ Each device works on its own units and keeps its own running sum, and the sums m
 That part is an explicit `shard_map`, so that it is plain that no gradient leaves a device before it is clipped.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainer.hardware import devices
+from trainer.hardware import allocator, devices
 from trainer.hardware.devices import DATA_AXIS, FSDP_AXIS, OVER_ALL_DEVICES
 from trainer.models.network import Rows, Weights
 from trainer.privacy import batching
 from trainer.privacy.batching import Shape
 from trainer.privacy.gradients import StepStatistics
 from trainer.step.averaging import Averaging
+from trainer.step.layer_stacks import LayerStacks
 from trainer.step.tactics import TacticsChooser
+
+log = logging.getLogger("usertune")
 
 _STATISTICS_COUNT = len(StepStatistics._fields)
 
@@ -104,7 +108,10 @@ class Summation:
             )
             clip_norm = devices.abstract_scalar(self._mesh)
             arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, clip_norm, rows
+            log.info("Compiling the step for rows of up to %d tokens.", shape.pieces * shape.length)
             self._programs[shape] = self._add.lower(*arguments).compile()
+            # What the compiler keeps lands in the freed scratch space, whose remains are then too small to be used.
+            allocator.return_freed_memory()
         return self._programs[shape]
 
     # The methods below run on each device, and see only that device's part of every array.
@@ -124,9 +131,16 @@ class Summation:
         trainable = self._gather_whole({name: weight.astype(self._dtype) for name, weight in trainable.items()})
         shape = Shape(*rows.tokens.shape)
         loss = self._chooser.row_loss(shape, self._gather_whole(frozen))
+        stacks_layers = self._chooser.tactics(shape).scan and not self._averaging.clips_per_layer
+        stacks = LayerStacks(self._network.shapes, trainable if stacks_layers else ())
         gradients, statistics = self._averaging.sum_microbatch(
-            loss, trainable, rows, clip_norm, self._chooser.ghosts(shape)
+            lambda stacked, row: loss(stacks.unstack(stacked), row),
+            stacks.stack(trainable),
+            rows,
+            clip_norm,
+            stacks.by_stack(self._chooser.ghosts(shape)),
         )
+        gradients = stacks.unstack(gradients)
         for name, gradient in gradients.items():
             axis = self._split_axes[name]
             if axis is not None:

@@ -18,6 +18,8 @@ from trainer.privacy.batching import Shape
 from trainer.privacy.gradients import GhostMatrices, RowLoss
 
 _MAX_LOGITS_AT_ONCE = 1 << 26
+# With fewer, a CPU spends its time on reading the output layer. With more, on logits that a short answer does not need.
+_ANSWER_TOKENS_AT_ONCE = 128
 # Shorter examples have so few attention scores that a fused kernel saves nothing.
 _MIN_LENGTH_TO_FUSE = 512
 # What forming one entry of one unit's gradient costs in memory traffic, counted in arithmetic operations.
@@ -34,6 +36,8 @@ class TacticsChooser:
     device: Any
     # The most examples in a row. Knowing it allows a faster attention.
     examples_per_row: int | None = None
+    # Whether a CPU compiles one layer for all. An accelerator always does.
+    scan: bool = False
 
     def row_loss(self, shape: Shape, frozen: Weights) -> RowLoss:
         """Returns the loss of one row of this shape, as a function of the trainable weights."""
@@ -46,14 +50,25 @@ class TacticsChooser:
 
     def tactics(self, shape: Shape) -> Tactics:
         """Returns how the network computes the loss of a microbatch of this shape."""
-        logits = shape.units * shape.length * self.network.architecture.vocab_size
+        tokens = shape.units * shape.length
+        logit_chunks = math.ceil(tokens * self.network.architecture.vocab_size / _MAX_LOGITS_AT_ONCE)
+        skip_prompts = self._skips_prompts()
+        if skip_prompts and self.device.platform == "cpu":
+            logit_chunks = max(logit_chunks, tokens // _ANSWER_TOKENS_AT_ONCE)
         return Tactics(
             attention=self._attention(),
             remat=bool(self.config.execution.remat),
-            # One compiled layer serves them all. On a CPU, copying each layer's weights in costs more than that saves.
-            scan=self.device.platform != "cpu",
-            logit_chunks=math.ceil(logits / _MAX_LOGITS_AT_ONCE),
+            scan=self.scan or self.device.platform != "cpu",
+            logit_chunks=logit_chunks,
+            skip_prompts=skip_prompts,
         )
+
+    def _skips_prompts(self) -> bool:
+        """Returns whether only the answers of chats get logits. It is the same for every shape.
+
+        With the output layer in training, each chunk would add to a gradient of its size for every row.
+        """
+        return self.config.task.kind == "chat" and self.config.tuning.method != "full"
 
     def ghosts(self, shape: Shape) -> GhostMatrices:
         """Returns the matrices whose per-unit gradients are clipped without being formed."""
