@@ -14,20 +14,18 @@ width, V the vocabulary.
 import logging
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from trainer.hardware import devices
+from trainer.inference.layered import LayerCache, LayeredModel
 from trainer.inference.sampler import Sampler, default_rows
 from trainer.inference.settings import DecodingSettings
-from trainer.models.attention import Cache, over_cache
-from trainer.models.lazy_tensor import place
-from trainer.models.network import Network, Weights
-from trainer.models.stacking import Stacking
+from trainer.models.attention import over_cache
 from trainer.models.storage import Model
 
 __all__ = ["MAX_BEAMS", "DecodingSettings", "decode"]
@@ -54,17 +52,18 @@ class _Beam(NamedTuple):
 
 
 class _PassInputs(NamedTuple):
-    """What one pass through the model reads.
+    """What one pass through the model reads."""
 
-    They are built as NumPy arrays with a first axis of B rows. `jax.vmap` turns them into JAX arrays of one row.
-    """
-
-    tokens_S: Any
-    positions_S: Any
+    tokens_BxS: np.ndarray
+    positions_BxS: np.ndarray
     # The cache slots that each token may attend to.
-    visible_SxC: Any
-    # The indices, among the S tokens, of those whose next token is wanted.
-    last_indices_K: Any
+    visible_BxSxC: np.ndarray
+    # The indices, among a row's S tokens, of those whose next token is wanted.
+    last_indices_BxK: np.ndarray
+
+
+# (the inputs, the first slot that they fill, each layer's cache) -> the best next (log probabilities, tokens).
+_Predict = Callable[[_PassInputs, int, list[LayerCache]], Sequence[jax.Array]]
 
 
 class _BeamSearch:
@@ -112,27 +111,31 @@ class _BatchDecoder:
     """Decodes batches of prompts. Each is padded to `rows` prompts of `prompt_slots` tokens, so all compile alike."""
 
     def __init__(self, model: Model, settings: DecodingSettings, rows: int, prompt_slots: int) -> None:
-        self._network = Network(model.architecture)
-        self._weights = place(model.weights)
+        self._model = LayeredModel(model)
         self._vocabulary_size = model.tokenizer.size
         self._max_positions = model.architecture.sizes.positions
         self._settings = settings
         self._rows = rows
         self._prompt_slots = prompt_slots
         self._cache_slots = prompt_slots + settings.beams * min(settings.max_new_tokens, self._max_positions)
-        options = devices.inference_options(jax.local_devices()[0], self._network.count(self._network.base_names))
-        # The rows share the weights and the first slot. The cache is donated, so that it is updated in place.
-        self._predict = jax.jit(
-            jax.vmap(self._predict_row, in_axes=(None, None, 0, 0)), donate_argnums=2, compiler_options=options
-        )
+        self._cache_shape = (rows, self._cache_slots, *self._model.keys.shape)
+        self._read_prompts = self._compile(self._inputs_for_prompts([]))
+        self._read_beams = self._compile(self._inputs_for_beams([], prompt_slots))
 
     def decode_batch(self, prompts: Sequence[np.ndarray]) -> list[list[int]]:
         """Returns each prompt's new tokens."""
         searches = [self._start_search(len(prompt)) for prompt in prompts]
-        cache = self._advance(searches, self._inputs_for_prompts(prompts), cache=[], first_slot=0)
+        caches = self._model.empty_caches(self._cache_shape)
+
+        def advance(predict: _Predict, inputs: _PassInputs, first_slot: int) -> None:
+            log_probabilities_BxKxN, tokens_BxKxN = jax.device_get(predict(inputs, first_slot, caches))
+            for row, search in enumerate(searches):
+                search.extend(log_probabilities_BxKxN[row], tokens_BxKxN[row], first_slot)
+
+        advance(self._read_prompts, self._inputs_for_prompts(prompts), first_slot=0)
         first_slot = self._prompt_slots
         while any(search.live for search in searches):
-            cache = self._advance(searches, self._inputs_for_beams(searches, first_slot), cache, first_slot)
+            advance(self._read_beams, self._inputs_for_beams(searches, first_slot), first_slot)
             first_slot += self._settings.beams
         return [search.answer() for search in searches]
 
@@ -170,27 +173,46 @@ class _BatchDecoder:
         last_indices_BxK = np.tile(np.arange(width, dtype=np.int32), (self._rows, 1))
         return _PassInputs(tokens_BxK, positions_BxK, visible_BxKxC, last_indices_BxK)
 
-    def _advance(self, searches: Sequence[_BeamSearch], inputs: _PassInputs, cache: Cache, first_slot: int) -> Cache:
-        """Makes one pass through the model, extends each search by one token, and returns the new cache."""
-        best_next, cache = self._predict(self._weights, first_slot, cache, inputs)
-        log_probabilities_BxKxN, tokens_BxKxN = jax.device_get(best_next)
-        for row, search in enumerate(searches):
-            search.extend(log_probabilities_BxKxN[row], tokens_BxKxN[row], first_slot)
-        return cache
+    def _compile(self, example: _PassInputs) -> _Predict:
+        """Returns the pass through the model for inputs that are shaped like these."""
+        length, layout = example.tokens_BxS.size, (np.int32(0), example.visible_BxSxC)
+        run_blocks = self._model.compile_pass(_attend_in_each_row, length, self._cache_shape, layout)
+        best_next = self._model.compile_head(self._best_next, length, example.last_indices_BxK)
 
-    def _predict_row(
-        self, weights: Weights, first_slot: jax.Array, cache: Cache, inputs: _PassInputs
-    ) -> tuple[Sequence[jax.Array], Cache]:
-        """Returns one row's best next tokens, as (log probabilities, tokens), and its cache with the inputs added."""
-        settings = self._settings
-        model = self._network.bind(weights)
-        attend = over_cache(cache, first_slot, inputs.visible_SxC)
-        x_SxD = model(inputs.tokens_S, inputs.positions_S, attend, Stacking())
+        def predict(inputs: _PassInputs, first_slot: int, caches: list[LayerCache]) -> Sequence[jax.Array]:
+            layout = np.int32(first_slot), inputs.visible_BxSxC
+            outputs = run_blocks(inputs.tokens_BxS.ravel(), inputs.positions_BxS.ravel(), caches, layout)
+            return best_next(outputs, inputs.last_indices_BxK)
+
+        return predict
+
+    def _best_next(
+        self, logits_of: Callable[[jax.Array], jax.Array], outputs: jax.Array, last_indices_BxK: jax.Array
+    ) -> Sequence[jax.Array]:
+        """Returns each beam's best next tokens, as (log probabilities, tokens). `outputs` has the rows end to end."""
+        x_BxSxD = outputs.reshape(self._rows, -1, outputs.shape[-1])
+        logits_BxKxV = jax.vmap(logits_of)(x_BxSxD[jnp.arange(self._rows)[:, None], last_indices_BxK])
         # The model may have more outputs than the tokenizer has tokens.
-        scores_KxV = jax.nn.log_softmax(model.logits(x_SxD[inputs.last_indices_K]))[:, : self._vocabulary_size]
+        scores_BxKxV = jax.nn.log_softmax(logits_BxKxV)[..., : self._vocabulary_size]
         # Keep enough tokens that a beam's stop tokens cannot crowd out its continuations.
-        tokens_to_keep = min(settings.beams + len(settings.stops), self._vocabulary_size)
-        return jax.lax.top_k(scores_KxV, tokens_to_keep), cache
+        tokens_to_keep = min(self._settings.beams + len(self._settings.stops), self._vocabulary_size)
+        return jax.lax.top_k(scores_BxKxV, tokens_to_keep)
+
+
+def _attend_in_each_row(
+    cache: LayerCache, layout: tuple[jax.Array, jax.Array], *arrays: jax.Array, window: int | None = None
+) -> tuple[jax.Array, LayerCache]:
+    """Attends within each row's own cache. `arrays` are the queries, keys and values, with the rows end to end."""
+    first_slot, visible_BxSxC = layout
+
+    def attend_in_row(cache: LayerCache, visible_SxC: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, LayerCache]:
+        caches = [cache]
+        mixed = over_cache(caches, first_slot, visible_SxC)(*arrays, window)
+        return mixed, caches[0]
+
+    by_row = (array.reshape(*visible_BxSxC.shape[:2], *array.shape[1:]) for array in arrays)
+    mixed, cache = jax.vmap(attend_in_row)(cache, visible_BxSxC, *by_row)
+    return mixed.reshape(arrays[0].shape), cache
 
 
 def decode(

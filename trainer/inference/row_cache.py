@@ -7,46 +7,29 @@ Shapes in names: B rows, C slots, H heads of keys and values, Q query heads that
 G segments of one pass through the model, L tokens of a segment, S = G × L tokens of a pass.
 """
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 
-from trainer.models.layers import Attend
-from trainer.models.network import Network, Weights
-from trainer.models.stacking import Stacking
-
-# For each layer, the keys and the values, each [B, H, C, W].
-RowCache = list[tuple[jax.Array, jax.Array]]
+from trainer.inference.layered import LayerCache
 
 
-def cache_shapes(network: Network, weights: Weights, rows: int, slots: int) -> list[jax.ShapeDtypeStruct]:
-    """Returns the shape and dtype of each layer's cached keys, which are also those of its values."""
-    shapes = []
+def attend_over_rows(
+    cache: LayerCache,
+    layout: tuple[jax.Array, jax.Array | None],
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    window: int | None = None,
+    context: int = 0,
+) -> tuple[jax.Array, LayerCache]:
+    """Attends in a pass that is made of segments, each of which has consecutive tokens of one row.
 
-    def note_shape(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
-        _, heads, head_width = keys.shape
-        shapes.append(jax.ShapeDtypeStruct((rows, heads, slots, head_width), keys.dtype))
-        return queries
-
-    def read_one_token(weights: Weights) -> jax.Array:
-        zero_1 = jnp.zeros(1, jnp.int32)
-        return network.bind(weights)(zero_1, zero_1, note_shape, Stacking())
-
-    jax.eval_shape(read_one_token, weights)
-    return shapes
-
-
-def over_rows(cache: RowCache, slots_GxL: jax.Array, rows_G: jax.Array | None = None, context: int = 0) -> Attend:
-    """Returns attention for a pass that is made of segments, each of which has consecutive tokens of one row.
-
-    It writes all the keys and values into `cache` before it reads any, so several segments may belong to one row.
-    A token whose slot is past the end is padding, and is not cached. Each segment reads the first `context` slots of
-    its row in `rows_G`. Without `rows_G` there is one segment for each row, which reads its slots with no copy.
-
-    Its nth call uses the nth entry of `cache`. So it serves one forward pass, whose blocks must run one by one.
+    `cache` has one layer's keys and values, each [B, H, C, W], and `layout` has each token's slot and each segment's
+    row. It writes all the keys and values before it reads any, so several segments may belong to one row. A token whose
+    slot is past the end is padding, and is not cached. Each segment reads the first `context` slots of its row. If the
+    rows are None there is one segment for each row, which reads its slots with no copy.
     """
-    layer_numbers = itertools.count()
+    slots_GxL, rows_G = layout
     segments, length = slots_GxL.shape
     rows_Gx1 = (jnp.arange(segments) if rows_G is None else rows_G)[:, None]
 
@@ -59,21 +42,17 @@ def over_rows(cache: RowCache, slots_GxL: jax.Array, rows_G: jax.Array | None = 
     def read(cached_BxHxCxW: jax.Array) -> jax.Array:
         return cached_BxHxCxW if rows_G is None else cached_BxHxCxW[rows_G, :, :context]
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None) -> jax.Array:
-        layer = next(layer_numbers)
-        cache[layer] = write(cache[layer][0], keys), write(cache[layer][1], values)
-        keys_GxHxCxW, values_GxHxCxW = map(read, cache[layer])
-        _, heads, slots, head_width = keys_GxHxCxW.shape
+    cache = write(cache[0], keys), write(cache[1], values)
+    keys_GxHxCxW, values_GxHxCxW = map(read, cache)
+    _, heads, slots, head_width = keys_GxHxCxW.shape
 
-        # Padding looks from the last slot, so that it always sees something.
-        distances_GxLxC = jnp.minimum(slots_GxL, slots - 1)[..., None] - jnp.arange(slots)
-        visible_GxLxC = (distances_GxLxC >= 0) & (distances_GxLxC < (window or slots))
-        queries_GxLxHxQxW = (queries * head_width**-0.5).reshape(segments, length, heads, -1, head_width)
-        scores_GxHxLxQxC = jnp.einsum(
-            "glhqw,ghcw->ghlqc", queries_GxLxHxQxW, keys_GxHxCxW, preferred_element_type=jnp.float32
-        )
-        shares_GxHxLxQxC = jax.nn.softmax(jnp.where(visible_GxLxC[:, None, :, None], scores_GxHxLxQxC, -jnp.inf))
-        mixed_GxLxHxQxW = jnp.einsum("ghlqc,ghcw->glhqw", shares_GxHxLxQxC.astype(values.dtype), values_GxHxCxW)
-        return mixed_GxLxHxQxW.reshape(queries.shape)
-
-    return attend
+    # Padding looks from the last slot, so that it always sees something.
+    distances_GxLxC = jnp.minimum(slots_GxL, slots - 1)[..., None] - jnp.arange(slots)
+    visible_GxLxC = (distances_GxLxC >= 0) & (distances_GxLxC < (window or slots))
+    queries_GxLxHxQxW = (queries * head_width**-0.5).reshape(segments, length, heads, -1, head_width)
+    scores_GxHxLxQxC = jnp.einsum(
+        "glhqw,ghcw->ghlqc", queries_GxLxHxQxW, keys_GxHxCxW, preferred_element_type=jnp.float32
+    )
+    shares_GxHxLxQxC = jax.nn.softmax(jnp.where(visible_GxLxC[:, None, :, None], scores_GxHxLxQxC, -jnp.inf))
+    mixed_GxLxHxQxW = jnp.einsum("ghlqc,ghcw->glhqw", shares_GxHxLxQxC.astype(values.dtype), values_GxHxCxW)
+    return mixed_GxLxHxQxW.reshape(queries.shape), cache

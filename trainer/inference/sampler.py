@@ -8,21 +8,19 @@ Shapes in names: B rows, C slots of a row, G segments, L tokens of a segment, D 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.hardware import devices
+from trainer.inference.layered import LayerCache, LayeredModel
 from trainer.inference.next_token import choose_tokens
-from trainer.inference.row_cache import RowCache, cache_shapes, over_rows
+from trainer.inference.row_cache import attend_over_rows
 from trainer.inference.settings import DecodingSettings
-from trainer.models.lazy_tensor import place
-from trainer.models.network import Network, Weights
-from trainer.models.stacking import Stacking
 from trainer.models.storage import Model
 
 _ROWS_ON_CPUS = 64
@@ -79,30 +77,30 @@ class Sampler:
         self._settings = settings
         self._longest_prompt = longest_prompt
         self._seed = np.random.SeedSequence(settings.seed).entropy
-        self._network = Network(model.architecture)
-        self._weights = place(model.weights)
+        self._model = LayeredModel(model)
         self._vocabulary_size = model.tokenizer.size
 
         # The last new token never goes through the model, so it needs no slot and no position.
         self._slots = min(longest_prompt + settings.max_new_tokens - 1, self._max_positions)
-        self._cache_shapes = cache_shapes(self._network, self._weights, self._rows, self._slots)
+        heads, head_width = self._model.keys.shape
+        self._cache_shape = (self._rows, heads, self._slots, head_width)
         self._segments_shape = _segments_shape(longest_prompt - 1, self._rows)
 
-        options = devices.inference_options(jax.local_devices()[0], self._network.count(self._network.base_names))
-        cache = [(layer, layer) for layer in self._cache_shapes]
-
-        def compiled(function: Callable[..., Any], inputs: tuple[np.ndarray, ...]) -> jax.stages.Compiled:
-            # The cache is donated, so that it is updated in place.
-            return jax.jit(function, donate_argnums=1).lower(self._weights, cache, *inputs).compile(options)
-
-        self._step = compiled(self._choose_next_tokens, self._inputs_for_step({}))
+        texts_BxC, positions_B, key_data_Bx2 = self._inputs_for_step({})
+        compile_pass = self._model.compile_pass
+        self._step_pass = compile_pass(attend_over_rows, self._rows, self._cache_shape, (positions_B[:, None], None))
+        self._choose = self._model.compile_head(self._next_tokens, self._rows, texts_BxC, positions_B, key_data_Bx2)
         if longest_prompt > 1:
-            self._read = compiled(self._read_segments, self._empty_segments())
+            _, slots_GxL, rows_G = self._empty_segments()
+            attend = functools.partial(attend_over_rows, context=longest_prompt - 1)
+            self._read_pass = compile_pass(
+                attend, slots_GxL.size, self._cache_shape, (slots_GxL, rows_G), only_caches=True
+            )
 
     def __call__(self, prompts: Iterable[tuple[int, np.ndarray]]) -> Iterator[Completion]:
         """Yields the completion of each (number, tokens) as it ends. A prompt is taken only when a row is free."""
         waiting = iter(prompts)
-        cache = [(jnp.zeros_like(layer), jnp.zeros_like(layer)) for layer in self._cache_shapes]
+        caches = self._model.empty_caches(self._cache_shape)
         running: dict[int, _Row] = {}
         # The prompt that each row's cache begins with. A row that gets the same one again need not read it.
         cached_prompts: dict[int, np.ndarray] = {}
@@ -117,8 +115,8 @@ class Sampler:
                 return
             cached_prompts = {index: row.prompt for index, row in running.items()}
             for segments in self._in_segments(unread):
-                cache = self._read(self._weights, cache, *segments)
-            tokens_B, cache = self._step(self._weights, cache, *self._inputs_for_step(running))
+                self._read(caches, *segments)
+            tokens_B = self._step(caches, *self._inputs_for_step(running))
             yield from self._extend(running, tokens_B.tolist())
 
     def _start_row(self, number: int, prompt: np.ndarray) -> _Row:
@@ -170,30 +168,38 @@ class Sampler:
             key_data_Bx2[index] = row.key_data
         return texts_BxC, positions_B, key_data_Bx2
 
-    def _read_segments(
-        self, weights: Weights, cache: RowCache, tokens_GxL: jax.Array, slots_GxL: jax.Array, rows_G: jax.Array
-    ) -> RowCache:
-        """Returns the cache with these tokens in it."""
-        attend = over_rows(cache, slots_GxL, rows_G, context=self._longest_prompt - 1)
+    def _read(
+        self, caches: list[LayerCache], tokens_GxL: np.ndarray, slots_GxL: np.ndarray, rows_G: np.ndarray
+    ) -> None:
+        """Puts these tokens in the caches."""
         # Padding has a slot past the end, which the model may have no position for.
-        positions_GxL = jnp.minimum(slots_GxL, self._slots - 1)
-        self._network.bind(weights)(tokens_GxL.ravel(), positions_GxL.ravel(), attend, Stacking())
-        return cache
+        positions_GxL = np.minimum(slots_GxL, self._slots - 1)
+        self._read_pass(tokens_GxL.ravel(), positions_GxL.ravel(), caches, (slots_GxL, rows_G))
 
-    def _choose_next_tokens(
-        self, weights: Weights, cache: RowCache, texts_BxC: jax.Array, positions_B: jax.Array, key_data_Bx2: jax.Array
-    ) -> tuple[jax.Array, RowCache]:
-        """Returns each row's next token, and the cache with its last token in it."""
-        model = self._network.bind(weights)
-        last_tokens_B = texts_BxC[jnp.arange(self._rows), positions_B]
-        x_BxD = model(last_tokens_B, positions_B, over_rows(cache, positions_B[:, None]), Stacking())
+    def _step(
+        self, caches: list[LayerCache], texts_BxC: np.ndarray, positions_B: np.ndarray, key_data_Bx2: np.ndarray
+    ) -> jax.Array:
+        """Puts each row's last token in the caches, and returns its next."""
+        last_tokens_B = texts_BxC[np.arange(self._rows), positions_B]
+        x_BxD = self._step_pass(last_tokens_B, positions_B, caches, (positions_B[:, None], None))
+        return self._choose(x_BxD, texts_BxC, positions_B, key_data_Bx2)
+
+    def _next_tokens(
+        self,
+        logits_of: Callable[[jax.Array], jax.Array],
+        x_BxD: jax.Array,
+        texts_BxC: jax.Array,
+        positions_B: jax.Array,
+        key_data_Bx2: jax.Array,
+    ) -> jax.Array:
         # The model may have more outputs than the tokenizer has tokens.
-        logits_BxV = model.logits(x_BxD)[:, : self._vocabulary_size]
+        logits_BxV = logits_of(x_BxD)[:, : self._vocabulary_size]
         if self._settings.never_twice:
+            last_tokens_B = texts_BxC[jnp.arange(self._rows), positions_B]
             is_listed_V = jnp.asarray(np.isin(np.arange(self._vocabulary_size), list(self._settings.never_twice)))
             logits_BxV = jnp.where(is_listed_V[last_tokens_B][:, None] & is_listed_V, -jnp.inf, logits_BxV)
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(key_data_Bx2, impl="threefry2x32"), positions_B)
-        return choose_tokens(logits_BxV, texts_BxC, keys_B, self._settings), cache
+        return choose_tokens(logits_BxV, texts_BxC, keys_B, self._settings)
 
 
 def _segments_shape(longest: int, rows: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from trainer.models.layers import Attend
 from trainer.models.loss import capped_logits, output_loss
-from trainer.models.stacking import Stacking
+from trainer.models.stacking import Stacking, run_blocks
 
 # Arrays by parameter name, such as "h.0.attn.c_attn.weight".
 Weights = dict[str, Any]
@@ -57,6 +57,31 @@ class Transformer(nnx.Module):
         return output_loss(self.output_matrix, x_SxD, targets_S, loss_weights_S, chunks, self.logit_cap)
 
 
+class LanguageModel(Transformer):
+    """A model that predicts the next token, in the parts that generating runs one at a time."""
+
+    @abstractmethod
+    def embed(self, tokens_S: jax.Array, positions_S: jax.Array) -> jax.Array:
+        """Returns the input of the first block."""
+
+    @property
+    @abstractmethod
+    def blocks(self) -> list[Any]:
+        """The blocks, which differ only in their weights. Each is called as `block(x_SxD, attend)`."""
+
+    def attends(self, attend: Attend, positions_S: jax.Array) -> list[Attend]:
+        """Returns each block's attention. Blocks whose attention is alike get the same function."""
+        return [attend] * len(self.blocks)
+
+    @abstractmethod
+    def final_norm(self, x_SxD: jax.Array) -> jax.Array:
+        """Returns the hidden states for the last block's output."""
+
+    def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
+        x_SxD = self.embed(tokens_S, positions_S)
+        return self.final_norm(run_blocks(self.blocks, x_SxD, self.attends(attend, positions_S), stacking))
+
+
 class Architecture(BaseModel):
     """The part of config.json that decides the computation. Each family has a subclass.
 
@@ -74,6 +99,8 @@ class Architecture(BaseModel):
     PREFIX: ClassVar[str]
     # The name of a language model's token embeddings, to which its output layer may be tied.
     TOKEN_EMBEDDINGS: ClassVar[str]
+    # The name of a language model's list of blocks.
+    BLOCKS: ClassVar[str]
     # How the names of a classifier's last layer begin, which gives the labels' logits.
     LABEL_LAYER: ClassVar[str]
     # The projections that LoRA tunes by default, by the ends of their names.
@@ -92,6 +119,11 @@ class Architecture(BaseModel):
     @abstractmethod
     def sizes(self) -> Sizes:
         """The model's sizes, under the names that all families share."""
+
+    @property
+    def head_width(self) -> int:
+        """The width of one attention head."""
+        return self.sizes.width // self.sizes.heads
 
     @abstractmethod
     def build(self) -> Transformer:

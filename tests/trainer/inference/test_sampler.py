@@ -15,6 +15,7 @@ from scipy import stats
 from upath import UPath
 
 from tests import tiny
+from trainer.inference.decoding import decode
 from trainer.inference.sampler import Completion, Sampler
 from trainer.inference.settings import DecodingSettings
 from trainer.models.families import DECODERS
@@ -163,3 +164,31 @@ def test_no_token_of_never_twice_follows_another(model):
     ]
     pairs = [(first in listed, second in listed) for text in texts for first, second in itertools.pairwise(text)]
     assert set(pairs) == {(False, False), (False, True), (True, False)}
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_deeper_model_compiles_no_more_than_a_shallow_one(model, monkeypatch, beams):
+    compile_program, sizes = jax.stages.Lowered.compile, []
+
+    def note_size(lowered):
+        sizes[-1].append(lowered.as_text().count("\n"))
+        return compile_program(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", note_size)
+    for layers in (2, 5):
+        network = Network(model.architecture.model_copy(update={"n_layer": layers}))
+        weights = network.initial_weights(network.base_names, 0)
+        deep = dataclasses.replace(model, architecture=network.architecture, weights=weights)
+        sizes.append([])
+        decode(deep, PROMPTS[:2], DecodingSettings(3, (), beams))
+    assert sizes[0] == sizes[1] != []
+
+
+def test_layers_that_are_stored_in_different_dtypes_give_the_same_text(model):
+    name, settings = "h.1.attn.c_attn.weight", DecodingSettings(8, ())
+    narrow = model.weights[name].astype(jnp.bfloat16)
+    mixed, wide = (
+        decode(dataclasses.replace(model, weights=model.weights | {name: matrix}), PROMPTS[:2], settings)
+        for matrix in (narrow, narrow.astype(np.float32))
+    )
+    assert mixed == wide

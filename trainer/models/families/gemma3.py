@@ -121,5 +121,5 @@ class Gemma(Llama):
         self.embedding_scale = architecture.hidden_size**0.5
         self.logit_cap = architecture.final_logit_softcapping
 
-    def embed(self, tokens_S: jax.Array) -> jax.Array:
+    def embed(self, tokens_S: jax.Array, positions_S: jax.Array) -> jax.Array:
         return self.embed_tokens(tokens_S) * self.embedding_scale

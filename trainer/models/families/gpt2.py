@@ -10,7 +10,6 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from trainer.models import family
 from trainer.models.layers import INIT_STD, Attend, Embedding, LayerNorm, Linear, recomputed
-from trainer.models.stacking import Stacking, run_blocks
 
 
 class Gpt2Architecture(family.Architecture):
@@ -20,6 +19,7 @@ class Gpt2Architecture(family.Architecture):
     EXAMPLE = "distilbert/distilgpt2"
     PREFIX = "transformer."
     TOKEN_EMBEDDINGS = "wte.weight"
+    BLOCKS = "h"
     LORA_TARGETS = ("c_attn",)
     ALL_PROJECTIONS = ("c_attn", "c_proj", "c_fc")
     BLOCK_OUTPUTS = ("c_proj",)
@@ -105,7 +105,7 @@ class Gpt2Block(nnx.Module):
         return x_SxD + self.mlp(self.ln_2(x_SxD))
 
 
-class Gpt2(family.Transformer):
+class Gpt2(family.LanguageModel):
     """The whole model: token embeddings `wte`, which are also the output layer, positions `wpe` and blocks `h`."""
 
     def __init__(self, architecture: Gpt2Architecture) -> None:
@@ -114,9 +114,15 @@ class Gpt2(family.Transformer):
         self.h = nnx.List([Gpt2Block(architecture) for _ in range(architecture.n_layer)])
         self.ln_f = LayerNorm(architecture.n_embd, architecture.layer_norm_epsilon)
 
-    def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
-        x_SxD = self.wte(tokens_S) + self.wpe(positions_S)
-        return self.ln_f(run_blocks(list(self.h), x_SxD, attend, stacking))
+    def embed(self, tokens_S: jax.Array, positions_S: jax.Array) -> jax.Array:
+        return self.wte(tokens_S) + self.wpe(positions_S)
+
+    @property
+    def blocks(self) -> list[Any]:
+        return list(self.h)
+
+    def final_norm(self, x_SxD: jax.Array) -> jax.Array:
+        return self.ln_f(x_SxD)
 
     @property
     def output_matrix(self) -> Any:

@@ -18,9 +18,8 @@ from trainer.models.families.rotary import (
     check_layer_types,
     gather_rope,
 )
-from trainer.models.family import Architecture, Sizes, Transformer
+from trainer.models.family import Architecture, LanguageModel, Sizes
 from trainer.models.layers import INIT_STD, Attend, Embedding, Linear, RmsNorm, recomputed
-from trainer.models.stacking import Stacking, run_blocks
 
 
 class Biases(NamedTuple):
@@ -36,6 +35,7 @@ class DecoderArchitecture(Architecture):
 
     PREFIX = "model."
     TOKEN_EMBEDDINGS = "embed_tokens.weight"
+    BLOCKS = "layers"
     LORA_TARGETS = ("q_proj", "v_proj")
     ALL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
     BLOCK_OUTPUTS = ("o_proj", "down_proj")
@@ -186,7 +186,7 @@ class LlamaBlock(nnx.Module):
         return x_SxD + self.mlp(self.post_attention_layernorm(x_SxD))
 
 
-class Llama(Transformer):
+class Llama(LanguageModel):
     """The whole model. Its output layer is `lm_head`, or the token embeddings if they are tied."""
 
     def __init__(self, architecture: DecoderArchitecture) -> None:
@@ -199,13 +199,18 @@ class Llama(Transformer):
         self.attention_by_layer = nnx.static(architecture.attention_by_layer)
         self.head_width = architecture.head_width
 
-    def embed(self, tokens_S: jax.Array) -> jax.Array:
-        """Returns the input of the first block."""
+    def embed(self, tokens_S: jax.Array, positions_S: jax.Array) -> jax.Array:
         return self.embed_tokens(tokens_S)
 
-    def __call__(self, tokens_S: jax.Array, positions_S: jax.Array, attend: Attend, stacking: Stacking) -> jax.Array:
-        attends = attends_by_layer(attend, positions_S, self.head_width, self.attention_by_layer)
-        return self.norm(run_blocks(list(self.layers), self.embed(tokens_S), attends, stacking))
+    @property
+    def blocks(self) -> list[Any]:
+        return list(self.layers)
+
+    def attends(self, attend: Attend, positions_S: jax.Array) -> list[Attend]:
+        return attends_by_layer(attend, positions_S, self.head_width, self.attention_by_layer)
+
+    def final_norm(self, x_SxD: jax.Array) -> jax.Array:
+        return self.norm(x_SxD)
 
     @property
     def output_matrix(self) -> Any:
