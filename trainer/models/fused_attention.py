@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.errors import TrainingError
 from trainer.models.attention import in_slots, visible_in_row, within_window
 from trainer.models.layers import Attend
 
@@ -12,10 +13,31 @@ from trainer.models.layers import Attend
 _TPU_TILE = 128
 # The most tokens that a row's slots may hold for each token of the row. More would cost more than a mask does.
 _MAX_SLOT_TOKENS_PER_TOKEN = 2
+# The first digit of NVIDIA's compute capability, for the generations at which cuDNN's limits change.
+_AMPERE = 8
+_HOPPER = 9
+
+
+def check_gpu(device: Any, head_width: int) -> None:
+    """Refuses a GPU, or a width of the attention's heads, for which cuDNN has no kernel."""
+    # Other makers' GPUs give a name, such as "gfx90a", where NVIDIA's give a number.
+    major = str(device.compute_capability).partition(".")[0]
+    generation = int(major) if major.isdigit() else 0
+    if generation < _AMPERE:
+        raise TrainingError(
+            "`execution.attention: fused` needs an NVIDIA GPU of the Ampere generation (A100) or later, and this is "
+            f"a {device.device_kind}. Remove it."
+        )
+    widest = 256 if generation >= _HOPPER else 128
+    if head_width % 8 or head_width > widest:
+        raise TrainingError(
+            f"`execution.attention: fused` on a {device.device_kind} needs heads whose width is a multiple of 8, up "
+            f"to {widest}. This model's are {head_width} wide. Remove it."
+        )
 
 
 def on_gpu(positions_S: jax.Array, longest: int, causal: bool = True, most_examples: int | None = None) -> Attend:
-    """Returns attention by cuDNN's kernel. It needs bfloat16, and an Ampere GPU or a later one.
+    """Returns attention by cuDNN's kernel. It needs bfloat16, and a GPU and a model that `check_gpu` accepts.
 
     With a mask, the kernel writes a gradient as large as the scores. So each example gets a slot of its own, which
     needs no mask, wherever the attention is causal and slots for `most_examples` would not be mostly empty.

@@ -87,6 +87,7 @@ class TacticsChooser:
         if not must_fuse:
             return functools.partial(attention.within_examples, longest=longest, most_examples=self.examples_per_row)
         if self.device.platform == "gpu" and execution.dtype == "bfloat16":
+            fused_attention.check_gpu(self.device, self.network.architecture.head_width)
             return functools.partial(fused_attention.on_gpu, longest=longest, most_examples=self.examples_per_row)
         raise TrainingError(
             "`execution.attention: fused` needs a TPU of v4 or later, or a GPU with `execution.dtype: bfloat16`. "
