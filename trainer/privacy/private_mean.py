@@ -47,7 +47,7 @@ class PrivateMean:
         self._settings = settings
         self._noise = noise_for(mechanism)
         self.divisor = mechanism.divisor
-        self.examples_per_unit = mechanism.examples_per_unit
+        self.examples_per_unit = self.examples_per_row = mechanism.examples_per_unit
         # How many arrays of the gradient's size the noise holds at once, beside the sum itself.
         self.noise_copies = mechanism.bands if mechanism.band_coefficients else 0
         self.first_clip_norm = settings.clip_norm

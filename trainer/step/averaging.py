@@ -25,8 +25,10 @@ class PlainMean:
     # Every checkpoint holds a clip norm. Nothing reads this one.
     first_clip_norm = 1.0
 
-    def __init__(self, divisor: int) -> None:
+    def __init__(self, divisor: int, packs_documents: bool = True) -> None:
         self.divisor = divisor
+        # A row of a packed corpus holds parts of any number of documents.
+        self.examples_per_row = None if packs_documents else 1
 
     def __call__(self, sum_over_units: SumOverUnits, clip_norm: jax.Array, noise_state: None) -> MeanGradient:
         sums, statistics = sum_over_units(clip_norm)
@@ -50,10 +52,10 @@ class PlainMean:
 Averaging = PrivateMean | PlainMean
 
 
-def averaging_for(privacy: PrivacyConfig, mechanism: Mechanism | None) -> Averaging:
-    """Returns how a run averages its gradients. A run without privacy has no mechanism."""
+def averaging_for(privacy: PrivacyConfig, mechanism: Mechanism | None, packs_documents: bool = True) -> Averaging:
+    """Returns how a run averages its gradients. Only one without privacy, and so no mechanism, may pack documents."""
     if mechanism is None:
-        return PlainMean(privacy.expected_units)
+        return PlainMean(privacy.expected_units, packs_documents)
     return PrivateMean(mechanism, privacy)
 
 

@@ -61,9 +61,7 @@ class Step:
         true_float32 = self._on_cpu and config.execution.dtype == "float32"
         chosen = choose_shapes(config, mesh, averaging, averaging.may_top_up(true_float32))
         self.shapes, self.microbatch_size, self.default_microbatch_size = chosen
-        # Without privacy, a row may be one of a packed corpus, which holds parts of any number of documents.
-        examples_per_row = averaging.examples_per_unit if isinstance(averaging, PrivateMean) else None
-        chooser = TacticsChooser(network, config, device, examples_per_row)
+        chooser = TacticsChooser(network, config, device, averaging.examples_per_row)
         self.shape_groups = averaging.shape_groups([chooser.ghosts(shape) for shape in self.shapes], true_float32)
         self.summation = Summation(chooser, mesh, averaging, self._dtypes)
         self._build_update_programs()

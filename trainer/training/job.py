@@ -46,9 +46,8 @@ class Job(Setup):
     def batches(self, secret: Secret, progress: Progress) -> Iterator[Batch]:
         """Returns this host's batches for the steps after `progress`."""
         config, split = self.config, self._training_split(steps_left=self.config.training.steps - progress.step)
-        if not (self.dataset.public and self.task.kind == "text") or config.task.learns_whole_texts:
+        if not _packs_documents(self, self.dataset):
             return sampled_batches(self, config, self.spec.charge.mechanism, split, secret, progress.step)
-        # Public text has no users to keep apart, so its documents are packed into full rows.
         cursors = np.array(progress.cursors or [(0, 0)] * config.privacy.expected_units, np.int32)
         length, seed = config.model.sequence_length, config.training.init_seed
         return packed_batches(split, self.base.tokenizer, length, seed, cursors, hosts.share_of_units())
@@ -89,8 +88,14 @@ def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True, toda
         spec = make_spec(config, dataset, start, chose_date=config.task.date != given_date)
         spec = spec.model_copy(update={"began": today})
         check_usable(setup.task, dataset.split("train"), config.data)
-    step = setup.make_step(averaging_for(config.privacy, spec.charge.mechanism), fit_memory)
+    averaging = averaging_for(config.privacy, spec.charge.mechanism, _packs_documents(setup, dataset))
+    step = setup.make_step(averaging, fit_memory)
     return Job(config, setup.base, setup.network, setup.task, spec, dataset, step)
+
+
+def _packs_documents(setup: Setup, dataset: Dataset) -> bool:
+    """Returns whether documents are packed into full rows, as public text can be: it has no users to keep apart."""
+    return dataset.public and setup.task.kind == "text" and not setup.config.task.learns_whole_texts
 
 
 def _same_base_again(config: Config, spec: RunSpec) -> Model:
