@@ -1,7 +1,8 @@
 """Makes glibc's allocator reuse large blocks of memory.
 
 By default it maps each large block anew from the operating system, and the page faults that follow can take longer
-than the computation that uses the block.
+than the computation that uses the block. That matters where JAX computes on the CPU. An accelerator keeps such blocks
+in its own memory, and its host has many threads, which would only queue for the one heap.
 """
 
 import ctypes

@@ -4,6 +4,7 @@ The mesh has two axes. Along `data`, each device has its own copy of the weights
 parallelism), each has one slice of every matrix that divides evenly. The rows of a batch are split over both axes.
 """
 
+import importlib.util
 import logging
 import math
 import os
@@ -28,6 +29,8 @@ FSDP_AXIS = "fsdp"
 # Splits an array's first axis over every device of the mesh.
 OVER_ALL_DEVICES = PartitionSpec((DATA_AXIS, FSDP_AXIS))
 _MAX_COMPILATION_CACHE_BYTES = 4 << 30
+# The packages through which JAX finds GPUs and TPUs.
+_ACCELERATOR_PLUGINS = ("jax_plugins", "libtpu")
 # From this many parameters on, a model's forward pass is compiled to save memory rather than time.
 LARGE_MODEL_PARAMETERS = 10**9
 
@@ -72,6 +75,16 @@ def warn_of_unused_gpu() -> None:
             "Warning: this machine seems to have an NVIDIA GPU, but JAX runs on the CPU. "
             "Install the cuda extra (pip install '.[cuda]') and check that JAX_PLATFORMS is unset."
         )
+
+
+def will_run_on_cpu() -> bool:
+    """Returns whether JAX is told to use the CPU, or has no plugin for anything else.
+
+    It does not start JAX's backend, so it may be called before `hosts.join`.
+    """
+    if platforms := jax.config.values["jax_platforms"]:
+        return platforms.partition(",")[0] == "cpu"
+    return not any(map(importlib.util.find_spec, _ACCELERATOR_PLUGINS))
 
 
 def use_compilation_cache() -> None:

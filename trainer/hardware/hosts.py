@@ -13,6 +13,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from trainer.config import HostsConfig
 from trainer.errors import TrainingError
@@ -28,7 +29,10 @@ def join(config: HostsConfig | Literal["auto"] | None) -> None:
 
     Only `auto` asks the cloud or the scheduler where the other hosts are.
     """
-    if config is None or jax.distributed.is_initialized():
+    if jax.distributed.is_initialized():
+        _compile_in_step()
+        return
+    if config is None:
         return
     # JAX's preemption service would take over SIGTERM, which the training loop handles itself.
     jax.config.update("jax_enable_preemption_service", False)
@@ -46,9 +50,21 @@ def join(config: HostsConfig | Literal["auto"] | None) -> None:
             jax.distributed.initialize()
     except (ValueError, RuntimeError) as error:
         raise TrainingError(f"`execution.hosts`: cannot join the other hosts ({error}). Check the setting.") from None
+    _compile_in_step()
     # Open the connections now, while all hosts are here. Opening them has a shorter time limit than waiting for a slow
     # host on one that is already open.
     gather([0])
+
+
+def _compile_in_step() -> None:
+    """Turns the compilation cache off if there are several hosts with GPUs, so that each compiles every program.
+
+    They share out the search for the fastest kernels, and each waits for the others' results. Only host 0 writes to the
+    cache, so on a resume it could find a program there and skip its share, and the others would wait for ever.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
 
 
 def is_leader() -> bool:

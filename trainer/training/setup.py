@@ -81,6 +81,7 @@ def sampled_batches(
 
 def configure_process(execution: ExecutionConfig) -> None:
     """Sets the memory allocator and the compilation cache, which hold for the whole process."""
-    allocator.keep_freed_memory()
+    if devices.will_run_on_cpu():
+        allocator.keep_freed_memory()
     if execution.compilation_cache:
         devices.use_compilation_cache()
