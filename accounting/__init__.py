@@ -46,15 +46,23 @@ An order to read in
 7. `comparisons` has two looser bounds, and `validation` has the checks on arguments.
 """
 
-from accounting.accountant import NOISE_DIGITS, calibrate, default_delta, delta, epsilon, round_up, steps
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from accounting.bands import MAX_BANDS, best_coefficients
-from accounting.comparisons import generic_epsilon, renyi_epsilon
-from accounting.composition import MAX_JOINT_RUNS, composed_epsilon, composed_pld, epsilon_of, joint_epsilon
 from accounting.mechanism import Mechanism
 from accounting.queries import Query, epsilon_of_queries
-from accounting.reach import MAX_NOISE_DRAWS, noise_draws_needed
 from accounting.sampling_method import SamplingMethod, sampling_method
 from accounting.validation import AccountingError
+
+if TYPE_CHECKING:
+    from accounting.accountant import NOISE_DIGITS, calibrate, default_delta, delta, epsilon, round_up, steps
+    from accounting.comparisons import generic_epsilon, renyi_epsilon
+    from accounting.composition import MAX_JOINT_RUNS, composed_epsilon, composed_pld, epsilon_of, joint_epsilon
+    from accounting.reach import MAX_NOISE_DRAWS, noise_draws_needed
+
+# These take a second to import, which a command that only reads a config or a model should not wait for.
+_MODULES_IMPORTED_ON_USE = ("composition", "accountant", "comparisons", "reach")
 
 __all__ = [
     "MAX_BANDS",
@@ -82,3 +90,13 @@ __all__ = [
     "sampling_method",
     "steps",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the rest of the exports when one is first used."""
+    if name in __all__:
+        for module_name in _MODULES_IMPORTED_ON_USE:
+            module = importlib.import_module(f"accounting.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'accounting' has no attribute {name!r}")

@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import optimize, signal
+import scipy  # It imports its parts when they are first used.
 
 from accounting.validation import AccountingError, check_count
 
@@ -59,7 +59,7 @@ def best_coefficients(bands: int, steps: int) -> tuple[float, ...]:
     start = np.cumprod([1.0, *((2 * j - 1) / (2 * j) for j in range(1, bands))])
     steps = min(steps, _MAX_STEPS_OPTIMIZED)
     options = {"ftol": 1e-15, "gtol": 1e-10, "maxiter": 1000}
-    best = optimize.minimize(_log_error, start, args=(steps,), jac=True, method="L-BFGS-B", options=options).x
+    best = scipy.optimize.minimize(_log_error, start, args=(steps,), jac=True, method="L-BFGS-B", options=options).x
     return tuple((best / np.linalg.norm(best)).tolist())
 
 
@@ -71,13 +71,13 @@ def noise_in_totals(coefficients: Sequence[float], steps: int) -> float:
 def _log_error(coefficients: np.ndarray, steps: int) -> tuple[float, np.ndarray]:
     """Returns the log of `noise_in_totals` for the coefficients scaled to a norm of 1, and its gradient."""
     # response[i] is what one step's Gaussian leaves in the running total i steps later.
-    response = signal.lfilter([1.0], coefficients, np.ones(steps))
+    response = scipy.signal.lfilter([1.0], coefficients, np.ones(steps))
     weighted = (steps - np.arange(steps)) / steps * response
     with np.errstate(over="ignore", invalid="ignore"):
         error = weighted @ response
     if not np.isfinite(error):  # Under these coefficients the noise grows without bound. This turns the search back.
         return 1e3, np.zeros_like(coefficients)
-    adjoint = signal.lfilter([1.0], coefficients, weighted[::-1])[::-1]
+    adjoint = scipy.signal.lfilter([1.0], coefficients, weighted[::-1])[::-1]
     error_gradient = np.array([-2 * adjoint[lag:] @ response[: steps - lag] for lag in range(len(coefficients))])
     squared_norm = coefficients @ coefficients
     return math.log(squared_norm * error), 2 * coefficients / squared_norm + error_gradient / error

@@ -55,7 +55,8 @@ def test_train_evaluate_generate_and_verify(tmp_path, config_file, command):
     assert {"loss", "base_loss", "perplexity"} <= json.loads(command("evaluate", run, "--json")[1]).keys()
     assert command("generate", run, "--prompt", "w1 w2")[1].startswith("w1 w2")
     assert "does not show that the training was honest" in command("verify", run)[1]
-    assert "starting model" in command("evaluate", run)[1]
+    _, scores, progress = command("evaluate", run)
+    assert "starting model" in scores and "Loading the release" in progress and "Compiling" in progress
 
 
 def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, config_file, data, command):

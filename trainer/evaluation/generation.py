@@ -1,5 +1,6 @@
 """`usertune generate`: continues prompts, answers them or classifies them, as suits the model's task."""
 
+import logging
 import math
 import numbers
 import os
@@ -22,7 +23,9 @@ from trainer.models.chat_template import USER
 from trainer.models.locate import MODEL_FILES, locate
 from trainer.models.network import Network
 from trainer.models.storage import Model, read_model
-from trainer.training.release import LABELS_MARK, TASK_MARK
+from trainer.models.storage.model import LABELS_MARK, TASK_MARK
+
+log = logging.getLogger("usertune")
 
 _Item = TypeVar("_Item")
 
@@ -47,7 +50,9 @@ def generate(
     check_sampling_settings(settings)
     if not 1 <= samples <= _MAX_SAMPLES:
         raise TrainingError(f"--samples runs from 1 to {_MAX_SAMPLES:,}.")
-    model = read_model(locate(str(run), MODEL_FILES))
+    location = locate(str(run), MODEL_FILES)
+    log.info("Loading the model.")
+    model = read_model(location)
     task, tokenizer = _task_of(model, chat), model.tokenizer
     opening = _tokens_before_a_text(model, task, label)
 
@@ -56,6 +61,7 @@ def generate(
 
     def complete(encoded: Sequence[np.ndarray], stops: set[int]) -> list[list[int]]:
         _check_lengths(encoded, task.length)
+        log.info("Compiling the model, and generating.")
         return decode(model, for_each_sample(encoded), settings._replace(stops=stops))
 
     match task.kind:
@@ -69,6 +75,7 @@ def generate(
             questions = task.prompts([[Message(USER, prompt)] for prompt in prompts])
             return [tokenizer.decode(answer).strip() for answer in complete(questions, task.stops)]
         case "classification":
+            log.info("Compiling the model, and classifying.")
             return for_each_sample(classify(model, task, [Example(prompt) for prompt in prompts]))
         case _:
             assert_never(task)

@@ -1,5 +1,6 @@
 """Opens a finished run together with the data that it is to be scored on."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from trainer.run_paths import HeldOutResult
 from trainer.runs.run_folder import RunFolder
 from trainer.runs.spec import RunSpec
 from trainer.training.setup import configure_process
+
+log = logging.getLogger("usertune")
 
 _DEFAULT_MAX_EXAMPLES = 2000
 _NO_LIMIT = 2**63
@@ -48,6 +51,7 @@ def load_starting_model(spec: RunSpec) -> Model:
     under = base.under_adapter
     paths = {location_key: base.reference, "base": under.reference if under else None}
     config = config.model_copy(update={"model": config.model.model_copy(update=paths)})
+    log.info("Loading the starting model.")
     model, _ = load_base_model(config, base.revision, under.revision if under else None)
     if model.digest() != base.digest:
         raise TrainingError(f"{base.reference} has changed since training, so it gives no base score. Restore it.")
@@ -69,6 +73,7 @@ def open_held_out(
     if split.examples == 0:
         raise TrainingError(f"{dataset.path} has no {split_name} examples. Choose another --split or --data.")
     configure_process(spec.config.execution)
+    log.info("Loading the release.")
     release = read_model(run.release)
     task = task_for(spec.config, release.tokenizer)
     check_usable(task, split, f"the {split_name} split")

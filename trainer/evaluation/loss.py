@@ -1,6 +1,7 @@
 """`usertune evaluate`: scores a release and its starting model on held-out data. It is not private."""
 
 import itertools
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from trainer.evaluation.held_out import HeldOut, example_limit, open_held_out
 from trainer.evaluation.scores import Scored, classifier_scores, language_scores
 from trainer.evaluation.verdict import judge_classifier, judge_language_model, with_length_caveat
 from trainer.files import PathLike
-from trainer.inference.scoring import mean_loss, scores_of
+from trainer.inference.scoring import Score, mean_loss, scores_of
 from trainer.models.encoded import EncodedExample
+
+log = logging.getLogger("usertune")
 
 
 def evaluate(
@@ -24,7 +27,7 @@ def evaluate(
     held_out = open_held_out(path, split, data)
     task = held_out.task
     examples, users = _examples_to_score(held_out, limit)
-    base_scores = scores_of(held_out.load_base(), examples, task.length, "Scoring the starting model")
+    base_scores = _scores_of_base(held_out, examples)
     release_scores = scores_of(held_out.release, examples, task.length, "Scoring the release")
     scored = Scored(examples, users, release_scores, base_scores)
     if task.kind == "classification":
@@ -50,6 +53,12 @@ def loss_of(path: PathLike, split: str, max_examples: int | None, of_base: bool 
     model = held_out.load_base() if of_base else held_out.release
     examples, _ = _examples_to_score(held_out, example_limit(max_examples))
     return mean_loss(scores_of(model, examples, held_out.task.length, "Scoring"))
+
+
+def _scores_of_base(held_out: HeldOut, examples: list[EncodedExample]) -> list[Score]:
+    base = held_out.load_base()
+    log.info("Compiling, and scoring both models on %s examples.", f"{len(examples):,}")
+    return scores_of(base, examples, held_out.task.length, "Scoring the starting model")
 
 
 def _share_cut(held_out: HeldOut, limit: int) -> float:

@@ -1,5 +1,6 @@
 """Opens the release that synthetic text is sampled from. It reads nothing private."""
 
+import logging
 from dataclasses import dataclass
 
 from upath import UPath
@@ -13,6 +14,8 @@ from trainer.models.storage import Model, read_model
 from trainer.run_paths import RunPaths
 from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release, release_folder
+
+log = logging.getLogger("usertune")
 
 _REMEDY_BY_KIND = {
     "chat": "was trained to give answers only, and cannot write the other side of a conversation. Train with "
@@ -46,6 +49,7 @@ def open_source_model(run: PathLike) -> SourceModel:
     settings = TaskConfig.model_validate(statement.settings["task"])
     if settings.kind != "text":
         raise TrainingError(f"The model in {run} {_REMEDY_BY_KIND[settings.kind]}")
+    log.info("Loading the model.")
     model = read_model(release)
     length = statement.settings["model"]["sequence_length"]
     return SourceModel(

@@ -12,6 +12,7 @@ from trainer.models.chat_template import NO_DATE
 from trainer.models.locate import WEIGHTS
 from trainer.models.storage import Model, write_model
 from trainer.models.storage.adapting import adapter_for
+from trainer.models.storage.model import LABELS_MARK, TASK_MARK
 from trainer.models.storage.peft_adapter import write_adapter
 from trainer.models.storage.writing import write_generation_config, write_tokenizer
 from trainer.models.tuning.lora import LoraTuning
@@ -23,11 +24,6 @@ from trainer.runs.starting_point import LINEAGE_MARK
 from trainer.runs.statement import PrivateScore, Statement
 from trainer.training.job import Job
 from trainer.training.model_card import model_card
-
-# A key in the release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
-TASK_MARK = "usertune_task"
-# Another holds the labels that a language model was trained to write to.
-LABELS_MARK = "usertune_text_labels"
 
 
 def write_release(

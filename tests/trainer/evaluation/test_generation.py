@@ -1,6 +1,8 @@
 """`generate` with several prompts and with the sampling options."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -29,6 +31,15 @@ def test_the_command_samples_a_file_of_prompts_with_its_options(tmp_path, base, 
     settings = DecodingSettings(9, {31}, temperature=2, seed=4, top_p=0.7, top_k=9, repetition_penalty=3)
     pairs = zip(starts, decode(model, starts, settings), strict=True)
     assert result["texts"] == [model.tokenizer.decode([*start[1:], *new]) for start, new in pairs]
+
+
+def test_the_command_says_what_it_waits_for_and_imports_neither_the_accountant_nor_the_trainer(base):
+    slow_to_import = ["scipy.stats", "dp_accounting", "orbax", "trainer.training"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({slow_to_import})); from usertune.cli import main; main()"
+    command = [sys.executable, "-c", program, "generate", base, "--prompt", "w3", "--max-new-tokens", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stderr.splitlines() == ["Loading the model.", "Compiling the model, and generating."]
+    assert done.stdout.startswith("w3")
 
 
 @pytest.mark.slow

@@ -16,6 +16,10 @@ from trainer.models.tokenizer import Tokenizer
 
 # The name of a language model's output layer, if it is not tied to the token embeddings.
 OUTPUT_LAYER = "lm_head.weight"
+# A key in a release's config that holds the task's kind, so that `generate` knows whether a prompt is a chat's turn.
+TASK_MARK = "usertune_task"
+# Another holds the labels that a language model was trained to write to.
+LABELS_MARK = "usertune_text_labels"
 
 
 class Adaptation(NamedTuple):
