@@ -18,6 +18,8 @@ from trainer.models.tokenizer import Tokenizer
 
 _WORDS = [f"w{number}" for number in range(60)]
 _END_OF_TEXT = "<|endoftext|>"
+_MEDIAN_SHARE_OF_A_ROW = 0.4
+_SPREAD_OF_LOG_LENGTHS = 0.8
 
 
 class Scale(NamedTuple):
@@ -78,10 +80,18 @@ def random_model(architecture: Architecture, folder: Path) -> Model:
     return Model(architecture, word_tokenizer(folder), network.initial_weights(network.base_names, seed=0))
 
 
-def random_examples(count: int, length: int, vocabulary: int) -> list[EncodedExample]:
-    """Returns examples that each fill a row of `length` tokens."""
-    rows = np.random.default_rng(0).integers(vocabulary, size=(count, length + 1), dtype=np.int32)
-    return [EncodedExample.all_in_loss(tokens) for tokens in rows]
+def random_examples(count: int, length: int, vocabulary: int, mixed: bool = False) -> list[EncodedExample]:
+    """Returns examples that each fill a row of `length` tokens.
+
+    `mixed` lengths are log-normal instead, as those of posts and messages are, and the longest are cut to the row.
+    """
+    rng = np.random.default_rng(0)
+    rows = rng.integers(vocabulary, size=(count, length + 1), dtype=np.int32)
+    lengths = np.full(count, length)
+    if mixed:
+        drawn = rng.lognormal(np.log(_MEDIAN_SHARE_OF_A_ROW * length), _SPREAD_OF_LOG_LENGTHS, count)
+        lengths = np.clip(drawn.round().astype(int), 1, length)
+    return [EncodedExample.all_in_loss(tokens[: inputs + 1]) for tokens, inputs in zip(rows, lengths, strict=True)]
 
 
 def write_users(folder: Path, users: int, most_words: int) -> None:

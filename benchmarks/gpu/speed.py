@@ -13,7 +13,7 @@ from benchmarks.gpu.generated import Scale, random_examples
 from trainer.config_file import load_config
 from trainer.data.feed import Batch
 from trainer.models.storage import Model
-from trainer.privacy.batching import Unit, input_count
+from trainer.privacy.batching import Unit, input_count, microbatches
 from trainer.privacy.secret import Secret
 from trainer.step import memory
 from trainer.step.averaging import averaging_for
@@ -33,13 +33,21 @@ class StepSpeed(NamedTuple):
     tokens_per_second: float
     # The compiler's figure for the most memory that the step holds.
     gigabytes: float
+    # On each device.
     operations_per_second: float
+    # The share of the rows' positions that hold no token.
+    padding: float
 
 
 class Case:
-    """One method and one way of tuning. Making it compiles its step, and puts nothing on the device."""
+    """One method and one way of tuning. Making it compiles its step, and puts nothing on the device.
 
-    def __init__(self, base: Model, tuning: str, method: str, scale: Scale, overrides: Sequence[str]) -> None:
+    Its examples fill their rows, or have `mixed` lengths. Every method gets the same examples.
+    """
+
+    def __init__(
+        self, base: Model, tuning: str, method: str, scale: Scale, overrides: Sequence[str], mixed: bool = False
+    ) -> None:
         self.tuning, self.method = tuning, method
         group_size = EXAMPLES_PER_UNIT[method]
         unit_count = scale.examples_per_step // group_size
@@ -56,15 +64,18 @@ class Case:
             "tuning": {"method": tuning},
             "privacy": {"method": method, **privacy[method]},
             "training": {"steps": 1, "learning_rate": 1e-6},
-            "execution": {"dtype": "bfloat16", "buckets": 1},
+            # Full rows need only the longest shape.
+            "execution": {"dtype": "bfloat16", "buckets": None if mixed else 1},
         }
         config = load_config(settings, overrides)
         mechanism = None
         if method != "none":
             mechanism = Mechanism(SamplingMethod(method), 1, unit_count, group_size, NOISE_MULTIPLIER, steps=2)
         self.setup = set_up(config, base)
-        self.step = self.setup.make_step(averaging_for(config.privacy, mechanism))
-        examples = random_examples(scale.examples_per_step, config.model.sequence_length, base.architecture.vocab_size)
+        # Each row of the baseline holds one example, so it gets the same attention as ELS does.
+        self.step = self.setup.make_step(averaging_for(config.privacy, mechanism, packs_documents=False))
+        length, vocabulary = config.model.sequence_length, base.architecture.vocab_size
+        examples = random_examples(scale.examples_per_step, length, vocabulary, mixed)
         self.units: list[Unit] = [tuple(examples[start::unit_count]) for start in range(unit_count)]
 
     def time(self, loop: Loop) -> StepSpeed:
@@ -75,10 +86,13 @@ class Case:
             list(loop.run([Batch(self.units)], secret, range(1)))
             return loop.state
 
-        tokens_per_second = sum(map(input_count, self.units)) / _median_seconds(take_step)
+        step, tokens = self.step, sum(map(input_count, self.units))
+        tokens_per_second = tokens / _median_seconds(take_step)
         weight_count = self.setup.network.count(self.setup.network.base_names)
-        operations = tokens_per_second * weight_count * OPERATIONS_PER_WEIGHT[self.tuning]
-        return StepSpeed(tokens_per_second, memory.bytes_needed(self.step) / 1e9, operations)
+        operations = tokens_per_second * weight_count * OPERATIONS_PER_WEIGHT[self.tuning] / step.mesh.size
+        all_rows = microbatches(self.units, step.shapes, step.mesh.size, shape_groups=step.shape_groups)
+        padding = 1 - tokens / sum(rows.tokens.size for rows in all_rows)
+        return StepSpeed(tokens_per_second, memory.bytes_needed(step) / 1e9, operations, padding)
 
 
 def peak_operations_per_second(side: int) -> float:

@@ -1,6 +1,10 @@
 """Rehearses `python -m benchmarks.gpu` on the CPU, and breaks the trainer to see that its checks then fail."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -19,13 +23,39 @@ def gpt2(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "tuning", "check_count"), [("gpt2", "lora", 7), pytest.param("llama", "full", 6, marks=pytest.mark.slow)]
+    ("model", "tuning", "check_count"),
+    [
+        ("gpt2", "lora", 7),
+        pytest.param("llama", "full", 6, marks=pytest.mark.slow),
+        pytest.param("gpt2-mixed", "full", 6, marks=pytest.mark.slow),
+    ],
 )
 def test_the_rehearsal_times_each_method_and_passes_each_check(capsys, model, tuning, check_count):
     assert command.main([ONE_DEVICE, "--tiny", "--models", model, "--tunings", tuning]) == 0
     results = list(map(json.loads, capsys.readouterr().out.splitlines()))
-    assert [result["method"] for result in results if result.get("tokens_per_second")] == ["none", "els", "uls"]
+    timings = [result for result in results if result.get("tokens_per_second")]
+    assert [timing["method"] for timing in timings] == ["none", "els", "uls"]
+    assert [timing["padding"] > 0 for timing in timings] == [model == "gpt2-mixed"] * 3
     assert [result["passed"] for result in results if "passed" in result] == [True] * check_count
+
+
+def test_mixed_lengths_run_from_a_few_tokens_to_a_full_row():
+    lengths = sorted(example.input_count for example in generated.random_examples(1000, 128, 64, mixed=True))
+    assert 0 < lengths[0] < 10 and 45 < lengths[500] < 58 and lengths[-1] == 128
+
+
+def test_it_needs_neither_beam_nor_pytorch_and_leaves_nothing_when_its_time_runs_out(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "benchmarks.gpu", "--tiny", "--minutes", "0"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 3 and "Raise --minutes" in done.stdout, done.stderr
+    assert list(tmp_path.iterdir()) == []
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "jax" in imported and imported.isdisjoint(["apache_beam", "torch", "transformers", "tensorflow"])
 
 
 def test_the_real_sizes_are_refused_without_a_gpu(capsys):
