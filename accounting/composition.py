@@ -5,8 +5,8 @@ for adding or removing one user, with ε = `composed_epsilon(mechanisms, δ)`. T
 approximation can only raise δ(ε):
 
 1. `mixture` gives the worst case of one step, and `discretization` rounds it to a grid pessimistically.
-2. dp-accounting composes the steps by fast Fourier transform (FFT). It does so once for each *direction*, removing
-   the user and adding them, and the larger δ counts.
+2. The steps are composed by fast Fourier transform (FFT), as in dp-accounting. That is done once for each *direction*,
+   removing the user and adding them, and the larger δ counts.
 3. Whatever is cut off (rare counts of sampled units, far outputs, the tails of the composed PLD) counts as
    *infinite loss*: as if it gave the user away. Its whole probability is added to δ.
 4. So is a bound on the FFT's rounding error, from `precision`.
@@ -16,14 +16,16 @@ approximation can only raise δ(ε):
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from dp_accounting.pld.pld_pmf import DensePLDPmf
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
+from scipy import fft, signal
 
 from accounting.discretization import GridLoss, addition_loss, removal_loss
-from accounting.grid import choose_spacing, count_composed_points
+from accounting.grid import choose_spacing, composed_range, count_composed_points
 from accounting.mechanism import Mechanism
 from accounting.mixture import Mixture, binomial_mixture
 from accounting.precision import MAX_POINTS, choose_precision
@@ -82,8 +84,11 @@ def merged_segments(mechanisms: Sequence[Mechanism]) -> list[Mechanism]:
 
 @functools.lru_cache(maxsize=1024)
 def _cached_epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
-    # dp-accounting's get_epsilon_for_delta is not used: it loops in Python, and its exp(-loss) underflows past 708.
-    delta_at = composed_pld(mechanisms, delta).get_delta_for_epsilon
+    removal, addition = composed_losses(mechanisms, delta)
+
+    def delta_at(epsilon: float) -> float:
+        return max(removal.delta_at(epsilon), addition.delta_at(epsilon))
+
     if delta_at(0.0) <= delta:
         return 0.0
     epsilon = find_threshold(delta_at, delta, start=4.0, low=1e-9, high=1e30, tolerance=1e-7)
@@ -93,9 +98,18 @@ def _cached_epsilon(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
 
 
 def composed_pld(mechanisms: Sequence[Mechanism], delta: float) -> PrivacyLossDistribution:
-    """Returns the PLD of running all the mechanisms.
+    """Returns `composed_losses` in dp-accounting's form."""
+    removal, addition = (
+        DensePLDPmf(loss.spacing, loss.first_point, loss.masses, loss.infinite_mass, pessimistic_estimate=True)
+        for loss in composed_losses(mechanisms, delta)
+    )
+    return PrivacyLossDistribution(removal, addition)
 
-    Its δ(ε) is an upper bound at every ε, but a tight one only where it is near `delta` or above.
+
+def composed_losses(mechanisms: Sequence[Mechanism], delta: float) -> tuple[GridLoss, GridLoss]:
+    """Returns the PLD of running all the mechanisms, for removing the user and for adding them.
+
+    The larger of their δ(ε) is an upper bound at every ε, but a tight one only where it is near `delta` or above.
     """
     check_delta(delta)
     segments = _segments_of(mechanisms)
@@ -109,20 +123,16 @@ def composed_pld(mechanisms: Sequence[Mechanism], delta: float) -> PrivacyLossDi
     runs = list(zip(mixtures, steps, strict=True))
     spacing, removal_losses, addition_losses = _discretize(runs, delta, tail, truncation)
 
-    def as_pmf(loss: GridLoss, extra_infinite_mass: float) -> DensePLDPmf:
-        infinite_mass = loss.infinite_mass + extra_infinite_mass
-        masses = loss.masses.astype(float_type)
-        return DensePLDPmf(spacing, loss.first_point, masses, infinite_mass, pessimistic_estimate=True)
-
-    def compose(step_losses: list[GridLoss]) -> DensePLDPmf:
-        no_loss = GridLoss(first_point=0, masses=np.ones(1), infinite_mass=0.0)
-        total = as_pmf(no_loss, rounding_allowance)
-        for step_loss, dropped_mass, segment_steps in zip(step_losses, dropped_masses, steps, strict=True):
-            segment_pmf = as_pmf(step_loss, dropped_mass).self_compose(segment_steps, truncation)
-            total = total.compose(segment_pmf)
+    def compose(step_losses: list[GridLoss]) -> GridLoss:
+        total = GridLoss(spacing, first_point=0, masses=np.ones(1), infinite_mass=rounding_allowance)
+        for loss, dropped_mass, segment_steps in zip(step_losses, dropped_masses, steps, strict=True):
+            one_step = loss._replace(
+                masses=loss.masses.astype(float_type), infinite_mass=loss.infinite_mass + dropped_mass
+            )
+            total = _compose_two(total, _compose_copies(one_step, segment_steps, truncation))
         return total
 
-    return PrivacyLossDistribution(compose(removal_losses), compose(addition_losses))
+    return compose(removal_losses), compose(addition_losses)
 
 
 def step_tail(steps: int, delta: float) -> float:
@@ -168,6 +178,29 @@ def _discretize(
             return spacing, removal_losses, addition_losses
         spacing *= 1.1 * points / MAX_POINTS
     raise AccountingError("steps is too large to account in memory at this rate and noise: take fewer steps.")
+
+
+def _compose_copies(step: GridLoss, steps: int, truncation: float) -> GridLoss:
+    """Returns the PLD of `steps` copies of a step. Its tails are cut, and `truncation` counts as infinite loss."""
+    lowest, highest = composed_range(step.masses, steps, truncation)
+    points = highest - lowest + 1
+    # The transform is circular, so the tails wrap around into the points that are kept. That only adds mass.
+    size = fft.next_fast_len(max(points, len(step.masses)))
+    spectrum = fft.rfft(step.masses, size)
+    # Most powers are far below the rounding error that `precision` allows each coefficient, and are left at 0.
+    matters = np.abs(spectrum) > (np.finfo(step.masses.dtype).eps ** 2) ** (1 / steps)
+    powers = np.zeros_like(spectrum)
+    powers[matters] = spectrum[matters] ** steps
+    masses = np.roll(fft.irfft(powers, size), -lowest)[:points]
+    infinite_mass = truncation - math.expm1(steps * math.log1p(-step.infinite_mass))
+    return GridLoss(step.spacing, steps * step.first_point + lowest, masses, infinite_mass)
+
+
+def _compose_two(first: GridLoss, second: GridLoss) -> GridLoss:
+    """Returns the PLD of the sum of two independent losses on the same grid."""
+    masses = signal.fftconvolve(first.masses, second.masses)
+    infinite_mass = first.infinite_mass + second.infinite_mass - first.infinite_mass * second.infinite_mass
+    return GridLoss(first.spacing, first.first_point + second.first_point, masses, infinite_mass)
 
 
 def _check_limits(segments: Sequence[Mechanism]) -> None:

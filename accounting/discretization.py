@@ -10,6 +10,7 @@ Only a *window* of outputs is put on the grid, and the rest count as infinite lo
 and any window, which decide only how tight the bound is.
 """
 
+import bisect
 import math
 from typing import NamedTuple
 
@@ -24,9 +25,30 @@ _LOSS_SLACK = 1e-12
 class GridLoss(NamedTuple):
     """One direction's PLD on a grid: `masses[i]` is the probability of the loss (`first_point` + i) · spacing."""
 
+    spacing: float
     first_point: int
     masses: Floats
     infinite_mass: float
+
+    def delta_at(self, epsilon: float) -> float:
+        """Returns δ(ε): the infinite mass, and (1 − exp(ε − loss)) of the mass at each loss above ε."""
+        losses, masses = self._above(epsilon)
+        return self.infinite_mass - np.sum(np.expm1(epsilon - losses) * masses)
+
+    def deltas_at(self, epsilons: Floats) -> Floats:
+        """Returns δ(ε) for many ε at once. Each must lie between 0 and 700, so that exp(ε) is finite."""
+        losses, masses = self._above(epsilons.min())
+        # Entry i is the mass of the i largest losses: under the distribution that is drawn from, and under the other.
+        drawn = np.cumsum(np.append(self.infinite_mass, masses[::-1]))
+        other = np.cumsum(np.append(0.0, (masses * np.exp(-losses))[::-1]))
+        count_above = len(losses) - np.searchsorted(losses, epsilons, side="right")
+        return (drawn[count_above] - np.exp(epsilons) * other[count_above]).astype(float)
+
+    def _above(self, epsilon: float) -> tuple[Floats, Floats]:
+        """Returns the finite losses above `epsilon`, and their masses."""
+        points = range(self.first_point, self.first_point + len(self.masses))
+        start = bisect.bisect_right(points, epsilon, key=lambda point: point * self.spacing)
+        return np.arange(points.start + start, points.stop).astype(float) * self.spacing, self.masses[start:]
 
 
 def removal_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
@@ -37,7 +59,7 @@ def removal_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
     window = with_user.window(tail)
     points, edges = _cut_into_cells(with_user, window, spacing)
     masses = _split_cell_masses(points, spacing, with_user.log_masses(edges), WITHOUT_USER.log_masses(edges))
-    return GridLoss(int(points[0]), masses, with_user.mass_outside(window))
+    return GridLoss(spacing, int(points[0]), masses, with_user.mass_outside(window))
 
 
 def addition_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
@@ -52,7 +74,7 @@ def addition_loss(with_user: Mixture, spacing: float, tail: float) -> GridLoss:
     log_drawn = WITHOUT_USER.log_masses(edges)[::-1]
     log_other = with_user.log_masses(edges)[::-1]
     masses = _split_cell_masses(points, spacing, log_drawn, log_other)
-    return GridLoss(int(points[0]), masses, WITHOUT_USER.mass_outside(window))
+    return GridLoss(spacing, int(points[0]), masses, WITHOUT_USER.mass_outside(window))
 
 
 def _cut_into_cells(with_user: Mixture, window: Floats, spacing: float) -> tuple[Floats, Floats]:

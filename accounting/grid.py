@@ -4,10 +4,9 @@ The spacing decides how tight ε is, and the time and memory that it takes. ε i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
-from dp_accounting.pld import common
 
 from accounting.mixture import WITHOUT_USER, Floats, Mixture
 
@@ -15,6 +14,10 @@ _MIN_SPACING = 1e-9
 _MAX_STEP_POINTS = 2**18
 # The limit on one step's grid points times its mixture's components.
 _MAX_MATRIX_ENTRIES = 2**22
+# Chernoff's bound is tried at the orders ±1, ..., ±_MAX_ORDER, each divided by one step's grid points.
+_MAX_ORDER = 20
+# The orders by which the size of a composition is judged beforehand.
+_FEW_ORDERS = (1, 4, 20)
 
 
 def choose_spacing(runs: Sequence[tuple[Mixture, int]], delta: float, tail: float) -> float:
@@ -35,11 +38,29 @@ def choose_spacing(runs: Sequence[tuple[Mixture, int]], delta: float, tail: floa
 
 
 def count_composed_points(masses: Floats, steps: int, truncation: float) -> int:
-    """Returns at least the number of grid points that dp-accounting will allocate to compose `steps` copies."""
-    # dp-accounting cuts the tails by the best of many Chernoff bounds. These are a few of the orders that it tries.
-    orders = [order / len(masses) for order in (-20, -4, -1, 1, 4, 20)]
-    lowest, highest = common.compute_self_convolve_bounds(masses, steps, truncation, orders)
+    """Returns at least the number of grid points that it takes to compose `steps` copies."""
+    lowest, highest = composed_range(masses, steps, truncation, _FEW_ORDERS)
     return max(highest - lowest + 1, len(masses))
+
+
+def composed_range(
+    masses: Floats, steps: int, truncation: float, orders: Container[int] = range(1, _MAX_ORDER + 1)
+) -> tuple[int, int]:
+    """Returns two indices. The sum of `steps` indices drawn from `masses` lies outside them at most `truncation` often.
+
+    By Chernoff's bound, P[sum ≥ x] ≤ E[exp(t · index)]^steps · exp(−t · x) for every order t > 0, and likewise for
+    P[sum ≤ x] with t < 0. Each side gets half of `truncation`, and the best of its orders.
+    """
+
+    def bounds(sign: int) -> Iterator[float]:
+        factors = np.exp(sign * np.arange(len(masses)) / len(masses))
+        terms = masses.copy()
+        for order in range(1, _MAX_ORDER + 1):
+            terms *= factors
+            if order in orders:
+                yield (steps * math.log(terms.sum()) + math.log(2 / truncation)) * len(masses) / (sign * order)
+
+    return max(0, math.floor(max(bounds(-1)))), min(steps * (len(masses) - 1), math.ceil(min(bounds(1))))
 
 
 def _loss_variance(mixture: Mixture, tail: float) -> float:

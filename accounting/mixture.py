@@ -28,25 +28,29 @@ class Mixture:
 
     def loss(self, z: Floats) -> Floats:
         """Returns the privacy loss of each output: the log of this density over that of N(0, 1). It rises with z."""
-        return _log_sum_exp(np.log(self.weights) + self.means * (z[:, None] - self.means / 2))
+        means = self.means[:, None]
+        return _log_sum_exp(np.log(self.weights)[:, None] + means * (z - means / 2))
 
     def invert_loss(self, losses: Floats) -> Floats:
         """Returns the output z that has each of the losses. It finds them all at once, by Newton's method."""
         # A component with mean 0 only adds a constant to the ratio of densities, so it is taken out of both sides.
         # The slope is then bounded away from 0.
         is_shifted = self.means > 0
-        means = self.means[is_shifted]
-        log_weights = np.log(self.weights[is_shifted])
+        means = self.means[is_shifted, None]
+        log_weights = np.log(self.weights[is_shifted, None])
         if not is_shifted.all():
             shifted_share = -np.expm1(np.minimum(np.log(self.weights[0]) - losses, 0))
             losses = losses + np.log(np.maximum(shifted_share, np.finfo(float).tiny))
         # Start at the first z where one component alone gives the loss, which is at the root or to its right.
         # The function is convex, so from there Newton's method falls straight to the root.
-        z = np.min((losses[:, None] - log_weights) / means + means / 2, axis=1)
+        z = np.min((losses - log_weights) / means + means / 2, axis=0)
         for _ in range(_MAX_NEWTON_ITERATIONS):
-            log_terms = log_weights + means * (z[:, None] - means / 2)
-            losses_at_z = _log_sum_exp(log_terms)
-            slope = np.sum(np.exp(log_terms - losses_at_z[:, None]) * means, axis=1)
+            log_terms = log_weights + means * (z - means / 2)
+            peak = log_terms.max(axis=0)
+            terms = np.exp(log_terms - peak)
+            total = terms.sum(axis=0)
+            losses_at_z = peak + np.log(total)
+            slope = np.sum(terms * means, axis=0) / total
             correction = (losses_at_z - losses) / slope
             z = z - correction
             # Convergence is quadratic, so after a correction this small only rounding error is left.
@@ -56,15 +60,19 @@ class Mixture:
 
     def log_masses(self, edges: Floats) -> Floats:
         """Returns the log probability of each interval between ascending edges. It is accurate far into both tails."""
-        left = edges[:-1, None] - self.means
-        right = edges[1:, None] - self.means
+        offsets = edges - self.means[:, None]
+        left, right = offsets[:, :-1], offsets[:, 1:]
         # Mirror each interval onto the negative side, where the normal CDF keeps its digits.
-        log_upper_cdf = special.log_ndtr(np.minimum(right, -left))
-        log_lower_cdf = special.log_ndtr(np.minimum(left, -right))
+        log_cdf = special.log_ndtr(-np.abs(offsets))
+        log_upper_cdf = np.maximum(log_cdf[:, :-1], log_cdf[:, 1:])
+        log_lower_cdf = np.minimum(log_cdf[:, :-1], log_cdf[:, 1:])
+        # An interval that holds a component's mean keeps one edge on the positive side.
+        holds_mean = (left < 0) & (right > 0)
+        log_upper_cdf[holds_mean] = special.log_ndtr(np.minimum(right[holds_mean], -left[holds_mean]))
         with np.errstate(divide="ignore"):
             # The interval's probability is upper − lower = upper · (1 − lower / upper).
             log_share = np.log(-np.expm1(np.minimum(log_lower_cdf - log_upper_cdf, 0)))
-            return _log_sum_exp(np.log(self.weights) + log_upper_cdf + log_share)
+            return _log_sum_exp(np.log(self.weights)[:, None] + log_upper_cdf + log_share)
 
     def window(self, tail: float) -> Floats:
         """Returns two outputs, with a probability of at most `tail` below the first and as much above the second."""
@@ -97,6 +105,6 @@ def binomial_mixture(units_per_user: int, rate: float, noise_multiplier: float, 
 
 
 def _log_sum_exp(terms: Floats) -> Floats:
-    """Returns log Σ exp of each row. SciPy's is several times slower, and this is the inner loop."""
-    peak = np.maximum(terms.max(axis=1), np.finfo(float).min)
-    return peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1))
+    """Returns log Σ exp of each column. SciPy's is several times slower, and this is the inner loop."""
+    peak = np.maximum(terms.max(axis=0), np.finfo(float).min)
+    return peak + np.log(np.exp(terms - peak).sum(axis=0))

@@ -4,7 +4,7 @@ Rounding could make the computed δ(ε) too small, so an *allowance* for it is a
 With u half the machine epsilon, T steps and N = 2²⁰ grid points:
 
 - Each Fourier coefficient of one step is off by at most about 5u · log₂N. Raising it to the power T multiplies that by
-  T, and adds about 10uT.
+  T, and adds about 10uT. A power below 4u² is taken as 0, which is well within that.
 - δ(ε) is a sum of masses, with weights that rise from 0 to 1. The k-th Fourier coefficient of such weights is at most
   1 / 2k, so the errors enter δ with a total weight of at most 2 + ln(N / 2). Together that is under 2,000uT.
 - The inverse transform adds at most 5u · log₂N · √N, which is less than 100 more steps would.

@@ -15,14 +15,14 @@ from typing import Self
 
 import numpy as np
 
-from accounting.composition import composed_pld, delta_set_aside, merged_segments
+from accounting.composition import composed_losses, delta_set_aside, merged_segments
 from accounting.mechanism import Mechanism
 
 # The shares of false accusations at which a risk is stated. As text, they are its keys in JSON.
 FALSE_ACCUSATION_RATES = (0.001, 0.01, 0.1)
 GRID_SPACING = 0.02
 # Past the end of this grid, exp(ε) · α is above 1 for every α from one in a million.
-_GRID = np.arange(801) * GRID_SPACING
+_GRID = np.arange(801).astype(float) * GRID_SPACING
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +79,8 @@ def sum_of_curves(curves: Sequence[PrivacyCurve]) -> PrivacyCurve:
 
 @functools.lru_cache(maxsize=256)
 def _deltas_on_grid(mechanisms: tuple[Mechanism, ...], delta: float) -> np.ndarray:
-    pld = composed_pld(merged_segments(mechanisms), delta)
-    deltas = np.asarray(pld.get_delta_for_epsilon(_GRID), np.float64) + delta_set_aside(len(mechanisms), delta)
+    removal, addition = composed_losses(merged_segments(mechanisms), delta)
+    deltas = np.maximum(removal.deltas_at(_GRID), addition.deltas_at(_GRID)) + delta_set_aside(len(mechanisms), delta)
     deltas.flags.writeable = False
     return deltas
 
