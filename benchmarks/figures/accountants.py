@@ -2,11 +2,11 @@
 
 from matplotlib.figure import Figure
 
-from accounting import Mechanism, generic_epsilon, renyi_epsilon
+from accounting import Mechanism, epsilon_of, generic_epsilon, renyi_epsilon
 
 RATE, STEPS, DELTA = 0.01, 2000, 1e-6
 GROUP_SIZES = (1, 2, 4, 8, 16, 32)
-BOUNDS = {"tight": Mechanism.epsilon, "Rényi": renyi_epsilon, "generic": generic_epsilon}
+BOUNDS = {"tight": epsilon_of, "Rényi": renyi_epsilon, "generic": generic_epsilon}
 
 
 def draw() -> Figure:

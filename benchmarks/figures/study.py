@@ -2,11 +2,20 @@
 
 import argparse
 
-import matplotlib
+import matplotlib.image
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from usertune.reports import drawing, sweep_charts
 from usertune.sweeps import table
 from usertune.sweeps.state import SweepFolder
+
+
+def pixels_of(panel: Axes) -> np.ndarray:
+    canvas = FigureCanvasAgg(panel.figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())
 
 
 def main() -> None:
@@ -18,7 +27,10 @@ def main() -> None:
         parser.error(f"{args.sweep} is not a sweep")
     summary = table.summary_of(state)
     with matplotlib.rc_context(drawing.STYLE):
-        sweep_charts.loss_against_epsilon(summary).savefig(args.out, dpi=110, metadata={"Software": None})
+        if not (panels := sweep_charts.loss_against_epsilon(summary)):
+            parser.error(f"{args.sweep} has no finished private run")
+        panels[0].legend(fontsize="small")
+        matplotlib.image.imsave(args.out, np.hstack(list(map(pixels_of, panels))), metadata={"Software": None})
     for one in summary["chosen"]:
         setting = (one[key] for key in ("budget", "target_epsilon", "method", "group_size", "learning_rate", "tokens"))
         print(*setting, f"{one['test_loss']:.4f} ± {one['test_deviation'] or 0:.4f}")
