@@ -50,22 +50,24 @@ def secrets_in(out: Path) -> dict[str, int]:
     return {"sampled": len(lines), "with_secret": sum(SECRET in json.loads(line)[2] for line in lines)}
 
 
-def run_arm(name: str, data: Path, out: Path, gradients: int, count: int) -> None:
-    is_private = name == "private"
+def run_arm(name: str, data: Path, args: argparse.Namespace) -> None:
+    is_private, out = name == "private", args.out / name
     overrides = ["task.kind=text", *([] if is_private else _WITHOUT_PRIVACY)]
-    options = {"labels": LABELS, "epsilon": TRAINING_EPSILON, "gradients": gradients, "out": out / "fit"}
-    fitted = timed(f"{name}: fit", lambda: usertune.fit(data, *overrides, **options), "epsilon", "verdict")
+    options = {"labels": LABELS, "epsilon": TRAINING_EPSILON, "gradients": args.gradients, "model": args.model}
+    fitted = timed(
+        f"{name}: fit", lambda: usertune.fit(data, *overrides, out=out / "fit", **options), "epsilon", "verdict"
+    )
     # Without privacy the users vote on the labels alone, as for the private texts before their resampling.
     texts, votes = out / "texts", {"epsilon": VOTES_EPSILON, "oversample": None if is_private else 1}
     timed(
         f"{name}: synthesize",
-        lambda: usertune.synthesize(fitted["run"], count=count, out=texts, **votes),
+        lambda: usertune.synthesize(fitted["run"], count=args.count, out=texts, embedder=args.embedder, **votes),
         *("epsilon", "delta", "risk", "labels", "cut", "clusters"),
     )
     print(json.dumps({"stage": f"{name}: secret", **secrets_in(texts)}), flush=True)
     # One full floor is enough. The classifier's row `all_synthetic` has every text either way.
-    compared = None if is_private else _FEW_TEXTS
-    timed(f"{name}: evaluate", lambda: {"scores": usertune.evaluate(texts, max_examples=compared)}, "scores")
+    scoring = {"max_examples": None if is_private else _FEW_TEXTS, "embedder": args.embedder}
+    timed(f"{name}: evaluate", lambda: {"scores": usertune.evaluate(texts, **scoring)}, "scores")
 
 
 def main() -> None:
@@ -74,6 +76,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/synthetic"))
     parser.add_argument("--gradients", type=int, default=8000)
     parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--model", help="default: the recipe's")
+    parser.add_argument("--embedder", help="default: that of `usertune synthesize`")
     parser.add_argument("--arms", nargs="+", choices=("private", "non-private"), default=["private", "non-private"])
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -83,7 +87,7 @@ def main() -> None:
     if usertune.open_dataset(data).split("train").examples_per_user.max() < SECRET_REPEATS:
         raise SystemExit("The user with the secret was held out, so no model could learn it.")
     for name in args.arms:
-        run_arm(name, data, args.out / name, args.gradients, args.count)
+        run_arm(name, data, args)
 
 
 if __name__ == "__main__":
