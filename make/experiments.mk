@@ -1,4 +1,4 @@
-# Whole experiments, from the data to the report: docs/study.md and docs/tpu.md. Each resumes where it stopped.
+# Whole experiments, from the data to the report: docs/study.md and docs/how-to/tpu.md. Each resumes where it stopped.
 .PHONY: sweep study paper
 
 sweep: install ## Train a grid of settings, and report on it: DATA=data/chats RUN=runs/sweep ARGS='key=value ...'

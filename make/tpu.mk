@@ -1,4 +1,4 @@
-# The paper's 350M model on TPU slices: docs/tpu.md.
+# The paper's 350M model on TPU slices: docs/how-to/tpu.md.
 .PHONY: install-tpu-compiler compile paper-pretrain paper-els paper-uls tpu-launch
 
 install-tpu-compiler: .venv/installed-tpu-compiler ## Also install the TPU compiler (0.7 GB; Linux on x86-64)
@@ -35,7 +35,7 @@ paper-uls: ## Fine-tune it with ULS, with the same options
 tpu-launch: install ## Train on a TPU VM slice: TPU=name ZONE=... CONFIG=... RUN=gs://... ARGS='data=gs://...'
 	$(call launch,$(call for_slice,CONFIG),$(ARGS),$(call for_slice,RUN))
 
-for_slice = $(or $($(1)),$(error Training on a slice needs $(1): see docs/tpu.md))
+for_slice = $(or $($(1)),$(error Training on a slice needs $(1): see docs/how-to/tpu.md))
 tpu_vm = gcloud compute tpus tpu-vm $(1) --worker=all $(call option,--zone,$(call for_slice,ZONE)) $(call option,--project,$(PROJECT))
 
 # Copies this checkout's package and the config to every host, and starts the same command on each.

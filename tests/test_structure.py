@@ -28,7 +28,7 @@ def test_no_folder_has_more_than_sixteen_modules():
 
 
 def test_the_architecture_page_maps_every_folder_and_names_only_files_that_exist():
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "architecture.md").read_text(encoding="utf-8")
     assert [folder for folder in FOLDERS if f"`{folder.relative_to(ROOT)}/`" not in page] == []
     named = re.findall(rf"`((?:{'|'.join(PACKAGES)}|tests)/[\w/.]*)`", page)
     assert [path for path in named if not (ROOT / path).exists()] == []

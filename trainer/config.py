@@ -1,4 +1,4 @@
-"""The typed, frozen settings of a run. docs/config.md describes each key."""
+"""The typed, frozen settings of a run. docs/reference/config.md describes each key."""
 
 import datetime
 import math

@@ -1,7 +1,7 @@
 """Fine-tune language models with user-level differential privacy.
 
-Most functions are the command of the same name, and docs/python.md lists them all. Bad input raises a ValueError
-whose message names the cause and the remedy. Nothing heavy is imported until a function is used.
+Most functions are the command of the same name, and docs/reference/python.md lists them all. Bad input raises a
+ValueError whose message names the cause and the remedy. Nothing heavy is imported until a function is used.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-# ELS against ULS on CC-News, for `make paper`. docs/tpu.md says which settings are the paper's.
+# ELS against ULS on CC-News, for `make paper`. docs/how-to/tpu.md says which settings are the paper's.
 data: data/ccnews
 model: {name: runs/paper/pretrain, layers: 24, width: 1024, heads: 16, vocabulary_size: 32000, sequence_length: 128}
 privacy: {clip_norm: 1, population_factor: 10}

@@ -1,4 +1,4 @@
-# The paper's 350M model, pretrained on C4 without the fine-tuning data. docs/tpu.md says which settings are the paper's.
+# The paper's 350M model, pretrained on C4 without the fine-tuning data. docs/how-to/tpu.md says which settings are the paper's.
 data: data/c4
 model: {tokenizer: data/vocabulary, layers: 24, width: 1024, heads: 16, vocabulary_size: 32000, sequence_length: 128}
 privacy: {method: none, batch_size: 512}

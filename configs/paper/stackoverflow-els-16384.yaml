@@ -1,4 +1,4 @@
-# ELS on Stack Overflow at 16,384 gradients a step, for v3:16x16. docs/tpu.md says which settings are the paper's.
+# ELS on Stack Overflow at 16,384 gradients a step, for v3:16x16. docs/how-to/tpu.md says which settings are the paper's.
 data: data/stackoverflow
 model: {name: runs/paper/pretrain, layers: 24, width: 1024, heads: 16, vocabulary_size: 32000, sequence_length: 128}
 privacy: {method: els, epsilon: 4, batch_size: 16384, group_size: 128, clip_norm: 1}

@@ -211,7 +211,8 @@ def test_two_readers_of_the_rows_do_not_share_a_position():
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text().partition("## Preparing a table in memory")[2]
+    reference = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
+    page = reference.partition("## Preparing a table in memory")[2]
     monkeypatch.chdir(tmp_path)
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
     assert capsys.readouterr().out.startswith("2 3\n")

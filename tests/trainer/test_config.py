@@ -26,7 +26,7 @@ def test_a_grid_is_sent_to_its_own_command(name, command):
 
 
 def test_the_reference_names_every_key():
-    reference = (ROOT / "docs" / "config.md").read_text()
+    reference = (ROOT / "docs" / "reference" / "config.md").read_text()
     keys = list(keys_of())
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}`" not in reference] == []

@@ -22,6 +22,11 @@ class ChatTask(BaseTask):
 
     Only the responses are in the loss: the assistant's replies and tool calls, and the token that ends each. Its
     `tokenizer` has the templates as they are used, with any extension for tools. `date` is today's for the template.
+
+    Text that the template adds before a reply, such as an empty <think> block, is not in the loss. A special token that
+    a conversation spells out stays text, in arguments, results and definitions too. Added tokens that are not special,
+    such as Qwen's <think>, become tokens as they do in transformers. A conversation is not used if the template's own
+    edits, such as cutting out /no_think, would join its words into a special token.
     """
 
     kind: Literal["chat"] = "chat"

@@ -41,7 +41,11 @@ def generate(
     """Returns `samples` continuations, answers or labels for each prompt in turn. A continuation includes its prompt.
 
     Each text ends at the end token, after `settings.max_new_tokens`, or at the model's last position. The model's task
-    decides the stop tokens, whatever `settings.stops` holds.
+    decides the stop tokens, whatever `settings.stops` holds. A text's random numbers follow from the seed and its place
+    in the result.
+
+    As in transformers, a repetition penalty falls on the prompt's special tokens too. GPT-2 begins a text with its end
+    token, and a chat's prompt holds the token that ends a turn, so a penalty makes such texts run longer.
     """
     check_decoding_settings(settings.max_new_tokens, settings.beams)
     check_sampling_settings(settings)
