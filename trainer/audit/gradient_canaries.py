@@ -2,6 +2,9 @@
 
 Those weights are added to the model for the audit alone. Sampling, batching, clipping, noise and the divisor treat
 them as they treat any other. The attacker reads them after each step, which the guarantee permits.
+
+Another 1,024 weights get nothing but noise. A canary's score uses the noise that they show, since at a low rate the
+claimed σ would misjudge which guesses are sure. That measurement has a standard error of 2.2% / √steps.
 """
 
 from collections.abc import Iterable, Sequence

@@ -13,7 +13,7 @@ from trainer.audit.target import NotApplicable, Target
 from trainer.models.encoded import EncodedExample
 
 _MIN_USERS = 5
-# About the best that the attack has reached after one pass without privacy (docs/results.md).
+# About the best that the attack has reached after one pass without privacy (docs/results/methods.md).
 _AUROC_IF_READ_ONCE = 0.75
 
 

@@ -1,6 +1,7 @@
 """The only two questions that `synthesize` asks of the private data, and their cost.
 
 Each answer is stored before it is used, and a resume reads it back. Until then the stored key replays it.
+If the run's settings imply more than 20,000 users, a random sample of about that many votes.
 """
 
 import functools

@@ -22,7 +22,10 @@ log = logging.getLogger("usertune")
 
 
 class LedgerChanges(NamedTuple):
-    """What to change. docs/ledger.md describes each flag."""
+    """What to change. `usertune ledger --help` describes each flag.
+
+    Setting a cap on the ledger that lies beside a dataset also ties that dataset to it.
+    """
 
     cap_epsilon: float | None = None
     cap_delta: float | None = None

@@ -11,7 +11,7 @@ from usertune.planning.comparison import compare_methods
 from usertune.planning.options import PlanOptions
 
 # Even a run that saw every user at once would leave noise of σ / users in their mean gradient, whose norm is at most
-# 1. Above this much, runs learnt little or nothing (see docs/quality.md).
+# 1. Above this much, runs learnt little or nothing (see docs/results/quality.md).
 _MOST_NOISE_IN_THE_MEAN = 0.005
 
 INHERITED_COST_WARNING = "The model was already trained on users' data, and that cost comes on top of this ε."

@@ -1,6 +1,6 @@
 """The recipes: every setting of a run, as a function of its task, its compute and its number of users.
 
-They were tuned once, on public data, so that nobody spends privacy on tuning. docs/quality.md has the measurements.
+They were tuned once, on public data, so that nobody spends privacy on tuning. docs/results/quality.md has the figures.
 """
 
 import math

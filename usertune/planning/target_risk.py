@@ -1,4 +1,4 @@
-"""Plans for a target risk in place of ε. docs/planning.md explains the method.
+"""Plans for a target risk in place of ε.
 
 Guarantee: two pairs of ε and δ are fixed from public numbers before a survey, and the finished run meets both whatever
 the survey answers. Bounds that were chosen from its noisy answers would be random, and so would not be bounds.
@@ -7,6 +7,10 @@ the survey answers. Bounds that were chosen from its noisy answers would be rand
 - The *room* is a pair with a small ε and a large δ that implies the target, since the risk is at most exp(ε) · α + δ.
 
 The noise is the least that meets both. It is written into the plan as the ε from which training will calibrate it.
+
+Let ε₀ be the ε of one noised sum over all the users that has the target risk: 3.1 for 5%. Planning spends its usual
+share of ε₀, and the ceiling is 3 ε₀. The room for 5% is about (1.1, 0.02). The stated risk ends a little under the
+target, or well under it where the ceiling decides.
 """
 
 import math

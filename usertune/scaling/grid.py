@@ -31,7 +31,7 @@ _RUNS_FOLDER = "runs"
 
 
 class ScalingConfig(Section):
-    """The `scaling` section of a config. docs/scaling.md describes each key."""
+    """The `scaling` section of a config. docs/how-to/scaling.md describes each key."""
 
     # Each entry holds the keys under `model` that differ from the rest of the config.
     models: Annotated[list[dict[str, Any]], Field(min_length=2)]
@@ -94,7 +94,7 @@ def run_grid(source: ConfigSource, overrides: Sequence[str], out: str, experimen
 def _pop_scaling_section(settings: dict[str, Any]) -> ScalingConfig:
     """Removes `scaling` from the settings, and returns it checked. It refuses settings that have `privacy`."""
     if "privacy" in settings:
-        raise TrainingError("A grid sets `privacy` itself. Remove it, and see `scaling` in docs/scaling.md.")
+        raise TrainingError("A grid sets `privacy` itself. Remove it, and see `scaling` in docs/how-to/scaling.md.")
     try:
         return ScalingConfig.model_validate(settings.pop("scaling", {}))
     except ValidationError as error:

@@ -1,5 +1,8 @@
 """Fits the loss as a function of model size, noise-batch ratio σ / B and steps, from a grid's loss curves.
 
+Each curve is smoothed by a rolling mean over a tenth of its steps. Isotonic regression then makes the loss fall with
+the steps, and rise with the ratio. Size, ratio and steps are interpolated on logarithmic axes.
+
 In the names of arrays, N counts model sizes, R ratios, L learning rates and T steps.
 """
 

@@ -33,7 +33,7 @@ _MAX_SCORE_EPSILON = 2.0
 
 
 class SweepConfig(Section):
-    """The `sweep` section of a config. docs/sweeps.md describes each key."""
+    """The `sweep` section of a config. docs/how-to/sweep.md describes each key."""
 
     methods: Axis[PrivacyMethod] = ["els", "uls"]  # noqa: RUF012
     epsilons: Axis[Positive] | None = None

@@ -1,7 +1,8 @@
 """The energy distance between two sets of embeddings (Székely and Rizzo). It is 0 only for equal distributions.
 
 Its square is twice the mean distance between the sets, less the mean distance within each. Unlike the Fréchet
-distance, that can be estimated without bias from few texts, and from sets of any two sizes.
+distance, that can be estimated without bias from few texts, and from sets of any two sizes. Texts whose labels have
+other shares than the real ones are farther from them, however good each text is.
 
 Shapes in names: R replicates, N and M texts, B texts of a block, D the width of an embedding.
 """

@@ -23,7 +23,7 @@ Embed = Callable[[Sequence[str]], np.ndarray]
 def score_sources(
     sources: ComparedSources, labels: Sequence[str], embed: Embed, training_texts: Iterable[str]
 ) -> dict[str, Any]:
-    """Returns the scores that docs/synthetic-quality.md lists. The same texts always get the same ones."""
+    """Returns the scores that docs/reference/synthetic-scores.md lists. The same texts get the same ones."""
     rng = np.random.default_rng(0)
     rows = _word_scores(sources, training_texts)
     distances = _distances(sources, embed, rng)
