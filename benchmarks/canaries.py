@@ -1,4 +1,4 @@
-"""Prints what the canary audit shows of a sound trainer, and how often it catches half the noise: docs/results.md.
+"""Prints how often the canary audit refutes a sound trainer and catches half the noise: docs/results/methods.md.
 
 The noised sums are simulated from each mechanism, which allows hundreds of audits. The scores, the number of guesses
 and the tests are the audit's own. tests/trainer/audit/test_power.py audits the real trainer.

@@ -1,4 +1,4 @@
-"""Attacks three models of real users with user inference, and prints the table of docs/results.md. It resumes.
+"""Attacks three models of real users with user inference, and prints the table of docs/results/methods.md. It resumes.
 
 All three compute about as many gradients. Two are trained on a few hundred users, without privacy and with it. The
 third has no privacy either, but spreads its steps over all the users, and so reads little of anyone's text.

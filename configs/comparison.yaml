@@ -1,4 +1,4 @@
-# The run that docs/results.md varies, one key at a time.
+# The run that docs/results/methods.md varies, one key at a time.
 data: data/shakespeare
 model: {name: distilbert/distilgpt2, sequence_length: 32}
 tuning: {method: lora}

@@ -1,4 +1,4 @@
-# A small grid for `usertune scaling run`: docs/scaling.md.
+# A small grid for `usertune scaling run`: docs/how-to/scaling.md.
 data: data/private
 model: {tokenizer: data/vocabulary, sequence_length: 32}
 training: {steps: 200, optimizer: adam, learning_rate: 0.004}

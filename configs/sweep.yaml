@@ -1,4 +1,4 @@
-# ELS against ULS, with three learning rates each: docs/sweeps.md.
+# ELS against ULS, with three learning rates each: docs/how-to/sweep.md.
 data: data/private
 model: {name: distilbert/distilgpt2, sequence_length: 64}
 tuning: {method: lora, rank: 4}

@@ -1,4 +1,4 @@
-# docs/benchmarks.md and docs/findings.md.
+# docs/results/speed.md and docs/results/findings.md.
 .PHONY: bench figures
 
 # Without their dependencies, so that the peers run on the locked JAX and PyTorch.

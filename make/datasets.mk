@@ -1,4 +1,4 @@
-# The paper's datasets: docs/paper-datasets.md. `usertune preset` skips whatever is done, in a folder or a bucket.
+# The paper's datasets: docs/how-to/paper-datasets.md. `usertune preset` skips what is done, in a folder or a bucket.
 .PHONY: c4 stackoverflow ccnews vocabulary install-gcp install-tasks
 # Each local job takes every core, and Beam builds the workers' package inside this checkout.
 .NOTPARALLEL:

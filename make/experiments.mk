@@ -1,4 +1,4 @@
-# Whole experiments, from the data to the report: docs/study.md and docs/how-to/tpu.md. Each resumes where it stopped.
+# Whole experiments, from the data to the report: docs/results/study.md and docs/how-to/tpu.md. Each resumes.
 .PHONY: sweep study paper
 
 sweep: install ## Train a grid of settings, and report on it: DATA=data/chats RUN=runs/sweep ARGS='key=value ...'
@@ -7,7 +7,7 @@ sweep: install ## Train a grid of settings, and report on it: DATA=data/chats RU
 
 study_data = $(call quote,$(or $(DATA),data/study)/$(1))
 study_run = $(call quote,$(or $(RUNS),runs/study)/$(1))
-study_input = $(or $($(1)),$(error The study needs $(1): see docs/study.md))
+study_input = $(or $($(1)),$(error The study needs $(1): see docs/results/study.md))
 
 study: install ## Compare ELS, ULS and no privacy on a small model: DUMPS=stackexchange/ C4=c4/
 	$(USERTUNE) prepare stackexchange $(call study_input,DUMPS) --out $(call study_data,stackexchange)

@@ -1,1 +1,1 @@
-"""The figures of docs/findings.md, drawn from the product's own code."""
+"""The figures of docs/results/findings.md, drawn from the product's own code."""

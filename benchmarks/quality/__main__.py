@@ -1,4 +1,4 @@
-"""Runs the quality benchmark of docs/quality.md, and prints its table. The same command resumes."""
+"""Runs the quality benchmark of docs/results/quality.md, and prints its table. The same command resumes."""
 
 import argparse
 import json

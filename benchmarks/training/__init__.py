@@ -1,1 +1,1 @@
-"""The trainer's benchmarks, which `make bench` runs. docs/benchmarks.md has the method and the results."""
+"""The trainer's benchmarks, which `make bench` runs. docs/results/speed.md has the method and the results."""

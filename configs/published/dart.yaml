@@ -1,4 +1,4 @@
-# Yu et al. 2021: 20 epochs of 62,659 examples. Not run at full size; see docs/results.md.
+# Yu et al. 2021: 20 epochs of 62,659 examples. Not run at full size; see docs/results/methods.md.
 data: data/dart
 model: {name: openai-community/gpt2, sequence_length: 256}
 task: {kind: chat}

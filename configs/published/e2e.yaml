@@ -1,4 +1,4 @@
-# Yu et al. 2021: 20 epochs of 42,061 examples. Not run at full size; see docs/results.md.
+# Yu et al. 2021: 20 epochs of 42,061 examples. Not run at full size; see docs/results/methods.md.
 data: data/e2e
 model: {name: openai-community/gpt2, sequence_length: 128}
 task: {kind: chat}

@@ -1,4 +1,4 @@
-# Yu et al. 2021: 50 epochs of 104,743 examples. Not run at full size; see docs/results.md.
+# Yu et al. 2021: 50 epochs of 104,743 examples. Not run at full size; see docs/results/methods.md.
 data: data/qnli
 model: {name: FacebookAI/roberta-base, sequence_length: 128}
 task: {kind: classification, labels: [entailment, not_entailment]}

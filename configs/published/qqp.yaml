@@ -1,4 +1,4 @@
-# Yu et al. 2021: 50 epochs of 363,846 examples. Not run at full size; see docs/results.md.
+# Yu et al. 2021: 50 epochs of 363,846 examples. Not run at full size; see docs/results/methods.md.
 data: data/qqp
 model: {name: FacebookAI/roberta-base, sequence_length: 128}
 task: {kind: classification, labels: [not_duplicate, duplicate]}

@@ -1,4 +1,4 @@
-# Yu et al. 2021: 50 epochs of 67,349 examples. Not run at full size; see docs/results.md.
+# Yu et al. 2021: 50 epochs of 67,349 examples. Not run at full size; see docs/results/methods.md.
 data: data/sst2
 model: {name: FacebookAI/roberta-base, sequence_length: 128}
 task: {kind: classification, labels: [negative, positive]}

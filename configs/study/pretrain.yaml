@@ -1,4 +1,4 @@
-# The study's starting model: docs/study.md.
+# The study's starting model: docs/results/study.md.
 data: data/study/c4
 model: {tokenizer: data/study/vocabulary, layers: 2, width: 64, heads: 2, sequence_length: 32}
 privacy: {method: none, batch_size: 64}

@@ -1,4 +1,4 @@
-# ELS, ULS and training without privacy, at equal compute and with equal tuning: docs/study.md.
+# ELS, ULS and training without privacy, at equal compute and with equal tuning: docs/results/study.md.
 data: data/study/sentences
 model: {name: runs/study/pretrain, sequence_length: 32}
 privacy: {delta: 1e-6, clip_norm: 0.1}

@@ -1,4 +1,4 @@
-# Table-to-text, at a size for a laptop. docs/results.md has its score.
+# Table-to-text, at a size for a laptop. docs/results/methods.md has its score.
 data: data/e2e
 model: {name: openai-community/gpt2, sequence_length: 96}
 task: {kind: chat}

@@ -1,4 +1,4 @@
-# Sentiment, at a size for a laptop. docs/results.md has its score.
+# Sentiment, at a size for a laptop. docs/results/methods.md has its score.
 data: data/sst2
 model: {name: FacebookAI/roberta-base, sequence_length: 64}
 task: {kind: classification, labels: [negative, positive]}

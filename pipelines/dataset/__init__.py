@@ -1,4 +1,4 @@
-"""Reads prepared datasets, whose format docs/dataset-format.md describes. Start with `open_dataset`.
+"""Reads prepared datasets, whose format docs/reference/dataset-format.md describes. Start with `open_dataset`.
 
 This package imports neither Beam nor TensorFlow, so a training host can use it.
 """

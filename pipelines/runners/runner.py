@@ -85,7 +85,7 @@ def make_pipeline(
 
 
 def _refuse_dask(runner_name: str) -> None:
-    """Raises DataError for Beam's Dask runner, in any spelling. docs/dataflow.md shows what it gets wrong."""
+    """Raises DataError for Beam's Dask runner, in any spelling. docs/how-to/dataflow.md says why."""
     if runner_name.rpartition(".")[2].lower().removesuffix("runner") == "dask":
         raise DataError(
             "Beam's Dask runner mixes up the outputs of a step and repeats some of them, so the dataset could be "
