@@ -1,4 +1,9 @@
-"""`vocab`: fits a cased WordPiece vocabulary on a public corpus."""
+"""`vocab`: fits a cased WordPiece vocabulary on a public corpus.
+
+It starts with the special tokens, covers all of printable ASCII, and splits numbers into digits. A word becomes [UNK]
+if it has over 100 characters, or a character that is too rare to have a token. A small corpus may give fewer tokens
+than were asked for.
+"""
 
 import functools
 import json

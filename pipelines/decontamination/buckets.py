@@ -2,6 +2,9 @@
 
 Rows travel as arrays, since Beam pays a fixed cost for each element. A table is an array with two uint64 columns. It
 holds (key, id) on the way into the join, and (id, id) for the pairs that come out.
+
+A match is missed if the two texts share no key, or if for every key that they share, MAX_IDS_PER_BUCKET other texts
+stand for the bucket and none of those matches.
 """
 
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,9 @@
-"""Lists where each dataset is published, and under what licence."""
+"""Lists where each dataset is published, and under what licence.
+
+C4's commit is the one that Hugging Face's `c4` loader names. CC-News's is the one at which its repository replaced its
+loader with Parquet files. Stack Overflow's address, and its counts in `presets`, are from TensorFlow Federated's
+`simulation/datasets/stackoverflow.py`.
+"""
 
 import dataclasses
 import re

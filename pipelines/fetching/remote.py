@@ -4,6 +4,9 @@ The client makes the connections, retries failed requests and waits out the hub'
 do not fit: `hf_hub_download` writes only to a disk, checks no hash and cannot resume in a later process, and `http_get`
 drops up to 10 MiB when a connection breaks and unpacks a `.gz` file that is served as gzip-encoded. The calls made
 here add no hub token, so none reaches a mirror.
+
+The client reads HTTPS_PROXY, HTTP_PROXY and NO_PROXY, and trusts SSL_CERT_FILE or SSL_CERT_DIR in place of the system's
+authorities. With HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE on, it makes no request, even to a mirror.
 """
 
 import base64

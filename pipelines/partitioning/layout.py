@@ -66,6 +66,7 @@ def _split_within_user(user_hash: bytes, example_count: int, settings: Settings)
 def count_shards(lane_bytes: Mapping[str, int], settings: Settings) -> dict[str, int]:
     """Returns lane -> its number of shards: its bytes over `shard_bytes`, rounded up.
 
+    The bytes are those of the examples before duplicates and caps are removed, without their dates and URLs.
     This depends on the text that was read and not on the files or the workers, so that the output does not either.
     """
     return {lane: -(-size // settings.shard_bytes) for lane, size in lane_bytes.items()}

@@ -1,4 +1,9 @@
-"""Checks and fills in the options of a job on Google Cloud Dataflow."""
+"""Checks and fills in the options of a job on Google Cloud Dataflow.
+
+Unless the options say otherwise, `temp_location` is TEMP_FOLDER in the output's bucket, `setup_file` is the checkout's
+setup.py, which ships no data, and `requirements_file` pins what is installed here. `requirements_cache` is `skip`, so
+the workers download those packages. With `sdk_container_image`, only the first of these defaults applies.
+"""
 
 import atexit
 import importlib.metadata

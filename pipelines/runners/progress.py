@@ -1,4 +1,8 @@
-"""Tells how far a local job has got. Its workers count in files, since they share nothing else with the launcher."""
+"""Tells how far a local job has got. Its workers count in files, since they share nothing else with the launcher.
+
+The estimate of the time left needs one finished piece of work. So a step that is a single piece, such as unpacking one
+archive, stays at 0% until it ends.
+"""
 
 import contextlib
 import itertools

@@ -85,7 +85,16 @@ def make_pipeline(
 
 
 def _refuse_dask(runner_name: str) -> None:
-    """Raises DataError for Beam's Dask runner, in any spelling. docs/how-to/dataflow.md says why."""
+    """Raises DataError for Beam's Dask runner, in any spelling.
+
+    With Beam 2.78, Dask 2026.11 and three worker processes, it gets these wrong without an error:
+
+    - Every output of a step gets the elements of all its outputs. Of 1 to 4 with the odd numbers tagged, the main
+      output holds all four.
+    - A side input is computed again and can repeat its elements. `Create([1]) | Map(lambda n: n)`, given to a step as
+      both its input and an `AsList` side input, arrives as [1, 1].
+    - Only the last branch of a pipeline runs. Of two final steps that each write a file, one does.
+    """
     if runner_name.rpartition(".")[2].lower().removesuffix("runner") == "dask":
         raise DataError(
             "Beam's Dask runner mixes up the outputs of a step and repeats some of them, so the dataset could be "

@@ -1,6 +1,7 @@
 """t5's BLEU and ROUGE, for any number of references per prediction.
 
-In both metrics, `targets` holds a list of references for each prediction.
+In both metrics, `targets` holds a list of references for each prediction. For `rougeLsum`, a sentence ends at a line
+break or at " . ".
 """
 
 import itertools

@@ -2,6 +2,8 @@
 
 A `Dataset` is a folder whose state.json lists its Arrow files. The library later writes the results of `map` and
 `filter` beside them, also as Arrow files, and those are not part of it. A `DatasetDict` has such a folder per split.
+
+Columns are read as Parquet's are. So a `ClassLabel` is its number, and not its name.
 """
 
 import json

@@ -1,6 +1,8 @@
 """Treats a zip archive as a folder, whose files have paths such as `export.zip/general/2024-01-01.json`.
 
 They are streamed from the archive. No name inside an archive is ever used to write a file.
+
+An archive that lies beside its unpacked copy is read as well as that copy.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Reads the rows of CSV and TSV files, as spreadsheets and databases save them."""
+"""Reads the rows of CSV and TSV files, as spreadsheets and databases save them.
+
+In an unquoted TSV whose id is not the first column, a row is malformed if a tab in its text may have moved the id. That
+check misses a tab in a date, a label, a role, an order or a column that is not read. It also misses one in a row whose
+user or conversation id is empty, and in a file whose rows leave out their empty last cells.
+"""
 
 import codecs
 import csv

@@ -1,4 +1,8 @@
-"""Reads the sheets of an Excel workbook, each as a table of its own. A row's line is its number in the sheet."""
+"""Reads the sheets of an Excel workbook, each as a table of its own. A row's line is its number in the sheet.
+
+A formula gives the result that was saved with it, and merged cells give their value to their first row only. A cell
+that is a date needs no --date-order, and is taken as UTC.
+"""
 
 import contextlib
 import datetime

@@ -2,6 +2,10 @@
 
 Where it is in doubt, it removes. Losing a sender's words costs a little data, while keeping someone else's words as
 the sender's leaves them outside their author's privacy guarantee.
+
+- A line that starts with `>` is removed, with those below it up to a blank line.
+- An attribution, such as "On Monday, Ann wrote:", is removed. Unless `>` lines follow, so is the rest of the message.
+- A banner, such as "-----Original Message-----", or a block of copied headers ends the sender's text.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Stack Exchange's posts and comments, in one shape whether they come from a dump or from a CSV export."""
+"""Stack Exchange's posts and comments, in one shape whether they come from a dump or from a CSV export.
+
+A post's text is its title, if it is a question, and its body as plain text with the spacing of code blocks kept. A
+comment stays Markdown. The date is `CreationDate`.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime

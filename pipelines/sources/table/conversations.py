@@ -1,4 +1,12 @@
-"""Puts conversations together from a row per turn, and finds the customer whom each belongs to."""
+"""Puts conversations together from a row per turn, and finds the customer whom each belongs to.
+
+A conversation has the date of its last turn. Conversation ids may repeat between customers. The agents' rows that name
+no customer then stop the job if the id has two customers. They are malformed if, beside one customer, the id has:
+
+- a customer's row without a user id;
+- a customer whom --exclude-users lists; or
+- agents' rows of which some hold that customer's id and others another id.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set

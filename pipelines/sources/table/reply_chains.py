@@ -3,6 +3,11 @@
 A reply may lie anywhere in the input, so one worker first reads the ids of all rows, and follows the replies in a
 temporary SQLite database. That lies on disk, so memory does not grow with the input. It leaves a small file for each
 part of the input, with the conversation of each row. The parts are then read by all workers, as any row per turn is.
+
+A row that replies to nothing, to itself or to a missing message starts a conversation, and replies that form a circle
+are malformed. Branches are merged in the order of --order-field, and at a tie a reply follows its message. Rows with
+one id are copies. The job stops if they differ in their author, their text or the message that they reply to, and also
+if there are replies and none finds its message.
 """
 
 import contextlib

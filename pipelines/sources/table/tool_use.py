@@ -1,6 +1,9 @@
 """Reads tool calls, their results and tool definitions, in the forms that the common APIs and exports write.
 
 Each becomes the form that transformers' chat templates take. What cannot be read raises BadRow, so that it is counted.
+
+That includes a call or a definition without a name, arguments that are not a JSON object, and a call by anyone but the
+assistant. A result is kept even if it is empty. NaN and Infinity become null.
 """
 
 import json
