@@ -6,12 +6,12 @@
 	$(INSTALL) --no-deps --requirements requirements/bench.txt
 	@touch $@
 
-bench: .venv/installed-bench ## Time the trainer against Opacus and JAX Privacy: DATA=data/stackexchange
-	@status=0; \
-	$(BIN)/python -m benchmarks.training.speed $(or $(DATA),data/stackexchange) $(ARGS) || status=1; \
-	$(BIN)/python -m benchmarks.training.growth $(or $(DATA),data/stackexchange) || status=1; \
-	$(BIN)/python -m benchmarks.training.reading || status=1; \
-	exit $$status
+bench: .venv/installed-bench ## Time usertune against its peers, in about an hour: DATA=data/stackexchange
+	@status=0; data=$(or $(DATA),data/stackexchange); \
+	for benchmark in "training.speed $$data $(ARGS)" "training.cold_start $$data" "training.growth $$data" training.reading \
+		cold_generate sampling accountant partitioning decontamination; do \
+		printf '\n## %s\n' "$$benchmark"; $(BIN)/python -m benchmarks.$$benchmark || status=1; \
+	done; exit $$status
 
 figures: install ## Draw the accountants, the noise of ELS and ULS, and the synthetic study
 	$(BIN)/python -m benchmarks.figures $(ARGS)

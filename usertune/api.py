@@ -48,6 +48,9 @@ def fit(
     budget = check_options(RunBudget, **privacy, delta=delta, minutes=minutes, gradients=gradients)
     if isinstance(labels, str):
         labels = [label.strip() for label in labels.split(",")]
+    from trainer.hardware.devices import configure_allocator
+
+    configure_allocator()
     from pipelines.sources import options_that_are_set
     from usertune import fitting
 
@@ -277,6 +280,9 @@ def synthesize(
 
     Sampling costs no privacy. With `epsilon`, the users also vote, with noise, on the labels and the texts to keep.
     """
+    from trainer.hardware.devices import configure_allocator
+
+    configure_allocator()
     from trainer.synthesis.options import SynthesisOptions, check_format
     from usertune.planning.options import check_options
 

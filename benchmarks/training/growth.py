@@ -35,7 +35,7 @@ def _train(data: str, cohort_size: int, steps: int) -> Run:
         "model": {"tokenizer": MODEL, "layers": 1, "width": 16, "heads": 1, "sequence_length": 128},
         "privacy": {"method": "uls", "noise_multiplier": 1, "cohort_size": cohort_size},
         "training": {"steps": steps},
-        "execution": {"compilation_cache": False},
+        "execution": {"compilation_cache": False, "buckets": 8},
     }
     with tempfile.TemporaryDirectory() as folder:
         usertune.train(config, out=folder)

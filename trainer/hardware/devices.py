@@ -21,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.config import MeshConfig
 from trainer.errors import TrainingError
+from trainer.hardware import allocator
 
 log = logging.getLogger("usertune")
 
@@ -85,6 +86,16 @@ def will_run_on_cpu() -> bool:
     if platforms := jax.config.values["jax_platforms"]:
         return platforms.partition(",")[0] == "cpu"
     return not any(map(importlib.util.find_spec, _ACCELERATOR_PLUGINS))
+
+
+def configure_allocator() -> None:
+    """Makes the process keep freed memory, if JAX will compute on the CPU.
+
+    Call it before pyarrow is imported or any other thread starts. A thread that starts earlier gets a heap of its own,
+    which maps every large block anew, and a step that runs on that heap takes a fifth longer.
+    """
+    if will_run_on_cpu():
+        allocator.keep_freed_memory()
 
 
 def use_compilation_cache() -> None:
@@ -169,6 +180,11 @@ def copy_to_mesh(mesh: Mesh, tree: Any) -> Any:
         return jax.make_array_from_callback(leaf.shape, sharding, lambda index: np.array(leaf[index]))
 
     return jax.tree.map(copy_array, tree, shardings_of(mesh, tree))
+
+
+def share_with_mesh(mesh: Mesh, array: np.ndarray) -> jax.Array:
+    """Returns an array on the mesh. On a CPU it may share the original's memory, so neither may be overwritten."""
+    return jax.make_array_from_callback(array.shape, shardings_of(mesh, array), lambda index: array[index])
 
 
 def shard_rows(mesh: Mesh, rows: Any) -> Any:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 # The entries that are converted or checked at once.
 _PIECE_SIZE = 1 << 22
+_CPU_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,17 @@ def cast(tensor: Tensor, dtype: DTypeLike) -> LazyTensor:
 def plus(tensor: Tensor, make_update: Callable[[], np.ndarray]) -> Tensor:
     """Returns the sum of a tensor and a float32 update, in float32. The update is made only when the sum is."""
     return derived(tensor, lambda values: values.astype(np.float32, copy=False) + make_update(), np.float32)
+
+
+def aligned_copy(tensor: Tensor) -> np.ndarray:
+    """Returns the values, read-only, at an address where JAX on a CPU uses them in place and makes no copy."""
+    values = np.asarray(tensor)
+    memory = np.empty(values.nbytes + _CPU_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _CPU_ALIGNMENT
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    copy.flags.writeable = False
+    return copy
 
 
 def pieces(tensor: Tensor, dtype: DTypeLike) -> Iterator[np.ndarray]:

@@ -22,7 +22,9 @@ class _Defaults(NamedTuple):
     stretch: int
 
 
-_ON_CPUS = _Defaults(tokens_per_microbatch=512, most_buckets=8, min_row_cap=8, stretch=2)
+_ON_CPUS = _Defaults(tokens_per_microbatch=256, most_buckets=8, min_row_cap=8, stretch=4)
+# Each microbatch then passes over a gradient as large as the model, which more tokens must pay for.
+_ON_CPUS_WITH_ALL_WEIGHTS = _Defaults(tokens_per_microbatch=512, most_buckets=8, min_row_cap=8, stretch=2)
 _ON_ACCELERATORS = _Defaults(tokens_per_microbatch=4096, most_buckets=4, min_row_cap=1, stretch=1)
 
 
@@ -42,7 +44,9 @@ def choose_shapes(
     """Returns the shapes that suit the devices, a step's size and the run's length. What `execution` sets is kept."""
     length, execution = config.model.sequence_length, config.execution
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    defaults = _ON_CPUS if on_cpu else _ON_ACCELERATORS
+    defaults = _ON_ACCELERATORS
+    if on_cpu:
+        defaults = _ON_CPUS_WITH_ALL_WEIGHTS if config.tuning.method == "full" else _ON_CPUS
     units_per_device = math.ceil(averaging.divisor / mesh.size)
     examples_per_device = units_per_device * averaging.examples_per_unit
     default_size = max(1, min(defaults.tokens_per_microbatch // length, examples_per_device))

@@ -3,7 +3,7 @@
 What makes the average private is in `trainer.privacy.private_mean`. This module adds shapes, sharding and memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -91,7 +91,7 @@ class Step:
 
     def first_state(self, weights: Weights) -> TrainState:
         """Returns the state before the first step, on the devices."""
-        optimized = self._place(weights, self._network.optimized_names)
+        optimized = self._place(weights, self._network.optimized_names, devices.copy_to_mesh)
         clip_norm = devices.copy_to_mesh(self.mesh, np.array(self.averaging.first_clip_norm, np.float32))
         return TrainState(optimized, self._init_optimizer(optimized), clip_norm)
 
@@ -101,11 +101,11 @@ class Step:
 
     def place_frozen(self, weights: Weights) -> Weights:
         """Returns the weights that training leaves as they are, on the devices."""
-        return self._place(weights, self._network.frozen_names)
+        return self._place(weights, self._network.frozen_names, devices.share_with_mesh)
 
-    def _place(self, weights: Weights, names: Sequence[str]) -> Weights:
+    def _place(self, weights: Weights, names: Sequence[str], put: Callable[[Mesh, np.ndarray], Any]) -> Weights:
         on_demand = {name: cast(weights[name], self._dtypes[name]) for name in names}
-        return place(on_demand, lambda weight: devices.copy_to_mesh(self.mesh, np.asarray(weight)))
+        return place(on_demand, lambda weight: put(self.mesh, np.asarray(weight)))
 
     def peak_bytes(self) -> Iterator[int]:
         """Yields the bytes in use on one device during each of the step's programs, which this compiles."""

@@ -11,7 +11,7 @@ from trainer.data.feed import Batch
 from trainer.data.selection import private_units
 from trainer.data.shuffling import shuffled_units
 from trainer.data.tasks import Task, task_for
-from trainer.hardware import allocator, devices, hosts
+from trainer.hardware import devices, hosts
 from trainer.models.network import Network, Weights
 from trainer.models.storage import Model
 from trainer.privacy.secret import Secret
@@ -81,7 +81,6 @@ def sampled_batches(
 
 def configure_process(execution: ExecutionConfig) -> None:
     """Sets the memory allocator and the compilation cache, which hold for the whole process."""
-    if devices.will_run_on_cpu():
-        allocator.keep_freed_memory()
+    devices.configure_allocator()
     if execution.compilation_cache:
         devices.use_compilation_cache()

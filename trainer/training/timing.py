@@ -5,6 +5,7 @@ such a timing would reveal something of it.
 """
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from trainer.privacy.secret import Secret
 from trainer.training.loop import Loop
 from trainer.training.setup import Setup
 
+# The steps of the run that is timed. A shorter run compiles fewer shapes only if that makes it quicker.
+_LONG_RUN = 1 << 10
 _SECONDS_TO_MEASURE = 3.0
 _MAX_MICROBATCHES_TIMED = 16
 _SCORED_TOKENS = 1024
@@ -51,7 +54,9 @@ class Speed(NamedTuple):
 def time_device(setup: Setup, privacy: PrivacyConfig) -> Speed:
     """Takes a few private steps of about `privacy`'s size on generated examples of full length, and scores some."""
     length, units = setup.task.length, privacy.expected_units
-    mechanism = Mechanism(SamplingMethod.ULS, rate=1, divisor=units, group_size=1, noise_multiplier=1, steps=1 << 10)
+    mechanism = Mechanism(SamplingMethod.ULS, rate=1, divisor=units, group_size=1, noise_multiplier=1, steps=_LONG_RUN)
+    training = setup.config.training.model_copy(update={"steps": _LONG_RUN})
+    setup = dataclasses.replace(setup, config=setup.config.model_copy(update={"training": training}))
     step = setup.make_step(PrivateMean(mechanism, privacy), fit_memory=False)
     compiling_one_shape = _seconds_of(lambda: step.summation.program(step.shapes[-1]))
     step = setup.make_step(PrivateMean(mechanism, privacy))

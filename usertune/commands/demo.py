@@ -15,6 +15,9 @@ def register(add_command: AddCommand) -> None:
 
 
 def _run(args: argparse.Namespace) -> Result:
+    from trainer.hardware.devices import configure_allocator
+
+    configure_allocator()
     from usertune.demo.workflow import run_demo
 
     return run_demo(args.out)

@@ -15,7 +15,7 @@ from trainer.errors import TrainingError
 from trainer.files import read_json
 from trainer.models.families import parse_architecture
 from trainer.models.family import Architecture, Weights
-from trainer.models.lazy_tensor import LazyTensor, Tensor, derived, pieces
+from trainer.models.lazy_tensor import LazyTensor, Tensor, aligned_copy, derived, pieces
 from trainer.models.locate import BASE_NOTE, CONFIG_FILES, MODEL_FILES, PICKLED_WEIGHTS, Location, with_base
 from trainer.models.network import Network
 from trainer.models.new_head import initialise_head
@@ -142,7 +142,7 @@ def _held_in_memory(stored: Mapping[str, LazyTensor]) -> Weights:
         is_vector = len(tensor.shape) < 2
         if is_vector or tensor.dtype == np.float64:
             tensor = derived(tensor, lambda values: values.astype(np.float32), np.float32)
-        return np.asarray(tensor) if is_vector or is_small else tensor
+        return aligned_copy(tensor) if is_vector or is_small else tensor
 
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
         return dict(zip(stored, pool.map(hold, stored.values()), strict=True))
