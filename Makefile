@@ -26,9 +26,9 @@ $(BIN)/uv:
 	@touch $@
 
 # pip, unlike uv, follows the pip configuration that points to a CPU build of PyTorch.
-.venv/installed-dev: .venv/installed requirements/no-deps.txt requirements/torch.txt
+.venv/installed-dev: .venv/installed requirements/no-deps.txt requirements/bench.txt requirements/torch.txt
 	$(BIN)/pip install --quiet --constraint $(LOCK) --requirement requirements/torch.txt
-	$(INSTALL) --no-deps --requirements $(LOCK) --requirements requirements/no-deps.txt
+	$(INSTALL) --no-deps --requirements $(LOCK) --requirements requirements/no-deps.txt --requirements requirements/bench.txt
 	@touch $@
 
 lock: | $(BIN)/uv ## Resolve the dependencies again

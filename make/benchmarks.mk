@@ -1,12 +1,7 @@
 # docs/results/speed.md and docs/results/findings.md.
 .PHONY: bench figures
 
-# Without their dependencies, so that the peers run on the locked JAX and PyTorch.
-.venv/installed-bench: .venv/installed-dev requirements/bench.txt
-	$(INSTALL) --no-deps --requirements requirements/bench.txt
-	@touch $@
-
-bench: .venv/installed-bench ## Time usertune against its peers, in about an hour: DATA=data/stackexchange
+bench: install-dev ## Time usertune against its peers, in about an hour: DATA=data/stackexchange
 	@status=0; data=$(or $(DATA),data/stackexchange); \
 	for benchmark in "training.speed $$data $(ARGS)" "training.cold_start $$data" "training.growth $$data" training.reading \
 		cold_generate sampling accountant partitioning decontamination; do \

@@ -19,7 +19,7 @@ class Run(NamedTuple):
     waiting_share: float
 
 
-def _train(data: str, cohort_size: int, steps: int) -> Run:
+def _train(data: str, tokenizer: str, cohort_size: int, steps: int) -> Run:
     import jax
 
     import usertune
@@ -32,7 +32,7 @@ def _train(data: str, cohort_size: int, steps: int) -> Run:
     jax.monitoring.register_event_duration_secs_listener(listen)
     config = {
         "data": data,
-        "model": {"tokenizer": MODEL, "layers": 1, "width": 16, "heads": 1, "sequence_length": 128},
+        "model": {"tokenizer": tokenizer, "layers": 1, "width": 16, "heads": 1, "sequence_length": 128},
         "privacy": {"method": "uls", "noise_multiplier": 1, "cohort_size": cohort_size},
         "training": {"steps": steps},
         "execution": {"compilation_cache": False, "buckets": 8},
@@ -47,9 +47,9 @@ def _train(data: str, cohort_size: int, steps: int) -> Run:
     return Run(peak_gigabytes(), sum(event.endswith("backend_compile_duration") for event in events), waiting / working)
 
 
-def train(data: str, cohort_size: int, steps: int) -> Run:
+def train(data: str, tokenizer: str, cohort_size: int, steps: int) -> Run:
     with own_process() as process:
-        run = process.submit(_train, data, cohort_size, steps).result()
+        run = process.submit(_train, data, tokenizer, cohort_size, steps).result()
     print(f"Cohort {cohort_size:,}, {steps} steps: {run.gigabytes:.2f} GB, {run.compilations} compilations", flush=True)
     return run
 
@@ -58,7 +58,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a prepared Stack Exchange dataset")
     data = parser.parse_args().data
-    short, long, large = train(data, 64, 4), train(data, 64, 32), train(data, 2048, 1)
+    short, long, large = train(data, MODEL, 64, 4), train(data, MODEL, 64, 32), train(data, MODEL, 2048, 1)
     return report(
         [
             Verdict("The share of the time that the device waits", long.waiting_share, "at most", 0.02),

@@ -1,4 +1,4 @@
-"""DP-SGD in Opacus, on transformers' model and PEFT's LoRA. Its ghost mode refuses tied embeddings, so it uses hooks."""
+"""DP-SGD in Opacus, on transformers' model and PEFT's LoRA. It uses hooks: ghost mode refuses tied embeddings."""
 
 import warnings
 from collections.abc import Sequence

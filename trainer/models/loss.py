@@ -46,7 +46,7 @@ def output_loss(
         return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S, cap)
     if chunking.skip_prompts:
         in_loss_first_S = jnp.argsort(loss_weights_S == 0, stable=True)
-        arrays = [array.at[in_loss_first_S].get(unique_indices=True) for array in arrays]
+        arrays = [array[in_loss_first_S] for array in arrays]
     chunk_size = math.ceil(len(x_SxD) / chunking.chunks)
     return _chunked_loss(cap, chunking.skip_prompts, matrix, *(split_into_chunks(one, chunk_size) for one in arrays))
 

@@ -18,6 +18,7 @@ A privacy review can read the modules in this order:
 It relies on three things outside this folder:
 
 - `pipelines` and `trainer.data` make a user's examples and tokens from that user's data alone.
-- `trainer.step.summation` only adds up what `private_mean` has clipped, over microbatches and devices.
+- `trainer.step.summation` only adds up what `private_mean` has clipped, over microbatches and devices. Before
+  clipping, `trainer.step.layer_stacks` may regroup the parameters, which leaves their joint norm as it is.
 - `trainer.training.release` publishes only the final weights and public settings.
 """

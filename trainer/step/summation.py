@@ -108,7 +108,8 @@ class Summation:
             )
             clip_norm = devices.abstract_scalar(self._mesh)
             arguments = self.abstract_running, self.abstract_trainable, self.abstract_frozen, clip_norm, rows
-            log.info("Compiling the step for rows of up to %d tokens.", shape.pieces * shape.length)
+            if not self._programs:
+                log.info("Compiling the step. The first steps take longer, since each shape of batch compiles once.")
             self._programs[shape] = self._add.lower(*arguments).compile()
             # What the compiler keeps lands in the freed scratch space, whose remains are then too small to be used.
             allocator.return_freed_memory()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -75,3 +76,16 @@ def test_setting_up_the_process_leaves_the_backend_unstarted_for_the_hosts_to_jo
     )
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    "command", ["fit rows.csv --epsilon 8 --minutes 1", "synthesize run --count 1", "demo", "train els.yaml"]
+)
+def test_a_command_sets_the_allocator_before_pyarrow_starts_its_thread(tmp_path, command):
+    (tmp_path / "els.yaml").write_text((Path(__file__).parents[3] / "configs/els.yaml").read_text())
+    program = (
+        "import os, sys; from trainer.hardware import allocator; from usertune.cli import main; "
+        "allocator.keep_freed_memory = lambda: os._exit(70 + ('pyarrow' in sys.modules)); main()"
+    )
+    done = subprocess.run([sys.executable, "-c", program, *command.split(), "--out", "out"], cwd=tmp_path)
+    assert done.returncode == 70

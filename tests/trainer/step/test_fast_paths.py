@@ -154,8 +154,9 @@ def test_short_rows_take_ghosts_and_long_ones_direct_gradients(config):
     ],
     ids=["whole", "banded", "slots", "slots-with-padding"],
 )
-@pytest.mark.parametrize("window", [None, 3])
-def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(sizes, hints, window):
+@pytest.mark.parametrize(("window", "halved_from"), [(None, 1000), (3, 1000), (None, 4), (3, 4)])
+def test_each_layout_of_attention_equals_jaxs_on_each_example_alone(monkeypatch, sizes, hints, window, halved_from):
+    monkeypatch.setattr(attention, "_MIN_LENGTH_TO_HALVE", halved_from)
     positions = np.concatenate([np.arange(size) for size in sizes])
     queries, keys, values = np.random.default_rng(0).standard_normal((3, positions.size, 4, 8), np.float32)
     parts = queries, keys[:, :2], values[:, :2]
