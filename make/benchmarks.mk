@@ -3,10 +3,17 @@
 
 bench: install-dev ## Time usertune against its peers, in about an hour: DATA=data/stackexchange
 	@status=0; data=$(or $(DATA),data/stackexchange); \
-	for benchmark in "training.speed $$data $(ARGS)" "training.cold_start $$data" "training.growth $$data" training.reading \
-		cold_generate sampling accountant partitioning decontamination; do \
-		printf '\n## %s\n' "$$benchmark"; $(BIN)/python -m benchmarks.$$benchmark || status=1; \
-	done; exit $$status
+	measure() { printf '\n## %s\n' "$$*"; $(BIN)/python "$$@" || status=1; }; \
+	measure -m benchmarks.training.speed "$$data" $(ARGS); \
+	measure -m benchmarks.training.cold_start "$$data"; \
+	measure -m benchmarks.cold_generate; \
+	measure -m benchmarks.sampling; \
+	measure -m benchmarks.accountant; \
+	measure -m benchmarks.training.growth "$$data"; \
+	measure -m benchmarks.training.reading; \
+	measure benchmarks/partitioning.py; \
+	measure benchmarks/decontamination.py; \
+	exit $$status
 
 figures: install ## Draw the accountants, the noise of ELS and ULS, and the synthetic study
 	$(BIN)/python -m benchmarks.figures $(ARGS)
