@@ -129,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     terminal.spell_out_what_it_cannot_show()
     args = _parse(list(sys.argv[1:] if argv is None else argv))
     log = logging.getLogger("usertune")
-    handler = logging.StreamHandler(sys.stderr)
+    handler = terminal.ProgressMessages()
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(handler)

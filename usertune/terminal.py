@@ -1,14 +1,33 @@
-"""Writes to a terminal that may lack Greek letters, and to a stdout that may be closed or full."""
+"""Writes to a terminal that may lack Greek letters or show a bar, and to a stdout that may be closed or full."""
 
 import codecs
 import contextlib
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
 
 _ERROR_HANDLER = "usertune-spell-out"
 _SPELLINGS = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "→": "->", "≤": "<=", "≥": ">=", "√": "sqrt ", "±": "+/-"}
+
+
+class ProgressMessages(logging.StreamHandler):
+    """Logs to stderr, above any progress bar. A progress message that repeats the last one is left out."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stderr)
+        self._last_message: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        message = record.getMessage()
+        if record.levelno == logging.INFO and message == self._last_message:
+            return
+        self._last_message = message
+        with tqdm.external_write_mode(file=self.stream):
+            super().emit(record)
 
 
 def spell_out_what_it_cannot_show() -> None:
