@@ -21,6 +21,7 @@ from trainer.runs.verification import WHAT_IS_CHECKED, verify
 from trainer.runs.wording import opening
 from trainer.runs.wording.technical import GLOSSARY
 from trainer.synthesis.quality.job import QualityOptions, holds_synthetic_data
+from trainer.training.scoring import MAX_LOSS_GAIN
 from usertune.reports import facts, run_charts, sweep_charts, synthetic
 from usertune.reports.drawing import NAMES, STYLE, as_chart
 from usertune.sweeps import table
@@ -239,4 +240,5 @@ def _render(content: PageContent, public: bool) -> str:
         risk_titles=opening.RISK_TITLES,
         how_to_read_the_limits=opening.HOW_TO_READ_THE_LIMITS,
         glossary=GLOSSARY,
+        max_loss_gain=MAX_LOSS_GAIN,
     )
