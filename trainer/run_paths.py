@@ -1,6 +1,6 @@
 """The names of the files and folders in a run. Other code asks for them here, and does not spell them."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from upath import UPath
 
@@ -16,6 +16,7 @@ DESCRIPTION_FILE = "description.txt"
 ADAPTER_FOLDER = "adapter"
 
 HeldOutResult = Literal["evaluation", "personalization", "predictions", "scores"]
+_Path = TypeVar("_Path", bound=PathLike)
 
 
 class RunPaths:
@@ -51,3 +52,10 @@ class RunPaths:
     def report_file(self, public: bool) -> UPath:
         """Returns the default place of a report. A public one lies beside the release, whose files are fixed."""
         return (self.root if public else self.private) / "report.html"
+
+
+def run_in(path: _Path) -> _Path | str:
+    """Returns the run in the folder of a `fit`, or else the path itself."""
+    given, fitted = RunPaths(path), RunPaths(as_path(path) / "run")
+    is_fit = is_file(fitted.spec_file) and not (is_file(given.spec_file) or given.is_finished())
+    return str(fitted.root) if is_fit else path

@@ -20,6 +20,13 @@ class _DefaultSplit(str):
 _VALIDATION = _DefaultSplit("validation")
 
 
+def _run_in(path: Path) -> Path:
+    """Returns the run in the folder of a `fit`, so that either may be given. Any other path is unchanged."""
+    from trainer.run_paths import run_in
+
+    return run_in(path)
+
+
 def fit(
     inputs: Path | Sequence[Path] | Table,
     *overrides: str,
@@ -175,7 +182,7 @@ def spent(run: Path) -> dict[str, Any]:
     """Returns the privacy cost of a run up to its last checkpoint, with its planning and its ancestors."""
     from trainer.runs import spending
 
-    return spending.spent(run)
+    return spending.spent(_run_in(run))
 
 
 def ledger(
@@ -191,7 +198,7 @@ def ledger(
 ) -> dict[str, Any]:
     """Returns all that has been spent on one population, entry by entry, after making any changes that are asked for.
 
-    `path` is a ledger, or a dataset that has one.
+    `path` is a ledger, a dataset that has one, or a run or a `fit` that trained on such a dataset.
     """
     from usertune.ledgers import workflow
 
@@ -222,7 +229,7 @@ def evaluate(
         return workflow.evaluate(run, QualityOptions(data, max_examples, embedder, chosen_split))
     if embedder is not None:
         raise TrainingError("--embedder is for scoring synthetic data. Leave it out.")
-    return loss.evaluate(run, str(split), data, max_examples)
+    return loss.evaluate(_run_in(run), str(split), data, max_examples)
 
 
 def generate(
@@ -251,7 +258,7 @@ def generate(
 
     all_prompts = generation.gather_prompts(prompt, prompts)
     settings = DecodingSettings(max_new_tokens, (), beams, temperature, seed, top_p, top_k, repetition_penalty)
-    texts = generation.generate(run, all_prompts, settings, samples, chat, label)
+    texts = generation.generate(_run_in(run), all_prompts, settings, samples, chat, label)
     return {"texts": texts, "prompts": all_prompts, "prompt_indices": [index // samples for index in range(len(texts))]}
 
 
@@ -320,7 +327,7 @@ def score(
     """Returns the accuracy, or the BLEU and ROUGE, of a finished run and its starting model."""
     from usertune import task_scores
 
-    return task_scores.score(run, split, data, max_examples, max_new_tokens, beams)
+    return task_scores.score(_run_in(run), split, data, max_examples, max_new_tokens, beams)
 
 
 def personalize(
@@ -338,14 +345,14 @@ def personalize(
     from trainer.evaluation import personalization
 
     options = personalization.PersonalizationOptions(users, examples_per_user, steps, learning_rate, tuning)
-    return personalization.personalize(run, split, data, options)
+    return personalization.personalize(_run_in(run), split, data, options)
 
 
 def verify(run: Path, *more_runs: Path) -> dict[str, Any]:
     """Recomputes ε and checks the files' hashes. Several runs are added up."""
     from trainer.runs import verification
 
-    return verification.verify([run, *more_runs])
+    return verification.verify([_run_in(path) for path in (run, *more_runs)])
 
 
 def audit(
@@ -369,7 +376,7 @@ def audit(
     options = workflow.AuditOptions(
         attacks, users, examples_per_user, outsiders, canary_kind, canaries, guesses, secrets, candidates, repeats, seed
     )
-    return workflow.audit(run, overrides, options)
+    return workflow.audit(_run_in(run), overrides, options)
 
 
 def sweep(
@@ -408,7 +415,8 @@ def report(
     from trainer.synthesis.quality.job import QualityOptions
     from usertune.reports import page
 
-    return page.write_report([path, *more_runs], out, public, QualityOptions(data, max_examples, embedder))
+    paths = [_run_in(given) for given in (path, *more_runs)]
+    return page.write_report(paths, out, public, QualityOptions(data, max_examples, embedder))
 
 
 def describe(
@@ -422,4 +430,4 @@ def describe(
     """Sets the owner's own words in a release and its card. A part that is not given is kept, and "" removes one."""
     from usertune.reports import describing
 
-    return describing.describe(run, {"data": data, "purpose": purpose, "licence": licence, "contact": contact})
+    return describing.describe(_run_in(run), {"data": data, "purpose": purpose, "licence": licence, "contact": contact})

@@ -102,6 +102,14 @@ def test_a_table_becomes_a_release_with_a_verdict_and_the_same_command_resumes(
     assert stated["score"]["loss_gain"] == result["private_score"]["loss_gain"] > 0
     assert not any("reveals it" in sentence or "stated number" in sentence for sentence in stated["not_covered"])
     assert result["scores"]["reason"].replace("'", "&#39;") in (run / "private" / "report.html").read_text()
+    assert "change counts for at most 1 either way" in (run / "private" / "report.html").read_text()
+
+    # The folder of the `fit` stands for its run.
+    assert usertune.verify(run.parent) == usertune.verify(run) and usertune.spent(run.parent) == usertune.spent(run)
+    assert usertune.evaluate(run.parent) == result["scores"]
+    assert usertune.generate(run.parent, "a", max_new_tokens=2) == usertune.generate(run, "a", max_new_tokens=2)
+    assert usertune.report(run.parent, public=True)["report"] == str(run / "report.html")
+    assert usertune.ledger(run.parent) == usertune.ledger(run) == usertune.ledger(run.parent / "data")
 
     assert main(command) == 0 and "Verdict: " in capsys.readouterr().out and statement(run) == stated
     assert main([*command, "--epsilon", "4"]) == 2 and "began with another `epsilon`" in capsys.readouterr().err

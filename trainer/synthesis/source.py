@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from upath import UPath
 
-from pipelines.dataset.file_operations import is_file
 from trainer.config import TaskConfig
 from trainer.data.whole_text_task import WholeTextTask
 from trainer.errors import TrainingError
-from trainer.files import PathLike, as_path
+from trainer.files import PathLike
 from trainer.models.storage import Model, read_model
-from trainer.run_paths import RunPaths
+from trainer.run_paths import run_in
 from trainer.runs.statement import Statement
 from trainer.runs.verification import check_release, release_folder
 
@@ -32,12 +31,6 @@ class SourceModel:
     statement: Statement
     model: Model
     task: WholeTextTask
-
-
-def run_in(path: PathLike) -> UPath:
-    """Returns the run in the folder of a `fit`, or else the path itself."""
-    fitted = as_path(path) / "run"
-    return fitted if is_file(RunPaths(fitted).spec_file) else as_path(path)
 
 
 def open_source_model(run: PathLike) -> SourceModel:

@@ -23,6 +23,7 @@ from trainer.inference.embedding import DEFAULT_EMBEDDER, Embedder
 from trainer.ledger.account import Account
 from trainer.privacy.charges import total_cost
 from trainer.privacy.disclosures import not_covered_by_synthetic_data, up_to_date
+from trainer.run_paths import run_in
 from trainer.runs.claim import ConfirmClaim, claim
 from trainer.runs.run_folder import RunFolder, make_private_folder
 from trainer.runs.starting_point import was_made_by_usertune
@@ -31,7 +32,7 @@ from trainer.synthesis.options import DataFormat, SynthesisOptions
 from trainer.synthesis.pool import SamplePool, decoding_settings
 from trainer.synthesis.release import Selection, describe_release, write_release
 from trainer.synthesis.resampling import apportion, choose_samples, cluster_samples, read_clusters
-from trainer.synthesis.source import SourceModel, open_source_model, run_in
+from trainer.synthesis.source import SourceModel, open_source_model
 from trainer.synthesis.voting import Voters, charge_for_votes, warn_if_noise_hides
 from trainer.training.setup import configure_process
 

@@ -11,7 +11,7 @@ _OPTIONS = ("cap_epsilon", "cap_delta", "remove_cap", "reason", "import_from", "
 
 def register(add_command: AddCommand) -> None:
     parser = add_command("ledger", "show all that has been spent on one population, and cap it", _ledger, _show)
-    parser.add_argument("path", metavar="PATH", help="a ledger's folder, or a dataset that has one")
+    parser.add_argument("path", metavar="PATH", help="a ledger's folder, a dataset that has one, or a run on it")
     parser.add_argument("--cap-epsilon", type=float, metavar="E", help="the most ε that all jobs may spend together")
     parser.add_argument("--cap-delta", type=float, metavar="D", help="the most δ")
     parser.add_argument("--remove-cap", action="store_true", help="go on recording, and refuse nothing")

@@ -17,6 +17,7 @@ from pipelines.dataset.paths import PathLike, as_path_list, locate
 from trainer.ledger.balance import Balance, fits
 from trainer.ledger.summary import describe_ledger
 from trainer.privacy.charges import Charge
+from trainer.run_paths import RunPaths, run_in
 
 log = logging.getLogger("usertune")
 
@@ -47,7 +48,7 @@ def update_and_describe(path: PathLike, changes: LedgerChanges) -> dict[str, Any
     Everything is checked before anything is changed.
     """
     _check_cap_options(changes)
-    ledger, history = _open(locate(path))
+    ledger, history = _open(_dataset_of_run(path) or locate(path))
     spends = _spends_to_import(as_path_list(changes.import_from))
     datasets = [_private_dataset(dataset) for dataset in as_path_list(changes.tie)]
     own_dataset = _untied_dataset_beside(ledger.folder)
@@ -84,6 +85,19 @@ def _check_cap_options(changes: LedgerChanges) -> None:
         raise LedgerError("--remove-cap does not go with --cap-epsilon or --cap-delta. Give one or the other.")
     if changes.reason is not None and not (changes.sets_cap or changes.remove_cap):
         raise LedgerError("--reason says why the cap changes. Give it with --cap-epsilon, --cap-delta or --remove-cap.")
+
+
+def _dataset_of_run(path: PathLike) -> UPath | None:
+    """Returns the dataset that a run or a `fit` trained on, or None if the path is neither."""
+    run = run_in(path)
+    if not is_file(RunPaths(run).spec_file):
+        return None
+    # This imports JAX, which takes seconds.
+    from trainer.runs.run_folder import RunFolder
+
+    spec = RunFolder(run).read_spec()
+    assert spec
+    return _private_dataset(spec.data)
 
 
 def _open(path: UPath) -> tuple[LedgerLog, History | None]:
