@@ -42,7 +42,7 @@ class LayerStacks:
         for stack, names in self._members.items():
             arrays, tree = jax.tree.flatten(stacked[stack])
             layers = zip(*map(jnp.unstack, arrays), strict=True)
-            weights |= {name: tree.unflatten(layer) for name, layer in zip(names, layers, strict=True)}
+            weights |= {name: jax.tree.unflatten(tree, layer) for name, layer in zip(names, layers, strict=True)}
         return weights
 
     def by_stack(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
