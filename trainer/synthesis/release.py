@@ -37,9 +37,9 @@ class Selection(NamedTuple):
     clusters: int | None = None
 
     def batches(self) -> Iterator[list[Sample]]:
-        """Yields the kept samples, a few at a time."""
+        """Yields the kept samples, a file at a time, sorted by number so that the short ones do not come first."""
         for batch in self.pool.batches():
-            yield [sample for sample in batch if self.is_kept[sample.number]]
+            yield sorted(sample for sample in batch if self.is_kept[sample.number])
 
 
 def write_release(
