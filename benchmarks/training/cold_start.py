@@ -78,7 +78,7 @@ def time_deep_model(data: str, model: str, length: int) -> Verdict:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a prepared Stack Exchange dataset")
-    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for model in (MODEL, _DEEP_MODEL):

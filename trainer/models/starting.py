@@ -1,5 +1,7 @@
 """Finds the base model that a config starts from: a pretrained one that suits the config, or a new GPT-2."""
 
+import logging
+
 from trainer.config import CoreConfig, ModelConfig
 from trainer.errors import TrainingError
 from trainer.files import read_json
@@ -12,6 +14,8 @@ from trainer.models.storage import Model, read_architecture, read_model, with_la
 from trainer.models.tokenizer import Tokenizer
 
 # The keys under `model` that state a size, each with GPT-2's name for it.
+log = logging.getLogger("usertune")
+
 _SIZE_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "vocabulary_size": "vocab_size"}
 
 
@@ -22,7 +26,11 @@ def load_base_model(
     seed = config.training.init_seed
     if config.model.name:
         # This refuses an unsuitable model before its weights are downloaded.
-        _check_pretrained(config, _locate_pretrained(config.model, CONFIG_FILES, revision, revision_under_adapter))
+        settings = _locate_pretrained(config.model, CONFIG_FILES, revision, revision_under_adapter)
+        network = Network(_check_pretrained(config, settings))
+        # A smaller model loads at once.
+        if millions := round(network.count(network.base_names) / 1e6):
+            log.info("Loading %s, which has %s million parameters.", config.model.name, f"{millions:,}")
         location = _locate_pretrained(config.model, MODEL_FILES, revision, revision_under_adapter)
         labels = config.task.labels if config.task.kind == "classification" else None
         return read_model(location, labels, seed), location

@@ -76,7 +76,6 @@ def open_job(config: Config, spec: RunSpec | None, fit_memory: bool = True, toda
     """Returns a job that resumes the run with this `spec` or, without one, begins a new run `today`."""
     devices.make_mesh(config.execution.mesh)  # Refuses a mesh that does not fit, before any model is downloaded.
     dataset = open_dataset(config.data)
-    log.info("Loading the model.")
     today = today or datetime.date.today()
     given_date, config = config.task.date, with_date(config, spec, today)
     if spec:

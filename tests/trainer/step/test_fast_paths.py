@@ -247,6 +247,7 @@ def test_compilations_do_not_grow_with_the_steps(config, caplog):
         harness.step.summation.program(shape)
     draws = [harness.draw(number) for number in range(30)]
     assert len(set(map(len, draws))) > 5
+    caplog.clear()
     with jax.log_compiles():
         for number, units in enumerate(draws):
             harness.noised_sum(units, number)
