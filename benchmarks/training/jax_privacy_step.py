@@ -53,15 +53,15 @@ class JaxPrivacyStep:
         self._add, self._update = jax.jit(add, donate_argnums=0), jax.jit(update, donate_argnums=(0, 1))
 
     def prepare(self, units: Sequence[Unit]) -> None:
-        microbatches = self._padded(units)
+        microbatches = self.microbatches(units)
         for shape, rows in {rows.tokens.shape: rows for rows in microbatches}.items():
             self._programs[shape] = self._add.lower(self._weights, self._weights, rows, self._frozen).compile()
         self._run(microbatches[:1])
 
     def __call__(self, units: Sequence[Unit]) -> float:
-        return self._run(self._padded(units)) / sum(map(len, units))
+        return self._run(self.microbatches(units)) / sum(map(len, units))
 
-    def _padded(self, units: Sequence[Unit]) -> list[Padded]:
+    def microbatches(self, units: Sequence[Unit]) -> list[Padded]:
         return padded(units, self.microbatch_size, self._length_multiple)
 
     def _run(self, microbatches: list[Padded]) -> float:

@@ -41,7 +41,7 @@ class OpacusStep:
         self(units[: self.microbatch_size])
 
     def __call__(self, units: Sequence[Unit]) -> float:
-        microbatches, total = padded(units, self.microbatch_size), 0.0
+        microbatches, total = self.microbatches(units), 0.0
         for rows in microbatches:
             total += self._backward(rows)
             # What BatchMemoryManager does: clip and add up, and only noise and update after the last one.
@@ -49,6 +49,9 @@ class OpacusStep:
             self._optimizer.step()
             self._optimizer.zero_grad(set_to_none=True)
         return total / sum(map(len, units))
+
+    def microbatches(self, units: Sequence[Unit]) -> list[Padded]:
+        return padded(units, self.microbatch_size)
 
     def _backward(self, rows: Padded) -> float:
         tokens, targets, weights = map(torch.from_numpy, rows)

@@ -30,35 +30,55 @@ PEERS = {
 _TARGET_OVER_PEER = {"lora-els": 1.3, "lora-uls": 1.3, "full-els": 2, "chats": 1.75}
 _TARGET_OVER_PLAIN = {"lora-els": 0.95, "lora-uls": 0.95, "full-els": 0.8, "full-uls": 0.9}
 _MOST_MEMORY_OVER_PEER = {"lora-els": 1.3}
-# The largest microbatch that a peer tries, in rows of full length. It also tries a half, a quarter and an eighth.
-_TOKENS_TO_TRY_ON = 2048
+# In rows of full length.
+_MICROBATCH_TOKENS_TO_TRY = (256, 512, 1024)
+_PLAINLY_SLOWER = 1.3
 
 
-def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit]) -> tuple[float, int]:
-    """Returns a peer's least time on a few rows of one length, and the microbatch size that gives it."""
-    allocator.keep_freed_memory()
-    typical = sorted(examples, key=input_count)[len(examples) // 2]
-    largest = max(1, _TOKENS_TO_TRY_ON // config.model.sequence_length // (2 if config.tuning.method == "full" else 1))
-    batch, step = [typical] * largest, pkgutil.resolve_name(PEERS[peer])(config)
+def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit], keeps_memory: bool) -> tuple[float, int]:
+    """Returns a peer's least estimated time for the examples, and the microbatch size that gives it.
 
-    def seconds_at(size: int) -> float:
-        step.microbatch_size = size
-        step.prepare(batch)
+    Each size is timed on rows of the median length. That rate then counts for every token, padding included.
+    """
+    if keeps_memory:
+        allocator.keep_freed_memory()
+    typical, step = sorted(examples, key=input_count)[len(examples) // 2], pkgutil.resolve_name(PEERS[peer])(config)
+
+    def padded_tokens(units: Sequence[Unit]) -> int:
+        return sum(rows.tokens.size for rows in step.microbatches(units))
+
+    def seconds_of(units: Sequence[Unit]) -> float:
         began = time.perf_counter()
-        step(batch)
+        step(units)
         return time.perf_counter() - began
 
-    return min((seconds_at(size), size) for size in {max(1, largest >> halvings) for halvings in range(4)})
+    def estimate(size: int) -> float:
+        step.microbatch_size, rows = size, [typical] * size
+        step.prepare(rows)
+        # The difference leaves out the noise and the update, which a step pays only once.
+        seconds = seconds_of(rows * 3) - seconds_of(rows)
+        return seconds * padded_tokens(examples) / padded_tokens(rows * 2)
+
+    sizes = {max(1, tokens // config.model.sequence_length) for tokens in _MICROBATCH_TOKENS_TO_TRY}
+    return min((estimate(size), size) for size in sorted(sizes))
 
 
 def _peer_contenders(config: Config, examples: Sequence[Unit], peers: Sequence[str]) -> dict[str, Contender]:
-    """Returns each peer at its best, and the faster one once more with the allocator that a plain script has."""
-    tried = {peer: in_own_process(_best_microbatch_size, peer, config, examples) for peer in peers}
-    contenders = {peer: Contender(PEERS[peer], (config, size), examples) for peer, (_, size) in tried.items()}
-    for peer, (_, size) in tried.items():
-        print(f"  {peer} is fastest with microbatches of {size}", flush=True)
-    faster = min(tried, key=tried.__getitem__)
-    return contenders | {faster + UNTUNED: contenders[faster]._replace(keeps_memory=False)}
+    """Returns the peers at their best, and the best with the allocator that a plain script has.
+
+    One that is plainly slower than the other does not race.
+    """
+    contenders = {}
+    for keeps_memory, suffix in ((True, ""), (False, UNTUNED)):
+        tried = {peer: in_own_process(_best_microbatch_size, peer, config, examples, keeps_memory) for peer in peers}
+        least = min(tried.values())[0]
+        margin = abs(least) * (_PLAINLY_SLOWER - 1) if keeps_memory else 0
+        peers = [peer for peer in peers if tried[peer][0] <= least + margin]
+        for peer, (seconds, size) in tried.items():
+            print(f"  {peer}{suffix}: best with microbatches of {size}, at an estimated {seconds:.1f} s", flush=True)
+            if peer in peers:
+                contenders[peer + suffix] = Contender(PEERS[peer], (config, size), examples, keeps_memory)
+    return contenders
 
 
 def run_case(case: str, workload: Workload, data: str, repeats: int, peers: Sequence[str]) -> list[Verdict]:

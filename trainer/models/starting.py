@@ -13,9 +13,9 @@ from trainer.models.network import Network
 from trainer.models.storage import Model, read_architecture, read_model, with_labels
 from trainer.models.tokenizer import Tokenizer
 
-# The keys under `model` that state a size, each with GPT-2's name for it.
 log = logging.getLogger("usertune")
 
+# The keys under `model` that state a size, each with GPT-2's name for it.
 _SIZE_KEYS = {"layers": "n_layer", "width": "n_embd", "heads": "n_head", "vocabulary_size": "vocab_size"}
 
 
