@@ -31,7 +31,7 @@ _TARGET_OVER_PEER = {"lora-els": 1.3, "lora-uls": 1.3, "full-els": 2, "chats": 1
 _TARGET_OVER_PLAIN = {"lora-els": 0.95, "lora-uls": 0.95, "full-els": 0.8, "full-uls": 0.9}
 _MOST_MEMORY_OVER_PEER = {"lora-els": 1.3}
 # In rows of full length.
-_MICROBATCH_TOKENS_TO_TRY = (256, 512, 1024)
+_MICROBATCH_TOKENS_TO_TRY = (128, 256, 512, 1024)
 _PLAINLY_SLOWER = 1.3
 
 
@@ -55,6 +55,7 @@ def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit], k
     def estimate(size: int) -> float:
         step.microbatch_size, rows = size, [typical] * size
         step.prepare(rows)
+        step(rows * 2)  # The first use of new memory is slow.
         # The difference leaves out the noise and the update, which a step pays only once.
         seconds = seconds_of(rows * 3) - seconds_of(rows)
         return seconds * padded_tokens(examples) / padded_tokens(rows * 2)
@@ -73,10 +74,9 @@ def _peer_contenders(config: Config, examples: Sequence[Unit], peers: Sequence[s
         tried = {peer: in_own_process(_best_microbatch_size, peer, config, examples, keeps_memory) for peer in peers}
         least = min(tried.values())[0]
         margin = abs(least) * (_PLAINLY_SLOWER - 1) if keeps_memory else 0
-        peers = [peer for peer in peers if tried[peer][0] <= least + margin]
         for peer, (seconds, size) in tried.items():
             print(f"  {peer}{suffix}: best with microbatches of {size}, at an estimated {seconds:.1f} s", flush=True)
-            if peer in peers:
+            if seconds <= least + margin:
                 contenders[peer + suffix] = Contender(PEERS[peer], (config, size), examples, keeps_memory)
     return contenders
 
