@@ -39,11 +39,11 @@ def output_loss(
     A tapped `matrix` is never chunked: one factor of its gradient is as large as all the logits, and is kept anyway.
     """
     if chunking.skip_prompts:
-        # Which prompt tokens still get logits depends on the chunks' size, so they must not be able to give a NaN.
+        # A few prompt tokens still fill the last chunk. Zeroing them keeps a NaN from depending on the chunk size.
         x_SxD = jnp.where(loss_weights_S[:, None] > 0, x_SxD, 0)
-    arrays = [x_SxD, targets_S, loss_weights_S]
     if chunking.chunks == 1 or isinstance(matrix, taps.Tapped):
         return _unchunked_loss(matrix, x_SxD, targets_S, loss_weights_S, cap)
+    arrays = [x_SxD, targets_S, loss_weights_S]
     if chunking.skip_prompts:
         in_loss_first_S = jnp.argsort(loss_weights_S == 0, stable=True)
         arrays = [array[in_loss_first_S] for array in arrays]
@@ -84,30 +84,19 @@ cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked_loss(
-    cap: float | None,
-    stop_early: bool,
-    matrix: jax.Array,
-    x_NxSxD: jax.Array,
-    targets_NxS: jax.Array,
-    loss_weights_NxS: jax.Array,
-) -> jax.Array:
+def _chunked_loss(cap: float | None, skip_prompts: bool, matrix: jax.Array, *chunked_arrays: jax.Array) -> jax.Array:
     """Sums the chunks' losses. It takes their gradients in the forward pass, so no logit is kept or computed twice.
 
-    With `stop_early`, the chunks that have a token in the loss must come first, and the others are skipped.
+    With `skip_prompts`, the chunks that have a token in the loss must come first, and the others are skipped.
     """
-    loss, _ = _chunked_loss_forward(cap, stop_early, matrix, x_NxSxD, targets_NxS, loss_weights_NxS)
+    loss, _ = _chunked_loss_forward(cap, skip_prompts, matrix, *chunked_arrays)
     return loss
 
 
 def _chunked_loss_forward(
-    cap: float | None,
-    stop_early: bool,
-    matrix: jax.Array,
-    x_NxSxD: jax.Array,
-    targets_NxS: jax.Array,
-    loss_weights_NxS: jax.Array,
+    cap: float | None, skip_prompts: bool, matrix: jax.Array, *chunked_arrays: jax.Array
 ) -> tuple[jax.Array, Any]:
+    x_NxSxD, targets_NxS, loss_weights_NxS = chunked_arrays
     loss_and_gradients = jax.value_and_grad(functools.partial(_unchunked_loss, cap=cap), argnums=(0, 1))
 
     def add_chunk(number: jax.Array, totals: Any) -> Any:
@@ -117,7 +106,7 @@ def _chunked_loss_forward(
         x_gradient_NxSxD = x_gradient_NxSxD.at[number].set(x_gradient_SxD)
         return total_loss + loss, total_matrix_gradient + matrix_gradient, x_gradient_NxSxD
 
-    chunks = jnp.sum(jnp.any(loss_weights_NxS > 0, axis=1)) if stop_early else len(x_NxSxD)
+    chunks = jnp.sum(jnp.any(loss_weights_NxS > 0, axis=1)) if skip_prompts else len(x_NxSxD)
     # When the matrix is frozen, nothing reads its gradient and the compiler drops that work.
     zeros = jnp.zeros(()), jnp.zeros(matrix.shape, jnp.float32), jnp.zeros_like(x_NxSxD)
     loss, matrix_gradient, x_gradient_NxSxD = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
@@ -125,7 +114,7 @@ def _chunked_loss_forward(
 
 
 def _chunked_loss_backward(
-    cap: float | None, stop_early: bool, saved_gradients: Any, output_gradient: jax.Array
+    cap: float | None, skip_prompts: bool, saved_gradients: Any, output_gradient: jax.Array
 ) -> tuple[Any, ...]:
     matrix_gradient, x_gradient = (gradient * output_gradient.astype(gradient.dtype) for gradient in saved_gradients)
     return matrix_gradient, x_gradient, None, None
