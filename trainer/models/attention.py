@@ -70,7 +70,7 @@ def within_window(visible_SxC: jax.Array, window: int | None) -> jax.Array:
 def _masked_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, visible_SxC: jax.Array, window: int | None = None
 ) -> jax.Array:
-    """Computes `jax.nn.dot_product_attention`, in a form that takes a CPU half the time and half the memory.
+    """Computes `jax.nn.dot_product_attention`, in a form that takes a CPU less time and memory.
 
     The heads are the first axis, the queries that share a key are rows of one product, and the softmax's division
     comes after the values are mixed, where the array is smaller.

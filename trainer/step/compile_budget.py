@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trainer.config import CoreConfig
 from trainer.models.network import Network
 
-# The figures for a CPU were measured on 2 cores. Those for an accelerator are estimates.
+# The CPU's times are rounded from measurements on 2 cores. The accelerator's, and the padding's share, are estimates.
 _OPERATIONS_PER_SECOND_ON_CPUS = 1.5e11
 _OPERATIONS_PER_SECOND_ON_ACCELERATORS = 5e13
 _SECONDS_PER_SHAPE_ON_ACCELERATORS = 15.0
