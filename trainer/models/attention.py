@@ -174,7 +174,8 @@ def with_rotary_positions(attend: Attend, positions_S: jax.Array, frequencies: n
     Each entry in the first half of a head is rotated together with the matching entry in the second half.
     """
     angles = positions_S[:, None, None] * frequencies.astype(np.float32)
-    cosines, sines = jnp.cos(angles), jnp.sin(angles)
+    # The remainder changes no value. XLA keeps its result, where it would compute a cosine again for every head.
+    cosines, sines = jnp.fmod(jnp.cos(angles), 2), jnp.fmod(jnp.sin(angles), 2)
 
     def rotate(heads: jax.Array) -> jax.Array:
         x, y = jnp.split(heads, 2, axis=-1)
