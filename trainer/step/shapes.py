@@ -12,6 +12,8 @@ from trainer.step import compile_budget
 from trainer.step.averaging import Averaging
 
 _LENGTH_MULTIPLE = 8
+# However long the run: each compiled shape also takes memory.
+_MOST_SHAPES = 28
 
 
 class _Defaults(NamedTuple):
@@ -22,7 +24,7 @@ class _Defaults(NamedTuple):
     stretch: int
 
 
-_ON_CPUS = _Defaults(tokens_per_microbatch=256, most_buckets=8, min_row_cap=8, stretch=4)
+_ON_CPUS = _Defaults(tokens_per_microbatch=256, most_buckets=16, min_row_cap=4, stretch=4)
 # Each microbatch then passes over a gradient as large as the model, which more tokens must pay for.
 _ON_CPUS_WITH_ALL_WEIGHTS = _Defaults(tokens_per_microbatch=512, most_buckets=8, min_row_cap=8, stretch=2)
 _ON_ACCELERATORS = _Defaults(tokens_per_microbatch=4096, most_buckets=4, min_row_cap=1, stretch=1)
@@ -62,6 +64,8 @@ def choose_shapes(
     def shapes_with(buckets: int) -> list[Shape]:
         return shapes_for(length, averaging.examples_per_unit, microbatch_size, buckets, max_rows, stretch)
 
+    while most_buckets > 1 and len(shapes_with(most_buckets)) > _MOST_SHAPES:
+        most_buckets -= 1
     choice = compile_budget.quickest_choice(
         compile_budget.seconds_of_arithmetic(network, config, examples_per_device, on_cpu),
         network.architecture.sizes.layers,

@@ -9,6 +9,7 @@ from tests.trainer.harness import Harness, text_unit
 from trainer.config_file import load_config
 from trainer.hardware import devices
 from trainer.models.families.gpt2 import Gpt2Architecture
+from trainer.models.families.llama import LlamaArchitecture
 from trainer.models.network import Network
 from trainer.step.averaging import averaging_for
 from trainer.step.layer_stacks import LayerStacks
@@ -43,6 +44,20 @@ def test_a_short_run_of_a_deep_model_scans_a_few_shapes_and_a_long_one_unrolls_m
     assert short.scan and [shape.length for shape in short.shapes] == [64, 128, 256, 512]
     assert not long.scan and len(long.shapes) == 20
     assert short.shapes[-1] == long.shapes[-1]
+
+
+@pytest.mark.parametrize(("group_size", "lengths_up_to_one_example"), [(1, 16), (8, 9)])
+def test_a_long_run_takes_finer_lengths_until_the_shapes_are_too_many(group_size, lengths_up_to_one_example):
+    settings = "tuning.method=lora", "training.steps=100000", f"privacy.group_size={group_size}"
+    shapes = choose_shapes(*step_arguments(Gpt2Architecture(n_layer=6), *settings), True).shapes
+    assert sum(shape.length <= 128 for shape in shapes) == lengths_up_to_one_example and len(shapes) <= 28
+
+
+def test_the_rotary_angles_are_computed_once_for_all_the_layers():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    network, config, mesh, averaging = step_arguments(LlamaArchitecture(vocab_size=32, **sizes), "tuning.method=lora")
+    step = Step(network, mesh, config, averaging)
+    assert step.summation.program(step.shapes[0]).as_text().count(" cosine(") == 1
 
 
 def test_a_shallow_model_is_not_scanned_and_buckets_that_are_set_are_kept():
