@@ -184,15 +184,17 @@ def test_a_plan_is_recorded_before_it_draws_noise_and_its_run_adds_the_rest(tmp_
 
 
 @pytest.mark.slow
-def test_fit_spends_nothing_unless_the_cap_has_room_for_all_of_it(tmp_path, base):
+def test_fit_spends_nothing_unless_the_cap_has_room_for_all_of_it(tmp_path, base, caplog):
+    caplog.set_level("INFO", "usertune")
     rows = [{"user": user, "text": text} for user, texts in tiny.people(80).items() for text in texts]
     small = "execution.mesh.data=1", "execution.buckets=1", "model.sequence_length=16", "tuning.method=full"
     options = {"model": base, "gradients": 64, "ledger": tmp_path / "ledger", "out": tmp_path / "fit"}
     usertune.ledger(tmp_path / "ledger", cap_epsilon=6)
     with pytest.raises(LedgerError, match="needs ε = 8, δ = 1e-06, and what is left is ε = 6:"):
         usertune.fit(rows, *small, epsilon=8, **options)
-    assert usertune.ledger(tmp_path / "ledger")["entries"] == []
+    assert usertune.ledger(tmp_path / "ledger")["entries"] == [] and "Timing" not in caplog.text
     fitted = usertune.fit(rows, *small, epsilon=6, **options)
+    assert caplog.text.count("Timing") == 1
     assert fitted["ledger"]["jobs"] == 2 and fitted["ledger"]["epsilon"] == pytest.approx(fitted["epsilon"])
     imported = usertune.ledger(tmp_path / "new", import_from=tmp_path / "fit")
     assert imported["epsilon"] == fitted["epsilon"]

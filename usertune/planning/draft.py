@@ -1,8 +1,9 @@
 """Settles all of a whole-run plan that costs no privacy: the task, the model, its tuning, and the device's speed."""
 
 import copy
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,13 @@ class Draft(NamedTuple):
     dataset: Dataset
     setup: Setup
     start: StartingPoint
-    speed: Speed
+    # Times the device on its first call, so that a refusal need not wait for that.
+    measure_speed: Callable[[], Speed]
+
+    @property
+    def speed(self) -> Speed:
+        """What each part of a run takes on this machine."""
+        return self.measure_speed()
 
     def given(self, section: str, key: str, default: Any = None) -> Any:
         """Returns the value that the user has set for a key of `privacy` or `training`, or else the default."""
@@ -86,7 +93,7 @@ class Draft(NamedTuple):
 
 
 def make_draft(budget: RunBudget, given: Settings) -> Draft:
-    """Chooses the model and its tuning, checks that they suit the data, and times the device."""
+    """Chooses the model and its tuning, and checks that they suit the data."""
     if not given.get("data"):
         raise TrainingError("Cannot plan: give a dataset.")
     for section in _SECTIONS:
@@ -109,10 +116,13 @@ def make_draft(budget: RunBudget, given: Settings) -> Draft:
     start = open_starting_point(config)
     setup = set_up(config, start.model)
     check_usable(setup.task, dataset.split("train"), config.data)
-    log.info("Timing %s on generated text.", config.model.name or "the model")
-    timed = PrivacyConfig(method="uls", noise_multiplier=1, cohort_size=_COHORT_SIZE_TO_TIME)
     recipe = recipes.adapted_to(recipe, config.tuning.method)
-    return Draft(budget, settings, config, recipe, dataset, setup, start, time_device(setup, timed))
+    return Draft(budget, settings, config, recipe, dataset, setup, start, functools.cache(lambda: _speed_of(setup)))
+
+
+def _speed_of(setup: Setup) -> Speed:
+    log.info("Timing %s on generated text.", setup.config.model.name or "the model")
+    return time_device(setup, PrivacyConfig(method="uls", noise_multiplier=1, cohort_size=_COHORT_SIZE_TO_TIME))
 
 
 def with_balanced_scales(draft: Draft) -> Draft:

@@ -56,14 +56,16 @@ def plan_whole_run(
     history = plan_file.load_history(overwrite).with_charges(planning_in(source)).with_charges(planning_in(given))
     draft = make_draft(budget, given)
     result: dict[str, Any] = {"epsilon": draft.epsilon, "delta": draft.delta, "level": draft.config.privacy.level}
-    result |= _outlook(draft)
-    result["estimated_risk"] = _check_and_estimate_risk(draft, history, again)
+    ledger_warnings = []
     if draft.is_private and draft.config.privacy.seed is None:
         request = draft.dataset, Amount(draft.epsilon, draft.delta), history.spent, draft.start.charges
         if trains_next:
             check_room(*request, experiment)
         else:
-            result["warnings"] += room_warnings(*request)
+            ledger_warnings = room_warnings(*request)
+    result |= _outlook(draft)
+    result["warnings"] += ledger_warnings
+    result["estimated_risk"] = _check_and_estimate_risk(draft, history, again)
     if dry_run:
         return result
 
