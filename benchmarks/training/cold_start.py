@@ -21,7 +21,9 @@ from trainer.models.locate import MODEL_FILES, locate
 
 _CONFIGS = Path(__file__).parents[2] / "configs"
 _DEEP_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_GROUP_SIZE, _RANK, _PEER_MICROBATCH_SIZE = 2, 4, 8
+_GROUP_SIZE, _RANK = 2, 4
+# At a batch of 16, this pads less than 8 does, and is faster.
+_PEER_MICROBATCH_SIZE = 4
 
 
 def seconds_of(arguments: Sequence[str], out_flag: Sequence[str] = ()) -> float:

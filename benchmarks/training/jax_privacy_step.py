@@ -16,8 +16,8 @@ from trainer.models.network import Network, Weights
 from trainer.models.starting import load_base_model
 from trainer.privacy.batching import Unit
 
-# Rows are rounded up to one of this many lengths, or nearly every microbatch would need compiling.
-_ROW_LENGTHS = 8
+# Rows are rounded up to one of as many lengths as ours, or nearly every microbatch would need compiling.
+_ROW_LENGTHS = 16
 
 
 class JaxPrivacyStep:
@@ -30,7 +30,6 @@ class JaxPrivacyStep:
         self._weights = {name: self._frozen.pop(name) for name in network.trainable_names}
         self.microbatch_size = microbatch_size
         self._length_multiple = config.model.sequence_length // _ROW_LENGTHS
-        self._programs: dict[tuple[int, ...], Any] = {}
 
         def loss(weights: Weights, row: Padded, frozen: Weights) -> jax.Array:
             logits = network.logits(frozen | weights, row.tokens, jnp.arange(row.tokens.size))
@@ -52,22 +51,13 @@ class JaxPrivacyStep:
         self._state = optimizer.init(self._weights)
         self._add, self._update = jax.jit(add, donate_argnums=0), jax.jit(update, donate_argnums=(0, 1))
 
-    def prepare(self, units: Sequence[Unit]) -> None:
-        microbatches = self.microbatches(units)
-        for shape, rows in {rows.tokens.shape: rows for rows in microbatches}.items():
-            self._programs[shape] = self._add.lower(self._weights, self._weights, rows, self._frozen).compile()
-        self._run(microbatches[:1])
-
     def __call__(self, units: Sequence[Unit]) -> float:
-        return self._run(self.microbatches(units)) / sum(map(len, units))
+        total, losses = jax.tree.map(jnp.zeros_like, self._weights), []
+        for rows in self.microbatches(units):
+            total, loss = self._add(total, self._weights, rows, self._frozen)
+            losses.append(loss)
+        self._weights, self._state = jax.block_until_ready(self._update(self._weights, self._state, total))
+        return float(sum(losses)) / sum(map(len, units))
 
     def microbatches(self, units: Sequence[Unit]) -> list[Padded]:
         return padded(units, self.microbatch_size, self._length_multiple)
-
-    def _run(self, microbatches: list[Padded]) -> float:
-        total, losses = jax.tree.map(jnp.zeros_like, self._weights), []
-        for rows in microbatches:
-            total, loss = self._programs[rows.tokens.shape](total, self._weights, rows, self._frozen)
-            losses.append(loss)
-        self._weights, self._state = jax.block_until_ready(self._update(self._weights, self._state, total))
-        return float(sum(losses))

@@ -37,9 +37,6 @@ class OpacusStep:
         )
         self.microbatch_size = microbatch_size
 
-    def prepare(self, units: Sequence[Unit]) -> None:
-        self(units[: self.microbatch_size])
-
     def __call__(self, units: Sequence[Unit]) -> float:
         microbatches, total = self.microbatches(units), 0.0
         for rows in microbatches:

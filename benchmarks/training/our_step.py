@@ -19,14 +19,9 @@ class OurStep:
     def __init__(self, config: Config) -> None:
         configure_process(config.execution)
         setup = set_up(config, load_base_model(config)[0])
-        self.step = setup.make_step(averaging_for(config.privacy, stand_in_mechanism(config)))
-        self._loop = Loop(setup, self.step)
+        step = setup.make_step(averaging_for(config.privacy, stand_in_mechanism(config)))
+        self._loop = Loop(setup, step)
         self._secret = Secret.fresh()
-
-    def prepare(self, units: Sequence[Unit]) -> None:
-        for rows in self.step.microbatches(units):
-            self.step.summation.program(self.step.summation.shape_of(rows))
-        self(units[:1])
 
     def __call__(self, units: Sequence[Unit]) -> float:
         (result,) = self._loop.run([Batch(list(units))], self._secret, range(1))

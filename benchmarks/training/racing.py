@@ -34,7 +34,7 @@ def _open(contender: Contender) -> None:
     if contender.keeps_memory:
         allocator.keep_freed_memory()
     _step = pkgutil.resolve_name(contender.step_class)(*contender.arguments)
-    _step.prepare(contender.units)
+    _step(contender.units)  # The first step compiles, and grows the heap.
 
 
 def _time(units: Sequence[Unit]) -> Result:

@@ -1,6 +1,6 @@
 """Real tokens a second of a whole private step, against our own step without privacy, Opacus and JAX Privacy.
 
-All get the same batch, and the peers sort it by length. Compiling is not timed. Exits 1 if a target is missed.
+All get the same batch, and the peers sort it by length. A first step is not timed. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -30,7 +30,6 @@ PEERS = {
 _TARGET_OVER_PEER = {"lora-els": 1.3, "lora-uls": 1.3, "full-els": 2, "chats": 1.75}
 _TARGET_OVER_PLAIN = {"lora-els": 0.95, "lora-uls": 0.95, "full-els": 0.8, "full-uls": 0.9}
 _MOST_MEMORY_OVER_PEER = {"lora-els": 1.3}
-# In rows of full length.
 _MICROBATCH_TOKENS_TO_TRY = (128, 256, 512, 1024)
 _PLAINLY_SLOWER = 1.3
 
@@ -54,8 +53,7 @@ def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit], k
 
     def estimate(size: int) -> float:
         step.microbatch_size, rows = size, [typical] * size
-        step.prepare(rows)
-        step(rows * 2)  # The first use of new memory is slow.
+        step(rows * 2)  # The first step compiles, and grows the heap.
         # The difference leaves out the noise and the update, which a step pays only once.
         seconds = seconds_of(rows * 3) - seconds_of(rows)
         return seconds * padded_tokens(examples) / padded_tokens(rows * 2)

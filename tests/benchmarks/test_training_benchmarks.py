@@ -22,8 +22,6 @@ def test_both_peers_report_our_loss_on_the_same_batch(tmp_path, data, case, fami
     units = workloads.batch_for(config)[:2]
     steps = [OurStep(config.with_execution(mesh=config.execution.mesh.model_copy(update={"data": 1})))]
     steps += [pkgutil.resolve_name(peer)(config, 2) for peer in speed.PEERS.values()]
-    for step in steps:
-        step.prepare(units)
     ours, *theirs = (step(units) for step in steps)
     assert theirs == pytest.approx([ours, ours], rel=1e-4)
 
