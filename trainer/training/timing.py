@@ -24,8 +24,9 @@ from trainer.privacy.secret import Secret
 from trainer.training.loop import Loop
 from trainer.training.setup import Setup
 
-# The steps of the run that is timed. A shorter run compiles fewer shapes only if that makes it quicker.
+# The steps and the most row lengths of the run that is timed. A real run takes other shapes only to be quicker.
 _LONG_RUN = 1 << 10
+_MOST_BUCKETS = 8
 _SECONDS_TO_MEASURE = 3.0
 _MAX_MICROBATCHES_TIMED = 16
 _SCORED_TOKENS = 1024
@@ -58,6 +59,9 @@ def time_device(setup: Setup, privacy: PrivacyConfig) -> Speed:
     training = setup.config.training.model_copy(update={"steps": _LONG_RUN})
     setup = dataclasses.replace(setup, config=setup.config.model_copy(update={"training": training}))
     step = setup.make_step(PrivateMean(mechanism, privacy), fit_memory=False)
+    if len(step.shapes) > _MOST_BUCKETS and not setup.config.execution.buckets:
+        setup = dataclasses.replace(setup, config=setup.config.with_execution(buckets=_MOST_BUCKETS))
+        step = setup.make_step(PrivateMean(mechanism, privacy), fit_memory=False)
     compiling_one_shape = _seconds_of(lambda: step.summation.program(step.shapes[-1]))
     step = setup.make_step(PrivateMean(mechanism, privacy))
     loop, example = Loop(setup, step), _generated_example(setup)
