@@ -31,7 +31,7 @@ _TARGET_OVER_PEER = {"lora-els": 1.3, "lora-uls": 1.3, "full-els": 2, "chats": 1
 _TARGET_OVER_PLAIN = {"lora-els": 0.95, "lora-uls": 0.95, "full-els": 0.8, "full-uls": 0.9}
 _MOST_MEMORY_OVER_PEER = {"lora-els": 1.3}
 _MICROBATCH_TOKENS_TO_TRY = (128, 256, 512, 1024)
-_PLAINLY_SLOWER = 1.3
+_PLAINLY_SLOWER = 1.1
 
 
 def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit], keeps_memory: bool) -> tuple[float, int]:
@@ -52,11 +52,12 @@ def _best_microbatch_size(peer: str, config: Config, examples: Sequence[Unit], k
         return time.perf_counter() - began
 
     def estimate(size: int) -> float:
-        step.microbatch_size, rows = size, [typical] * size
-        step(rows * 2)  # The first step compiles, and grows the heap.
+        step.microbatch_size, rows, more_rows = size, [typical] * size, [typical] * max(sizes)
+        # A try is slow if it compiles or grows the heap, so the quickest counts.
+        with_more = min(seconds_of(rows + more_rows) for _ in range(3))
         # The difference leaves out the noise and the update, which a step pays only once.
-        seconds = seconds_of(rows * 3) - seconds_of(rows)
-        return seconds * padded_tokens(examples) / padded_tokens(rows * 2)
+        seconds = with_more - min(seconds_of(rows) for _ in range(2))
+        return seconds * padded_tokens(examples) / padded_tokens(more_rows)
 
     sizes = {max(1, tokens // config.model.sequence_length) for tokens in _MICROBATCH_TOKENS_TO_TRY}
     return min((estimate(size), size) for size in sorted(sizes))
