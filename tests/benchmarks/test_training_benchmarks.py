@@ -27,13 +27,12 @@ def test_both_peers_report_our_loss_on_the_same_batch(tmp_path, data, case, fami
 
 
 def test_a_ratio_is_the_median_of_the_rounds_against_the_fastest_peer():
-    untuned = "Opacus" + speed.UNTUNED
-    seconds = {speed.OURS: [1, 2, 4], speed.PLAIN: [1, 1, 1], "Opacus": [3, 3, 4], "JAX Privacy": [2, 5, 9]}
-    results = {name: Result(rounds, 2.0, 0.0) for name, rounds in (seconds | {untuned: [4, 8, 16]}).items()}
-    over_fastest, over_untuned, over_plain = speed.verdicts("full-els", "Full", results)
+    seconds = {speed.OURS: [1, 2, 4], speed.PLAIN: [1, 1, 1], "JAX Privacy": [2, 5, 9], "Opacus": [3, 3, 4]}
+    results = {name: Result(rounds, 2.0, 0.0) for name, rounds in seconds.items()}
+    over_fastest, over_plain = speed.verdicts("full-els", "Full", results)
     assert (over_fastest.what, over_fastest.repeats) == ("Full: speed over Opacus", [3, 1.5, 1])
-    assert (over_fastest.measured, over_untuned.measured, over_plain.measured) == (1.5, 4, 0.5)
-    assert (over_fastest.met, over_untuned.met) == (False, True)
+    assert (over_fastest.measured, over_fastest.met, over_plain.measured) == (1.5, False, 0.5)
+    assert speed.verdicts("lora-uls", "LoRA", results)[0].met
 
 
 def test_the_needed_arithmetic_has_the_output_layer_only_at_answers(tmp_path, data):
