@@ -90,6 +90,9 @@ class Summation:
         for rows in microbatches:
             add = self.program(self.shape_of(rows))
             running = add(running, trainable, frozen, clip_norm, devices.shard_rows(self._mesh, rows))
+            if self._chooser.device.platform == "cpu":
+                # What a queued microbatch allocates lands in the freed scratch space, so that the heap keeps growing.
+                jax.block_until_ready(running)
         return self.finish(running)
 
     def shape_of(self, rows: Rows) -> Shape:
