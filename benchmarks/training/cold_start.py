@@ -22,7 +22,7 @@ from trainer.models.locate import MODEL_FILES, locate
 _CONFIGS = Path(__file__).parents[2] / "configs"
 _DEEP_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _GROUP_SIZE, _RANK = 2, 4
-# At a batch of 16, this pads less than 8 does, and is faster.
+# At a batch of 16, this pads less than 8 does.
 _PEER_MICROBATCH_SIZE = 4
 
 

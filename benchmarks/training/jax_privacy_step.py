@@ -16,7 +16,7 @@ from trainer.models.network import Network, Weights
 from trainer.models.starting import load_base_model
 from trainer.privacy.batching import Unit
 
-# Rows are rounded up to one of as many lengths as ours, or nearly every microbatch would need compiling.
+# Rows are rounded up to one of this many lengths, as ours are, or nearly every microbatch would need compiling.
 _ROW_LENGTHS = 16
 
 

@@ -174,7 +174,7 @@ def with_rotary_positions(attend: Attend, positions_S: jax.Array, frequencies: n
     Each entry in the first half of a head is rotated together with the matching entry in the second half.
     """
     angles = positions_S[:, None, None] * frequencies.astype(np.float32)
-    # The remainder changes no value. XLA keeps its result, where it would compute a cosine again for every head.
+    # `fmod` changes no value. It makes XLA store these, instead of computing them again for every head and layer.
     cosines, sines = jnp.fmod(jnp.cos(angles), 2), jnp.fmod(jnp.sin(angles), 2)
 
     def rotate(heads: jax.Array) -> jax.Array:

@@ -91,7 +91,7 @@ class Summation:
             add = self.program(self.shape_of(rows))
             running = add(running, trainable, frozen, clip_norm, devices.shard_rows(self._mesh, rows))
             if self._chooser.device.platform == "cpu":
-                # What a queued microbatch allocates lands in the freed scratch space, so that the heap keeps growing.
+                # Queued microbatches would break up the freed scratch space, and the heap would keep growing.
                 jax.block_until_ready(running)
         return self.finish(running)
 
