@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -174,6 +175,21 @@ def test_noise_is_added_once_whatever_the_microbatches(config):
     small, large = (Harness(config, f"execution.microbatch_size={size}") for size in (1, 4))
     units = small.draw()
     np.testing.assert_allclose(tiny.flat(small.noised_sum(units)), tiny.flat(large.noised_sum(units)), atol=ROUNDING)
+
+
+def test_a_cpu_finishes_each_microbatch_before_it_lays_out_the_next(config, monkeypatch):
+    harness, events = Harness(config, *ULS, "execution.microbatch_size=1"), []
+    microbatches, wait = harness.step.microbatches, jax.block_until_ready
+
+    def watched_microbatches(units):
+        for rows in microbatches(units):
+            events.append("lay out")
+            yield rows
+
+    monkeypatch.setattr(harness.step, "microbatches", watched_microbatches)
+    monkeypatch.setattr(jax, "block_until_ready", lambda sums: events.append("wait") or wait(sums))
+    harness.take_step([text_unit(range(tiny.LENGTH))] * 3 * harness.step.mesh.size)
+    assert events[events.index("lay out") :][:6] == ["lay out", "wait"] * 3
 
 
 def test_the_divisor_is_the_expected_size_and_no_draw_is_too_large(config):
