@@ -11,12 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.training import opacus_script
 from benchmarks.training.measuring import MODEL, Verdict, median_at_least, ratios, report
 from pipelines.dataset import open_dataset
+from trainer.hardware import allocator
 from trainer.models.locate import MODEL_FILES, locate
 
 _CONFIGS = Path(__file__).parents[2] / "configs"
@@ -26,10 +27,10 @@ _GROUP_SIZE, _RANK = 2, 4
 _PEER_MICROBATCH_SIZE = 4
 
 
-def seconds_of(arguments: Sequence[str], out_flag: Sequence[str] = ()) -> float:
+def seconds_of(arguments: Sequence[str], variables: Mapping[str, str], out_flag: Sequence[str] = ()) -> float:
     """Times a Python process, which gets an empty compilation cache, and a new folder as its last argument."""
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+        environment = {**os.environ, **variables, "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         began = time.perf_counter()
         done = subprocess.run(
             [sys.executable, *arguments, *out_flag, f"{folder}/out"], env=environment, capture_output=True, text=True
@@ -40,11 +41,11 @@ def seconds_of(arguments: Sequence[str], out_flag: Sequence[str] = ()) -> float:
 
 
 def seconds_to_train(config: str, *overrides: str) -> float:
-    return seconds_of(["-m", "usertune", "train", str(_CONFIGS / config), *overrides], ["--out"])
+    return seconds_of(["-m", "usertune", "train", str(_CONFIGS / config), *overrides], {}, ["--out"])
 
 
 def race_short_run(data: str, model: str, steps: int, batch_size: int, length: int, repeats: int) -> Verdict:
-    """Returns the speed of a whole ELS run over the Opacus script's."""
+    """Returns the speed of a whole ELS run over the Opacus script's, which gets our setting of glibc's allocator."""
     ours = [f"data={data}", f"model.name={model}", f"model.sequence_length={length}", f"tuning.rank={_RANK}"]
     ours += [f"privacy.batch_size={batch_size}", f"privacy.group_size={_GROUP_SIZE}", f"training.steps={steps}"]
     sizes = {"steps": steps, "batch-size": batch_size, "microbatch-size": _PEER_MICROBATCH_SIZE, "length": length}
@@ -55,7 +56,7 @@ def race_short_run(data: str, model: str, steps: int, batch_size: int, length: i
         texts.flush()
         for _ in range(repeats):
             our_seconds.append(seconds_to_train("els.yaml", *ours))
-            their_seconds.append(seconds_of([opacus_script.__file__, *flags, model, texts.name]))
+            their_seconds.append(seconds_of([opacus_script.__file__, *flags, model, texts.name], allocator.ENVIRONMENT))
             print(f"{steps} steps: usertune {our_seconds[-1]:.0f} s, Opacus {their_seconds[-1]:.0f} s", flush=True)
     what = f"A whole run of {steps} steps of {batch_size}: speed over the Opacus script's"
     return median_at_least(what, ratios(their_seconds, our_seconds), 1.3)

@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 
-from benchmarks.training import cold_start, growth, machine, reading, speed, workloads
+from benchmarks.training import cold_start, growth, machine, peers, reading, speed, workloads
 from benchmarks.training.our_step import OurStep
 from benchmarks.training.racing import Result
 from benchmarks.training.workloads import WORKLOADS
@@ -21,7 +21,7 @@ def test_both_peers_report_our_loss_on_the_same_batch(tmp_path, data, case, fami
     config = workloads.private_config(tiny_workload(case, tiny.write_base(tmp_path, family)), str(data))
     units = workloads.batch_for(config)[:2]
     steps = [OurStep(config.with_execution(mesh=config.execution.mesh.model_copy(update={"data": 1})))]
-    steps += [pkgutil.resolve_name(peer)(config, 2) for peer in speed.PEERS.values()]
+    steps += [pkgutil.resolve_name(peer)(config, 2) for peer in peers.STEPS.values()]
     ours, *theirs = (step(units) for step in steps)
     assert theirs == pytest.approx([ours, ours], rel=1e-4)
 
@@ -33,6 +33,16 @@ def test_a_ratio_is_the_median_of_the_rounds_against_the_fastest_peer():
     assert (over_fastest.what, over_fastest.repeats) == ("Full: speed over Opacus", [3, 1.5, 1])
     assert (over_fastest.measured, over_fastest.met, over_plain.measured) == (1.5, False, 0.5)
     assert speed.verdicts("lora-uls", "LoRA", results)[0].met
+
+
+@pytest.mark.parametrize(
+    ("other_size_seconds", "other_peer_seconds", "second"),
+    [(10.2, 10.9, ["Opacus, microbatch 8"]), (10.2, 11.5, ["JAX Privacy, microbatch 8"]), (12, 11.5, [])],
+)
+def test_the_race_takes_the_quickest_peer_and_a_close_second(other_size_seconds, other_peer_seconds, second):
+    timed = [(other_peer_seconds, "Opacus", 8), (other_size_seconds, "JAX Privacy", 8), (10, "JAX Privacy", 4)]
+    finalists = peers.finalists([peers.Entrant(*one, keeps_memory=True) for one in timed])
+    assert [entrant.name for entrant in finalists] == ["JAX Privacy, microbatch 4", *second]
 
 
 def test_the_needed_arithmetic_has_the_output_layer_only_at_answers(tmp_path, data):
@@ -55,8 +65,8 @@ def test_cohorts_are_read_from_a_generated_dataset(tmp_path, monkeypatch, capsys
 @pytest.mark.slow
 def test_a_whole_race_gives_every_ratio(base, data, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    found = speed.run_case("lora-uls", tiny_workload("lora-uls", base), str(data), 2, list(speed.PEERS))
-    assert speed.UNTUNED in found[-2].what and speed.PLAIN in found[-1].what
+    found = speed.run_case("lora-uls", tiny_workload("lora-uls", base), str(data), 2)
+    assert peers.UNTUNED in found[-2].what and speed.PLAIN in found[-1].what
     assert all(len(verdict.repeats) == 2 for verdict in found)
 
 
