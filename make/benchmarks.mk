@@ -1,7 +1,7 @@
 # docs/results/speed.md and docs/results/findings.md.
 .PHONY: bench figures
 
-bench: install-dev ## Time usertune against its peers, in about 100 minutes: DATA=data/stackexchange
+bench: install-dev ## Time usertune against its peers, in about 80 minutes: DATA=data/stackexchange
 	@status=0; data=$(or $(DATA),data/stackexchange); \
 	measure() { printf '\n## %s\n' "$$*"; $(BIN)/python "$$@" || status=1; }; \
 	measure -m benchmarks.training.speed "$$data" $(ARGS); \
