@@ -5,17 +5,14 @@ has an empty compilation cache every time. Exits 1 if ours is slower.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 
 from upath import UPath
 
-from benchmarks.training.measuring import Verdict, report
+from benchmarks.training.measuring import Verdict, report, time_process
 from trainer.models.locate import MODEL_FILES, locate
 from trainer.models.storage import read_model, write_model
 
@@ -34,18 +31,6 @@ inputs = tokenizer(tokenizer.bos_token + prompt, add_special_tokens=False, retur
 tokens = model.generate(**inputs, max_new_tokens=int(new_tokens), do_sample=False)[0]
 print(tokenizer.decode(tokens, skip_special_tokens=True))
 """
-
-
-def time_process(*arguments: str) -> tuple[float, str]:
-    """Returns the seconds that a new Python process takes with these arguments, and what it prints."""
-    with tempfile.TemporaryDirectory() as empty_cache:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": empty_cache}
-        began = time.perf_counter()
-        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-        seconds = time.perf_counter() - began
-    if done.returncode:
-        raise RuntimeError(f"A timed process failed:\n{done.stderr}")
-    return seconds, done.stdout.strip()
 
 
 def compare(model: str, prompt: str, repeats: int) -> Verdict:

@@ -6,16 +6,12 @@ its weights, which is nearly all loading and compiling. The models are downloade
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.training import opacus_script
-from benchmarks.training.measuring import MODEL, Verdict, median_at_least, ratios, report
+from benchmarks.training.measuring import MODEL, Verdict, median_at_least, ratios, report, time_process
 from pipelines.dataset import open_dataset
 from trainer.hardware import allocator
 from trainer.models.locate import MODEL_FILES, locate
@@ -27,21 +23,16 @@ _GROUP_SIZE, _RANK = 2, 4
 _PEER_MICROBATCH_SIZE = 4
 
 
-def seconds_of(arguments: Sequence[str], variables: Mapping[str, str], out_flag: Sequence[str] = ()) -> float:
-    """Times a Python process, which gets an empty compilation cache, and a new folder as its last argument."""
-    with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, **variables, "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
-        began = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, *arguments, *out_flag, f"{folder}/out"], env=environment, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr}")
-        return time.perf_counter() - began
-
-
 def seconds_to_train(config: str, *overrides: str) -> float:
-    return seconds_of(["-m", "usertune", "train", str(_CONFIGS / config), *overrides], {}, ["--out"])
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, _ = time_process("-m", "usertune", "train", str(_CONFIGS / config), *overrides, f"--out={folder}/run")
+    return seconds
+
+
+def seconds_with_opacus(*arguments: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, _ = time_process(opacus_script.__file__, *arguments, folder, variables=allocator.ENVIRONMENT)
+    return seconds
 
 
 def race_short_run(data: str, model: str, steps: int, batch_size: int, length: int, repeats: int) -> Verdict:
@@ -56,7 +47,7 @@ def race_short_run(data: str, model: str, steps: int, batch_size: int, length: i
         texts.flush()
         for _ in range(repeats):
             our_seconds.append(seconds_to_train("els.yaml", *ours))
-            their_seconds.append(seconds_of([opacus_script.__file__, *flags, model, texts.name], allocator.ENVIRONMENT))
+            their_seconds.append(seconds_with_opacus(*flags, model, texts.name))
             print(f"{steps} steps: usertune {our_seconds[-1]:.0f} s, Opacus {their_seconds[-1]:.0f} s", flush=True)
     what = f"A whole run of {steps} steps of {batch_size}: speed over the Opacus script's"
     return median_at_least(what, ratios(their_seconds, our_seconds), 1.3)

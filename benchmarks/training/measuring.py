@@ -1,10 +1,14 @@
 """What the trainer's benchmarks share: a process for each contender, its peak memory, and the verdicts."""
 
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Literal, NamedTuple
 
@@ -13,6 +17,18 @@ MODEL = "distilbert/distilgpt2"
 
 def own_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def time_process(*arguments: str, variables: Mapping[str, str] | None = None) -> tuple[float, str]:
+    """Returns the seconds that a new Python process takes with an empty compilation cache, and what it prints."""
+    with tempfile.TemporaryDirectory() as empty_cache:
+        environment = {**os.environ, **(variables or {}), "JAX_COMPILATION_CACHE_DIR": empty_cache}
+        began = time.perf_counter()
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        seconds = time.perf_counter() - began
+    if done.returncode:
+        raise RuntimeError(f"A timed process failed:\n{done.stderr}")
+    return seconds, done.stdout.strip()
 
 
 def peak_gigabytes() -> float:
