@@ -62,6 +62,10 @@ def write_base(folder, family="gpt2"):
         words.post_processor = tokenizers.processors.BertProcessing(("[EOS]", 31), ("[BOS]", 30))
     if family.endswith("roberta"):
         words.post_processor = tokenizers.processors.RobertaProcessing(("[EOS]", 31), ("[BOS]", 30))
+    if family == "modernbert":
+        words.post_processor = tokenizers.processors.TemplateProcessing(
+            "[BOS] $A [EOS]", "[BOS] $A [EOS] $B [EOS]", [("[BOS]", 30), ("[EOS]", 31)]
+        )
     words.save(str(folder / "tokenizer.json"))
     architecture = architecture_of(family)
     declared = {"bos_token": "[BOS]", "eos_token": "[EOS]"}

@@ -13,10 +13,10 @@ SMALL = ("execution={mesh: {data: 1}, buckets: 1, microbatch_size: 16}", "model.
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_has_a_recipe_that_fit_takes_to_a_release(tmp_path, families, family):
-    _, data, chat = families["llama"]
-    model, task = families[family][0], families[family][2] if family in ENCODERS else chat
-    result = usertune.fit(data.removeprefix("data="), *SMALL, model, task, epsilon=8, gradients=64, out=tmp_path)
+def test_every_family_has_a_recipe_that_fit_takes_to_a_release(tmp_path, data, families, family):
+    # The tiny GPT-2 has no special tokens, so it cannot chat.
+    model, users, task = (*families["gpt2"], f"data={data}", "task.kind=text") if family == "gpt2" else families[family]
+    result = usertune.fit(users.removeprefix("data="), *SMALL, model, task, epsilon=8, gradients=64, out=tmp_path)
     tuning = read_statement(UPath(result["release"])).settings["tuning"]
     if family in ENCODERS:
         assert tuning == {"method": "head"}

@@ -95,6 +95,8 @@ def test_an_adapters_folder_stands_alone_and_its_model_cards_code_runs(
         re.search(r"```python\n(.*?)```", (adapter / "README.md").read_text(), re.S)[1].replace("Hello", "w3 w4"), names
     )
     np.testing.assert_allclose(their_logits(names["model"]), our_logits(tmp_path / "run/release"), atol=1e-4)
+    if family in ENCODERS:  # Other tokens would often get the same label by chance.
+        assert [tiny.VOCABULARY[token] for token in names["text"].input_ids[0]] == ["[BOS]", "w3", "w4", "[EOS]"]
     (text,) = usertune.generate(tmp_path / "run/release/adapter", "w3 w4", max_new_tokens=20)["texts"]
     assert capsys.readouterr().out.splitlines()[-1] == text
 
