@@ -19,7 +19,7 @@ from trainer.models.locate import MODEL_FILES, locate
 _CONFIGS = Path(__file__).parents[2] / "configs"
 _DEEP_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _GROUP_SIZE, _RANK = 2, 4
-# At a batch of 16, this pads less than 8 does.
+# At a batch of 16 on 2 cores, 8 is as fast, and 2 and 16 are slower.
 _PEER_MICROBATCH_SIZE = 4
 
 
