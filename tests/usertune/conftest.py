@@ -16,8 +16,8 @@ def sweep_settings(tmp_path_factory, base):
 
 @pytest.fixture(scope="session")
 def swept(tmp_path_factory, sweep_settings):
-    """Its second learning rate ruins a model, and ULS cannot have its second budget."""
-    grid = ("sweep.learning_rates=[0.01, 3]", "sweep.budgets=[12, 124]", "sweep.group_sizes={els: [9], uls: [2]}")
+    """Its second learning rate makes a bad model, far short of diverging. ULS cannot have its second budget."""
+    grid = ("sweep.learning_rates=[0.01, 1]", "sweep.budgets=[12, 124]", "sweep.group_sizes={els: [9], uls: [2]}")
     overrides = *grid, "sweep.repeats=2", "sweep.repeat=chosen"
     folder = tmp_path_factory.mktemp("sweep")
     return folder, overrides, usertune.sweep(sweep_settings, *overrides, out=folder)

@@ -91,12 +91,12 @@ def test_it_survives_a_failure_and_an_interruption_and_pays_once(tmp_path, sweep
         return true_train(config, out, **options)
 
     monkeypatch.setattr(job, "train", train)
-    grid = ONE_RUN, "sweep.learning_rates=[0.01, 0.02, 3]"
+    grid = ONE_RUN, "sweep.learning_rates=[0.01, 0.02, 1]"
     with pytest.raises(KeyboardInterrupt):
         usertune.sweep(sweep_settings, *grid, out=tmp_path)
     assert [row["status"] for row in table_of(tmp_path).values()] == ["failed: =out of memory", "done", "waiting"]
     result = usertune.sweep(sweep_settings, *grid, out=tmp_path)
-    assert (trained, result["failed"], result["spent"]["delta"]) == ([0.02, 0.01, 3], {}, pytest.approx(60**-1.1))
+    assert (trained, result["failed"], result["spent"]["delta"]) == ([0.02, 0.01, 1], {}, pytest.approx(60**-1.1))
 
 
 def test_a_deleted_run_and_a_wider_grid_cost_on_top(tmp_path, sweep_settings):
