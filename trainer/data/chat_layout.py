@@ -56,8 +56,8 @@ class ChatLayout:
         end_of_reply = self._special_token.search(_split_at(exchange, trial.ANSWER)[1])
         if not end_of_reply:
             raise TrainingError(
-                "The chat template ends a response with no marker, such as eos_token. Set `task.template`. If it "
-                "does print one, list that token in tokenizer.json as a special token."
+                "The chat template ends a response with no marker, such as eos_token. Set `task.template` to one "
+                "that prints a marker, and check that tokenizer.json lists the marker as a special token."
             )
         # What stands between a question and its answer, when that is not the last turn.
         longer = trial.render_trial(template, [_QUESTION, _ANSWER, Message(USER, "?")], needs_tools) or exchange

@@ -133,6 +133,11 @@ def test_a_template_that_cannot_work_is_refused(families, template, message):
         ChatTask(Tokenizer(UPath(families["llama"][0].partition("=")[2])), 8, template)
 
 
+def test_a_chat_is_refused_if_the_end_token_is_not_a_special_token(base):
+    with pytest.raises(TrainingError, match="lists the marker as a special token"):
+        ChatTask(Tokenizer(UPath(base)), 8, tiny.TEMPLATE)
+
+
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=6), length=st.integers(2, 24), choice=st.integers(0, 5))
 def test_a_long_conversation_keeps_a_response(families, sizes, length, choice):
